@@ -1,0 +1,84 @@
+"""A finding, and its form in case.json."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.domain import Domain
+from tilefuzz.core.errors import UsageError
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.space import Space, refuse_if_too_large
+
+FORMAT = 1
+
+
+@dataclass
+class Report:
+    """What a person reads. Each entry is one line of the printed finding, or empty."""
+
+    smallest: str = ""
+    cause: str = ""
+    where: str = ""
+    worst: str = ""
+    passes_if: str = ""
+    memory: str = ""
+    ran_on: str = ""
+    log: str = ""
+
+
+@dataclass(kw_only=True)
+class Finding:
+    id: str
+    target: str
+    kind: str
+    case: Case
+    knobs: list[str] = field(default_factory=list)  # which of the case's fields are the kernel's own
+    before: list[Case] = field(default_factory=list)  # calls that must come first, in a fresh worker
+    source: str = ""  # how the target was named on the command line. Only ever printed, never imported
+    forced: dict[str, Domain] = field(default_factory=dict)  # by --force-where
+    known: str | None = None  # why this does not fail a run
+    shrunk: bool = False
+    flaky: bool = False
+    seen: int = 1
+    cases: int = 0  # how many the run that found it tried
+    found_at_case: int = 0
+    shrink_calls: int = 0
+    report: Report = field(default_factory=Report)
+
+    def to_json(self) -> dict[str, Any]:
+        record = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {"format": FORMAT, "op": self.case.op, "optional": self.case.optional} | record | {
+            "case": dict(self.case),
+            "before": [dict(case) for case in self.before],
+            "forced": {name: domain.to_json() for name, domain in self.forced.items()},
+            "report": asdict(self.report),
+        }  # fmt: skip
+
+    @staticmethod
+    def from_json(record: dict[str, Any]) -> "Finding":
+        """Raises KeyError, TypeError or ValueError if the record is not a valid finding."""
+        plain = {name: record[name] for name in _PLAIN_TYPES}
+        for name, value in plain.items():
+            if not isinstance(value, _PLAIN_TYPES[name]):
+                raise TypeError(f"{name} is {value!r}")
+        case, *before = (_valid_case(record, each) for each in (record["case"], *record["before"]))
+        forced = {name: Domain.from_json(domain) for name, domain in record["forced"].items()}
+        report = Report(**{each.name: str(record["report"].get(each.name, "")) for each in fields(Report)})
+        return Finding(case=case, before=before, forced=forced, report=report, **plain)
+
+
+_PLAIN_TYPES: dict[str, Any] = {
+    "id": str, "target": str, "kind": str, "knobs": list, "source": str, "known": str | None, "shrunk": bool,
+    "flaky": bool, "seen": int, "cases": int, "found_at_case": int, "shrink_calls": int,
+}  # fmt: skip
+
+
+def _valid_case(record: dict[str, Any], values: dict[str, Any]) -> Case:
+    op = find_op(record["op"])
+    space = Space.of(op, record["optional"], {name: Domain.of([values[name]]) for name in record["knobs"]})
+    only = {name: values[name] if each.per else [values[name]] for name, each in space.fields.items()}
+    case = Case(op.name, values, space.optional)
+    if space.where(only).settle(values) != case:
+        raise UsageError("its fields do not describe a valid case")
+    refuse_if_too_large(op, case, "its case")
+    return case

@@ -1,0 +1,192 @@
+"""A folder of findings, each at <corpus>/<target>/<id>/case.json."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.errors import UsageError
+from tilefuzz.corpus import tensors
+from tilefuzz.corpus.finding import FORMAT, Finding
+
+CASE_FILE, INPUTS_FILE = "case.json", "inputs.safetensors"
+# Larger inputs are rebuilt from the case, so that a corpus stays small enough to commit.
+_LARGEST_STORED = 10**6
+_LARGEST_FILE = 2**26
+
+
+@dataclass(frozen=True)
+class Recipes:
+    """How a case becomes inputs."""
+
+    version: int
+    build: Callable[[Case], Inputs]
+
+
+@dataclass
+class Entry:
+    """A finding on disk."""
+
+    folder: Path
+    finding: Finding
+    inputs_record: dict[str, Any]
+
+    @staticmethod
+    def read(folder: Path) -> "Entry":
+        path = folder / CASE_FILE
+        with _reading(path):
+            record = json.loads(_bytes(path))
+            if record["format"] > FORMAT:
+                raise _Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
+            saved = record["inputs"]
+            inputs = {key: saved[key] for key in ("recipe", "sha256", "stored")} | {"scalars": dict(saved["scalars"])}
+            return Entry(folder, Finding.from_json(record), inputs)
+
+    @staticmethod
+    def write(folder: Path, finding: Finding, inputs: Inputs, recipes: Recipes) -> "Entry":
+        """Creates or replaces a finding. Wherever this is interrupted, what is on disk opens."""
+        arrays, scalars = tensors.split(inputs)
+        record = {
+            "recipe": recipes.version,
+            "sha256": tensors.digest(inputs),
+            "stored": False,
+            "scalars": scalars,
+        }
+        entry = Entry(folder, finding, record)
+        with _writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            if (folder / CASE_FILE).exists():
+                entry.update()  # stands on its recipe alone while the tensors change
+            if sum(array.nbytes for array in arrays.values()) <= _LARGEST_STORED:
+                write_atomically(folder / INPUTS_FILE, tensors.encode(arrays))
+                record["stored"] = True
+            else:
+                (folder / INPUTS_FILE).unlink(missing_ok=True)
+        entry.update()
+        return entry
+
+    def update(self) -> None:
+        text = json.dumps(self.finding.to_json() | {"inputs": self.inputs_record}, indent=1)
+        # One line for each list of numbers, not one for each number.
+        text = re.sub(r"\[\n[\d\s,]+\]", lambda match: json.dumps(json.loads(match[0])), text)
+        with _writing(self.folder):
+            write_atomically(self.folder / CASE_FILE, text.encode() + b"\n")
+
+    def remove(self) -> None:
+        with _writing(self.folder):
+            for name in (CASE_FILE, INPUTS_FILE):
+                (self.folder / name).unlink(missing_ok=True)
+        for folder in (self.folder, self.folder.parent):
+            with contextlib.suppress(OSError):  # not empty
+                folder.rmdir()
+
+    def inputs(self, recipes: Recipes) -> Inputs:
+        """The very bits that the finding was saved with."""
+        record = self.inputs_record
+        path = self.folder / (INPUTS_FILE if record["stored"] else CASE_FILE)
+        with _reading(path):
+            if (self.finding.before or not record["stored"]) and record["recipe"] > recipes.version:
+                raise _Newer(f"value recipes {record['recipe']}, and this tilefuzz has up to {recipes.version}")
+            if record["stored"]:
+                inputs: Inputs = tensors.decode(_bytes(path)) | record["scalars"]
+            else:
+                inputs = recipes.build(self.finding.case)
+            if tensors.digest(inputs) != record["sha256"]:
+                raise ValueError("the inputs do not match their digest")
+        return inputs
+
+
+@dataclass(frozen=True)
+class Corpus:
+    root: Path
+
+    def check_writable(self) -> None:
+        with _writing(self.root):
+            self.root.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.root) as probe:
+                os.write(probe.fileno(), b"x")
+
+    def target_folder(self, target: str) -> Path:
+        """Whatever the name holds, the folder is a plain child of the corpus."""
+        name = re.sub(r"^\.", "%2E", quote(target, safe="+=,@", errors="backslashreplace"))
+        if len(name) > 120:
+            name = f"{name[:100]}~{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+        return self.root / name
+
+    def folders(self, target: str | None = None) -> list[Path]:
+        root, pattern = (self.root, "*/*") if target is None else (self.target_folder(target), "*")
+        return sorted(path.parent for path in root.glob(f"{pattern}/{CASE_FILE}"))
+
+    def add(self, finding: Finding, inputs: Inputs, recipes: Recipes) -> Entry:
+        """Saves a finding under an id that follows from its content, unless it is there already."""
+        identity = [finding.target, finding.kind, finding.shrunk, *map(dict, [finding.case, *finding.before])]
+        while True:
+            finding.id = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+            folder = self.target_folder(finding.target) / finding.id
+            if not (folder / CASE_FILE).exists():
+                return Entry.write(folder, finding, inputs, recipes)
+            with contextlib.suppress(UsageError):  # a damaged or newer finding is left as it is
+                there = Entry.read(folder)
+                if (there.finding.case, there.finding.kind) == (finding.case, finding.kind):
+                    there.inputs(recipes)
+                    return there
+            identity.append("taken")
+
+
+SHIPPED = Corpus(Path(__file__).parent.resolve() / "cases")
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _bytes(path: Path) -> bytes:
+    if path.stat().st_size > _LARGEST_FILE:
+        raise ValueError(f"it is larger than the limit of {_LARGEST_FILE // 2**20} MiB")
+    return path.read_bytes()
+
+
+class _Newer(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _Newer as newer:
+        raise UsageError(f"{path} comes from a newer release: it uses {newer}. Upgrade tilefuzz.") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        if isinstance(error, json.JSONDecodeError):
+            problem = f"it is not complete JSON, at line {error.lineno}"
+        raise UsageError(f"{path} is damaged: {problem}. Restore it, or delete its folder.") from None
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to the corpus at {path}: {error.strerror}. Choose a writable folder with --corpus."
+        ) from None

@@ -1,0 +1,47 @@
+"""Inputs as safetensors bytes, and their digest."""
+
+import hashlib
+import json
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from tilefuzz.core.case import Inputs
+from tilefuzz.core.formats import Array
+
+# safetensors.numpy writes these, but cannot read bfloat16 and float8 back.
+_DTYPES = {
+    "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2", "I32": "int32",
+}  # fmt: skip
+
+
+def split(inputs: Inputs) -> tuple[dict[str, Array], Inputs]:
+    """The tensors, made contiguous since safetensors misreads views, and the scalars."""
+    tensors = {name: np.ascontiguousarray(each) for name, each in inputs.items() if isinstance(each, np.ndarray)}
+    return tensors, {name: each for name, each in inputs.items() if name not in tensors}
+
+
+def digest(inputs: Inputs) -> str:
+    tensors, scalars = split(inputs)
+    hasher = hashlib.sha256(json.dumps(scalars, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        hasher.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
+        hasher.update(tensor.tobytes())
+    return hasher.hexdigest()
+
+
+def encode(tensors: dict[str, Array]) -> bytes:
+    return safetensors.numpy.save(tensors)
+
+
+def decode(data: bytes) -> dict[str, Array]:
+    """Raises ValueError if the bytes are not a whole safetensors file."""
+    try:
+        return {
+            name: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+            for name, entry in safetensors.deserialize(data)
+        }
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise ValueError(str(error)) from None

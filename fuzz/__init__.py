@@ -1,0 +1,1 @@
+"""The loop: campaigns, triage, shrinking, reports and the command line. Internal."""

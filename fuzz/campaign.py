@@ -1,0 +1,161 @@
+"""Fuzzing one target after another, within a budget."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.domain import Domain
+from tilefuzz.core.errors import Unsupported, UsageError
+from tilefuzz.core.space import Space
+from tilefuzz.corpus.store import SHIPPED, Corpus, Entry
+from tilefuzz.fuzz.events import Event, Finished, Found, Progress, TargetRun
+from tilefuzz.fuzz.examine import examine
+from tilefuzz.fuzz.isolate import OnlySlow
+from tilefuzz.fuzz.lab import Lab
+from tilefuzz.fuzz.probe import Prober
+from tilefuzz.fuzz.selection import Selected, Selection
+from tilefuzz.fuzz.triage import Triage
+from tilefuzz.strategies.stream import stream
+from tilefuzz.targets.runner import Limits, Runner
+
+# A target that turns down this many cases in a row is not going to take one.
+_MOST_REFUSALS = 5000
+# Every one of the first cases is rerun with other surroundings even if it passes, then one in three.
+_ALWAYS_THOROUGH = 100
+
+
+@dataclass(frozen=True)
+class Plan:
+    corpus: Corpus
+    seed: int
+    seconds: float | None
+    cases: int | None
+    limits: Limits = field(default_factory=Limits)
+
+
+@dataclass(frozen=True)
+class Job:
+    selected: Selected
+    run: TargetRun
+    space: Space
+    forced: dict[str, Domain]
+
+
+def run_campaign(selection: Selection, jobs: list[Job], plan: Plan, emit: Callable[[Event], None]) -> None:
+    """Fills in each job's `run`, which holds whatever was found even if this is interrupted."""
+    end = time.monotonic() + (plan.seconds or math.inf)
+    # A failure found at the last moment still deserves some shrinking.
+    last_probe = end + max(8.0, (plan.seconds or 0) / 10)
+    for position, job in enumerate(jobs):
+        began = time.monotonic()
+        if not job.run.skipped:
+            share = (end - began) / sum(not each.run.skipped for each in jobs[position:])
+            try:
+                _Fuzzer(selection, job, plan, emit, last_probe).fuzz(began + share)
+            finally:
+                job.run.seconds = time.monotonic() - began
+        emit(Finished(job.run))
+
+
+class _Fuzzer:
+    def __init__(
+        self, selection: Selection, job: Job, plan: Plan, emit: Callable[[Event], None], last_probe: float
+    ) -> None:
+        self.job, self.run, self.plan, self.emit = job, job.run, plan, emit
+        self.doing = "starting"
+        supervisor = selection.supervisor(job.selected)
+        supervisor.on_wait = self._progress
+        self.lab = Lab(Runner(supervisor, job.run.spec, plan.limits), job.space)
+        self.run.ran_on, self.run.version = self.lab.ran_on, self.lab.version
+        self.triage = Triage(
+            Prober(self.lab, last_probe), plan.corpus, job.run.source, job.forced,
+            lambda failure: self._progress(f"shrinking ({failure.kind})"), self.run.buckets,
+        )  # fmt: skip
+        self.most_work = math.inf  # falls if large cases prove too slow for the timeout
+
+    def _progress(self, doing: str | None = None) -> None:
+        self.doing = doing or self.doing
+        self.emit(Progress(self.run, self.doing))
+
+    def fuzz(self, end: float) -> None:
+        try:
+            self._rerun_saved()
+            self._loop(end)
+        finally:
+            self.run.buckets += self.triage.pending
+        for bucket in self.run.buckets:
+            if bucket.new:
+                bucket.entry.finding.seen, bucket.entry.finding.cases = bucket.seen, self.run.cases
+                bucket.entry.update()
+
+    def _rerun_saved(self) -> None:
+        name = self.run.spec.name
+        folders = self.plan.corpus.folders(name) + (SHIPPED.folders(name) if self.job.selected.builtin else [])
+        for folder in {folder.name: folder for folder in reversed(folders)}.values():
+            self._progress("replaying saved findings")
+            try:
+                entry = Entry.read(folder)
+                case = entry.finding.case
+                if self.job.space.settle(case) != case or not self.lab.runner.accepts(case):
+                    continue
+                if self.triage.adopt(entry):
+                    self.emit(Found(self.run, self.run.buckets[-1]))
+                else:
+                    self.run.now_passing.append(entry.finding.id)
+            except UsageError as problem:
+                self.run.problems.append(str(problem))
+
+    def _loop(self, end: float) -> None:
+        refusals = 0
+        run_seed = f"{self.plan.seed} {self.run.spec.op}"
+        for case in stream(self.job.space, run_seed, compiles=self.lab.framework.compiles):
+            self._progress("fuzzing")
+            refusals = 0 if self._try(case) else refusals + 1
+            if self.run.cases == self.plan.cases or refusals >= _MOST_REFUSALS:
+                return
+            # However short its share of the time, a target gets a fair chance to run one case.
+            if time.monotonic() > end and (self.run.cases or refusals > 100):
+                return
+
+    def _try(self, case: Case) -> bool:
+        """Returns whether the case ran."""
+        run, lab = self.run, self.lab
+        lab.runner.recycle_if_worn()
+        if not lab.runner.accepts(case):
+            run.rejected += 1
+            return False
+        if lab.space.op.work(case) >= self.most_work:
+            run.too_slow += 1
+            return False
+        suspect = self.triage.costly_suspect(case)
+        # Where most such cases do hang, only the odd one is run, in case the pattern has gaps.
+        if suspect and suspect.seen > 4 + suspect.suspects_passed and case["seed"] % 16 != 1:
+            run.avoided += 1
+            return False
+        subject, history, calls = lab.subject(case), lab.runner.history, len(lab.runner.history)
+        lab.timeout = lab.short_timeout if suspect else None
+        try:
+            failures = examine(lab, subject, thorough=run.cases < _ALWAYS_THOROUGH or run.cases % 3 == 0)
+        except Unsupported as reason:
+            run.declined[str(reason) if len(run.declined) < 100 else "other reasons"] += 1
+            return False
+        finally:
+            lab.timeout = None
+        run.cases += 1
+        if suspect and not any(each.costly for each in failures):
+            suspect.suspects_passed += 1
+        if not failures:
+            run.vacuous += subject.judge.vacuous
+            run.closest = max(run.closest, subject.judge.closest)
+            return True
+        known, self.triage.case_number = len(run.buckets), run.cases
+        try:
+            self.triage.consider(subject, failures, history[:calls])
+        except OnlySlow:
+            run.cases, run.too_slow = run.cases - 1, run.too_slow + 1
+            self.most_work = lab.space.op.work(case) / 4
+        for bucket in run.buckets[known:]:
+            self.emit(Found(run, bucket))
+        return True

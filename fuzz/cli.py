@@ -1,0 +1,206 @@
+"""The command line. Commands import their work when called, which keeps `--help` quick."""
+
+import io
+import secrets
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilefuzz import __version__
+from tilefuzz.core.errors import UsageError
+from tilefuzz.corpus.store import Corpus
+from tilefuzz.fuzz.commands import PROBLEM
+from tilefuzz.fuzz.settings import parse_memory, parse_time, parse_where, read_settings
+from tilefuzz.targets.runner import Limits
+
+app = typer.Typer(
+    help="Finds the inputs on which an accelerator kernel is wrong, and hands back the smallest one.",
+    epilog="Exit status: 0 clean or known; 1 a finding; 2 wrong usage, a broken set-up, or nothing ran.",
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)  # fmt: skip
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="A finding's id, the start of it, or its folder.")]
+CorpusDir = Annotated[
+    Path | None,
+    typer.Option("--corpus", metavar="DIR", help="Where findings lie. [default: tilefuzz-corpus]"),
+]
+JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results as JSON.")]
+Timeout = Annotated[str, typer.Option(metavar="T", help="A kernel call that takes longer is a hang.")]
+Memory = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="A kernel call that takes more is a crash. [default: 4G, or a quarter of RAM if less]",
+    ),
+]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--target", metavar="TARGET",
+        help="Kernels to use, named as for `run`. [default: the built-ins, and targets in pyproject.toml]",
+    ),
+]  # fmt: skip
+_TIMEOUT = f"{Limits.timeout:g}s"
+
+
+def _corpus(option: Path | None) -> Corpus:
+    return Corpus(option or read_settings().corpus)
+
+
+def _limits(timeout: str, memory: str | None) -> Limits:
+    seconds = parse_time(timeout, "--timeout")
+    return Limits(seconds) if memory is None else Limits(seconds, parse_memory(memory))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tilefuzz {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[TARGET]...",
+            help="kernels.py, kernels.py::name, a module, or a built-in name or glob such as 'pallas.*'. "
+            "[default: targets in pyproject.toml, else the built-in real kernels]",
+        ),
+    ] = None,
+    time: Annotated[
+        str | None,
+        typer.Option(metavar="T", help="For the whole run, such as 90, 10m or 1h30m. [default: 60s without --cases]"),
+    ] = None,
+    cases: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Per target, not counting shrinking and reruns.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="The same seed gives the same cases. [default: random]")
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD=A,B", help="Narrow a field's domain to values, or to a range A..B or A..B:STEP."),
+    ] = None,
+    force_where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD=A,B", help="Replace a field's domain, even beyond what the target declares."),
+    ] = None,
+    timeout: Timeout = _TIMEOUT,
+    memory: Memory = None,
+    corpus: CorpusDir = None,
+    json: JsonFile = None,
+) -> None:
+    """Fuzz kernels, then shrink and save what fails.
+
+    \b
+    Examples:
+      tilefuzz run kernels.py --time 10m
+      tilefuzz run torch.sdpa --cases 500 --where dtype=bfloat16 --where seq_len=100..300
+    """
+    from tilefuzz.fuzz.campaign import Plan
+    from tilefuzz.fuzz.commands import run as command
+
+    seconds = parse_time(time, "--time") if time is not None else None if cases else 60.0
+    seed = secrets.randbelow(10**6) if seed is None else seed
+    plan = Plan(_corpus(corpus), seed, seconds, cases, _limits(timeout, memory))
+    domains = parse_where(where or [], "--where"), parse_where(force_where or [], "--force-where")
+    raise typer.Exit(command.run(targets or read_settings().targets, plan, *domains, json, corpus))
+
+
+@app.command()
+def replay(
+    findings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ID or PATH]...", help="The findings to rerun. [default: all in the corpus]"),
+    ] = None,
+    target: Targets = None,
+    timeout: Timeout = _TIMEOUT,
+    memory: Memory = None,
+    corpus: CorpusDir = None,
+    json: JsonFile = None,
+) -> None:
+    """Rerun saved findings: failing, fixed, flaky or could not run.
+
+    A finding runs on its own target if that is among the kernels, and otherwise on each --target of its op.
+    """
+    from tilefuzz.fuzz.commands import saved
+
+    kernels = saved.Kernels(target or [], read_settings().targets, _limits(timeout, memory))
+    raise typer.Exit(saved.replay_all(_corpus(corpus), findings or [], kernels, json))
+
+
+@app.command("list")
+def list_(
+    op: Annotated[str | None, typer.Argument(metavar="[OP]", help="Show this op's arguments and fields.")] = None,
+    corpus: CorpusDir = None,
+    json: JsonFile = None,
+) -> None:
+    """List ops, targets and saved findings."""
+    from tilefuzz.fuzz.commands.listing import list_everything
+
+    raise typer.Exit(list_everything(op, read_settings().targets, _corpus(corpus), json))
+
+
+@app.command()
+def show(finding: Id, corpus: CorpusDir = None) -> None:
+    """Print a saved finding and its inputs, without running anything."""
+    from tilefuzz.fuzz.commands import saved
+
+    raise typer.Exit(saved.show(_corpus(corpus), _corpus(None), finding))
+
+
+@app.command()
+def shrink(
+    finding: Id,
+    target: Targets = None,
+    time: Annotated[str, typer.Option(metavar="T", help="The most to spend.")] = "10m",
+    timeout: Timeout = _TIMEOUT,
+    memory: Memory = None,
+    corpus: CorpusDir = None,
+) -> None:
+    """Shrink a saved finding further. It keeps its id."""
+    from tilefuzz.fuzz.commands import saved
+
+    kernels = saved.Kernels(target or [], read_settings().targets, _limits(timeout, memory))
+    raise typer.Exit(saved.shrink(_corpus(corpus), _corpus(None), finding, kernels, parse_time(time, "--time")))
+
+
+@app.command()
+def known(
+    finding: Id,
+    reason: Annotated[str | None, typer.Argument(metavar="[REASON]", help="Why it should not fail a run.")] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove the mark.")] = False,
+    corpus: CorpusDir = None,
+) -> None:
+    """Mark a finding as known: it is still shown, but fails no run."""
+    from tilefuzz.fuzz.commands import saved
+
+    if clear == bool(reason and reason.strip()):
+        raise UsageError("give either a reason, or --clear to remove the mark.")
+    raise typer.Exit(saved.mark_known(_corpus(corpus), finding, None if clear else reason))
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    try:
+        app(prog_name="tilefuzz")
+    except UsageError as error:
+        from tilefuzz.fuzz.console import complain
+
+        complain(str(error))
+        sys.exit(PROBLEM)

@@ -1,0 +1,95 @@
+"""`tilefuzz list`."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tilefuzz.core.errors import UsageError
+from tilefuzz.core.ops import OPS, find_op
+from tilefuzz.core.signature import Op
+from tilefuzz.corpus.store import SHIPPED, Corpus, Entry
+from tilefuzz.fuzz import records
+from tilefuzz.fuzz.commands import CLEAN, PROBLEM
+from tilefuzz.fuzz.console import complain, say
+from tilefuzz.fuzz.selection import BUILTINS, Selection
+
+
+def list_everything(op_name: str | None, configured: list[str], corpus: Corpus, json_path: Path | None) -> int:
+    records.check_writable(json_path)
+    ops = [find_op(op_name)] if op_name else list(OPS.values())
+    names = {op.name for op in ops}
+    with Selection() as selection:
+        own = [each for argument in configured for each in selection.resolve(argument)]
+    targets = [each for each in {each.address: each for each in own + BUILTINS}.values() if each.spec.op in names]
+    problems: list[str] = []
+    saved, shipped = (
+        [each for each in _read(source, problems) if each.finding.case.op in names] for source in (corpus, SHIPPED)
+    )
+    if op_name:
+        _describe(ops[0])
+    else:
+        _table("Ops (`tilefuzz list OP` shows arguments and fields)", [(op.name, op.about) for op in ops])
+    _table("Targets", [
+        (each.address, each.spec.op, f"unavailable: {each.unavailable}" if each.unavailable else each.spec.about)
+        for each in targets
+    ])  # fmt: skip
+    for title, entries in (
+        (f"Findings in {corpus.root}", saved),
+        ("Known faults of built-in targets", shipped),
+    ):
+        findings = [each.finding for each in entries]
+        _table(title, [
+            (each.id, each.target, each.kind + " (known)" * bool(each.known), each.report.smallest)
+            for each in findings
+        ])  # fmt: skip
+    records.write(json_path, {
+        "ops": [_op_record(op) for op in ops],
+        "targets": [
+            {"name": each.spec.name, "op": each.spec.op, "available": not each.unavailable,
+             "reason": each.unavailable, "framework": each.spec.framework, "about": each.spec.about}
+            for each in targets
+        ],
+        "findings": [records.finding_record(each) for each in saved],
+    })  # fmt: skip
+    for problem in problems:
+        complain(problem)
+    return PROBLEM if problems else CLEAN
+
+
+def _read(corpus: Corpus, problems: list[str]) -> Iterable[Entry]:
+    for folder in corpus.folders():
+        try:
+            yield Entry.read(folder)
+        except UsageError as problem:
+            problems.append(str(problem))
+
+
+def _table(title: str, rows: Sequence[Sequence[str]]) -> None:
+    if rows:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        body = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        say("\n".join([title, *body, ""]))
+
+
+def _describe(op: Op) -> None:
+    say(f"{op.name}: {op.about}\n")
+    tensors = [(each.name, each.axes, "optional" * each.optional) for each in op.arguments]
+    tensors += [(each.name, each.axes, "optional buffer to fill") for each in op.outputs]
+    _table("Arguments", [(name, f"[{axes}]" if axes else "scalar", note) for name, axes, note in tensors])
+    rows = []
+    for field in op.fields:
+        rows.append((field.name, field.about + (f" (with the argument {field.needs})" if field.needs else "")))
+        opt_in = f"; opt-in: {', '.join(map(str, field.opt_in))}" if field.opt_in else ""
+        rows.append(("", f"  {field.default}{opt_in}"))
+    _table("Fields, with their default domains", rows)
+    _table("Conventions, default first", [(name, ", ".join(values)) for name, values in op.conventions.items()])
+
+
+def _op_record(op: Op) -> records.Record:
+    return {
+        "name": op.name,
+        "about": op.about,
+        "arguments": [each.name for each in op.arguments if not each.optional],
+        "optional": op.optional,
+        "fields": {each.name: {"default": each.default.to_json(), "opt_in": each.opt_in} for each in op.fields},
+        "conventions": dict(op.conventions),
+    }

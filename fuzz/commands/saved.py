@@ -1,0 +1,196 @@
+"""The commands that work on saved findings: `replay`, `show`, `shrink` and `known`."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tilefuzz.core.errors import Unsupported, UsageError, unknown
+from tilefuzz.corpus.finding import Finding
+from tilefuzz.corpus.store import CASE_FILE, SHIPPED, Corpus, Entry
+from tilefuzz.fuzz import describe, isolate, records, render
+from tilefuzz.fuzz.commands import CLEAN, FINDING, PROBLEM
+from tilefuzz.fuzz.console import complain, say
+from tilefuzz.fuzz.lab import RECIPES, Lab
+from tilefuzz.fuzz.probe import Prober
+from tilefuzz.fuzz.replay import Replayed, Status, adapt, failures_now, method_for, replay, space_for
+from tilefuzz.fuzz.selection import BUILTINS, Selected, Selection
+from tilefuzz.targets.runner import Limits, Runner
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Where kernels may come from. A corpus never names code to import."""
+
+    given: list[str]  # by --target
+    configured: list[str]  # in pyproject.toml
+    limits: Limits
+
+    def resolve(self, selection: Selection) -> list[Selected]:
+        found = [each for argument in self.given or self.configured for each in selection.resolve(argument)]
+        return list({each.address: each for each in (found if self.given else found + BUILTINS)}.values())
+
+    def for_finding(self, available: list[Selected], finding: Finding) -> list[Selected]:
+        same_op = [each for each in available if each.spec.op == finding.case.op]
+        own = [each for each in same_op if each.spec.name == finding.target]
+        return own or (same_op if self.given else [])
+
+    def why_none(self, finding: Finding) -> str:
+        if self.given:
+            return f"no --target implements {finding.case.op}"
+        return (
+            f"{finding.target} is not a built-in or configured target. Name it with --target {finding.source or 'FILE'}"
+        )
+
+    def lab(self, selection: Selection, selected: Selected, finding: Finding) -> Lab:
+        if selected.unavailable:
+            raise Unsupported(selected.unavailable)
+        return Lab(
+            Runner(selection.supervisor(selected), selected.spec, self.limits),
+            space_for(selected.spec, finding),
+        )
+
+
+def locate(corpus: Corpus, name: str) -> list[Path]:
+    """The findings that an id, the start of one, or a path stands for."""
+    path = Path(name)
+    if path.is_file():
+        return [path.parent] if (path.parent / CASE_FILE).is_file() else _not_a_finding(name)
+    if path.is_dir() and name:
+        patterns = (CASE_FILE, f"*/{CASE_FILE}", f"*/*/{CASE_FILE}")
+        if found := sorted(each.parent for pattern in patterns for each in path.glob(pattern)):
+            return found
+    for source in (corpus, SHIPPED):
+        if found := [each for each in source.folders() if name and each.name.startswith(name)]:
+            if len({each.name for each in found}) > 1:
+                raise UsageError(
+                    f"{name} could be any of {', '.join(each.name for each in found[:8])}. Give more of the id."
+                )
+            return found
+    if "/" in name or path.exists():
+        return _not_a_finding(name)
+    error = unknown(f"finding in {corpus.root}", name, [each.name for each in corpus.folders()][:20])
+    raise UsageError(f"{error} Name another corpus with --corpus.")
+
+
+def _not_a_finding(name: str) -> list[Path]:
+    raise UsageError(f"there is no {CASE_FILE} at {name}. Name a finding's id or folder.")
+
+
+def _one(corpus: Corpus, name: str) -> Entry:
+    folders = locate(corpus, name)
+    if len(folders) > 1:
+        raise UsageError(f"{name} holds {len(folders)} findings. Name one of them.")
+    return Entry.read(folders[0])
+
+
+def replay_all(corpus: Corpus, names: list[str], kernels: Kernels, json_path: Path | None) -> int:
+    records.check_writable(json_path)
+    if not names and not corpus.root.is_dir():
+        raise UsageError(f"there is no corpus at {corpus.root}. Name one with --corpus, or name a finding.")
+    folders = [each for name in names for each in locate(corpus, name)] if names else corpus.folders()
+    results: list[Replayed] = []
+    unreadable: list[records.Record] = []
+    with Selection() as selection:
+        available = kernels.resolve(selection)
+        for folder in dict.fromkeys(folders):
+            try:
+                entry = Entry.read(folder)
+                entry.inputs(RECIPES)
+            except UsageError as problem:
+                complain(str(problem))
+                unreadable.append({"id": folder.name, "status": Status.COULD_NOT_RUN, "note": str(problem)})
+                continue
+            for result in _replay_on_each(selection, kernels, available, entry):
+                results.append(result)
+                say(render.replayed_text(result) + "\n")
+    records.write(json_path, {"cases": [*map(records.replay_record, results), *unreadable]})
+    statuses = [each.status for each in results] + [Status.COULD_NOT_RUN] * len(unreadable)
+    if len(statuses) != 1:
+        counts = ", ".join(f"{statuses.count(each)} {each}" for each in Status if each in statuses)
+        say(counts or f"{corpus.root} holds no findings, so nothing was replayed.")
+    if Status.COULD_NOT_RUN in statuses:
+        return PROBLEM
+    return FINDING if any(each.failure and not each.known for each in results) else CLEAN
+
+
+def _replay_on_each(selection: Selection, kernels: Kernels, available: list[Selected], entry: Entry) -> list[Replayed]:
+    finding, results = entry.finding, []
+    for selected in kernels.for_finding(available, finding):
+        try:
+            results.append(replay(kernels.lab(selection, selected, finding), entry))
+        except Unsupported as reason:
+            results.append(Replayed(finding, selected.spec.name, Status.COULD_NOT_RUN, note=str(reason)))
+    return results or [Replayed(finding, finding.target, Status.COULD_NOT_RUN, note=kernels.why_none(finding))]
+
+
+def _print(entry: Entry, corpus_option: Path | None) -> None:
+    finding = entry.finding
+    say(render.finding_text(finding, finding.seen, finding.cases, finding.source, corpus_option))
+
+
+def _corpus_option(entry: Entry, default: Corpus) -> Path | None:
+    """The --corpus that finds this entry again, if one is needed."""
+    root = entry.folder.parent.parent
+    return None if root.resolve() in (default.root.resolve(), SHIPPED.root) else root
+
+
+def show(corpus: Corpus, default: Corpus, name: str) -> int:
+    entry = _one(corpus, name)
+    inputs = entry.inputs(RECIPES)
+    _print(entry, _corpus_option(entry, default))
+    arguments = []
+    for key, value in inputs.items():
+        if hasattr(value, "shape"):
+            items = (
+                json.dumps(value.astype(float if value.dtype.kind != "i" else int).tolist()) if value.size <= 16 else ""
+            )
+            arguments.append(f"{key}: {value.dtype}{list(value.shape)} {items}".rstrip())
+        else:
+            arguments.append(f"{key}: {value}")
+    fields = " ".join(f"{key}={describe.value_text(value)}" for key, value in entry.finding.case.items())
+    say(render.lines("", [("all fields", fields), ("inputs", "\n".join(arguments)), ("files", str(entry.folder))]))
+    return CLEAN
+
+
+def shrink(corpus: Corpus, default: Corpus, name: str, kernels: Kernels, seconds: float) -> int:
+    entry = _one(corpus, name)
+    finding, inputs = entry.finding, entry.inputs(RECIPES)
+    with Selection() as selection:
+        candidates = kernels.for_finding(kernels.resolve(selection), finding)
+        if len(candidates) != 1:
+            raise UsageError("name one kernel with --target FILE::NAME." if candidates else kernels.why_none(finding))
+        try:
+            lab = kernels.lab(selection, candidates[0], finding)
+            subject = adapt(lab, finding.case, inputs, finding.knobs)
+            before = tuple(adapt(lab, each, RECIPES.build(each), finding.knobs).case for each in finding.before)
+            method = replace(method_for(finding), before=before)
+            failures = failures_now(lab, subject, finding, method)
+        except Unsupported as reason:
+            raise UsageError(f"cannot run {finding.id} on {candidates[0].spec.name}: {reason}") from None
+        if not failures:
+            say(f"FIXED {finding.id} passes on {lab.spec.name}, so it was left as it is.")
+            return CLEAN
+        try:
+            shrunk = isolate.shrink(Prober(lab), subject.case, failures[0], method, lambda *_: False, seconds)
+        except isolate.OnlySlow:
+            raise UsageError(f"{finding.id} is slow, not stuck. Raise --timeout.") from None
+        result = describe.finding(lab, shrunk, candidates[0].address, finding.forced)
+    if result.target == finding.target and result.kind == finding.kind and entry.folder.parent.parent != SHIPPED.root:
+        result.shrunk |= finding.shrunk
+        kept = {key: getattr(finding, key) for key in ("id", "known", "seen", "cases", "found_at_case")}
+        if shrunk.complete or result.case != finding.case:
+            entry = Entry.write(entry.folder, replace(result, **kept), RECIPES.build(result.case), RECIPES)
+    else:
+        # Another kernel's failure, or another failure, is another finding. The original stays.
+        result.known = finding.known if (result.target, result.kind) == (finding.target, finding.kind) else None
+        entry = corpus.add(result, RECIPES.build(result.case), RECIPES)
+    _print(entry, _corpus_option(entry, default))
+    return CLEAN if entry.finding.known else FINDING
+
+
+def mark_known(corpus: Corpus, name: str, reason: str | None) -> int:
+    entry = _one(corpus, name)
+    entry.finding.known = reason
+    entry.update()
+    say(f"{entry.finding.id} {'is known, and no longer fails a run' if reason else 'is no longer marked known'}.")
+    return CLEAN

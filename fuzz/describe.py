@@ -1,0 +1,93 @@
+"""The words of a finding."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.domain import Domain
+from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.failure import Kind
+from tilefuzz.core.space import Space
+from tilefuzz.corpus.finding import Finding, Report
+from tilefuzz.fuzz.identity import Witness
+from tilefuzz.fuzz.isolate import Shrunk
+from tilefuzz.fuzz.lab import Lab
+
+_LONGEST_LIST = 12
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, list) and len(value) > _LONGEST_LIST:
+        return f"{json.dumps(value[:_LONGEST_LIST], separators=(',', ':'))[:-1]},… {len(value)} in all]"
+    return json.dumps(value, separators=(",", ":")) if isinstance(value, list) else str(value)
+
+
+def case_text(space: Space, case: Case, also: Iterable[str] = ()) -> str:
+    """The fields that are not at their plainest."""
+    plainest = Space.of(space.op, space.optional).settle({"dtype": case["dtype"], "batch": case.get("batch", 1)})
+    assert plainest is not None
+    shown = [
+        name for name, field in space.fields.items()
+        if field.headline or name in also or name not in plainest or case[name] != plainest[name]
+        or (name == "batch" and case[name] > 1)
+    ]  # fmt: skip
+    return " ".join(f"{name}={value_text(case[name])}" for name in shown)
+
+
+def finding(lab: Lab, shrunk: Shrunk, source: str, forced: dict[str, Domain]) -> Finding:
+    """Without an id, which the corpus gives."""
+    witness = shrunk.witness
+    reruns, erratic = _rerun(lab, witness) if shrunk.complete else ("", False)
+    return Finding(
+        id="", target=lab.spec.name, kind=witness.failure.kind, case=witness.case, knobs=lab.space.knobs,
+        before=list(witness.method.before), source=source, forced=forced, shrunk=shrunk.complete,
+        flaky=erratic or witness.method.repeats > 1, cases=1, shrink_calls=shrunk.calls,
+        report=_report(lab, witness, reruns),
+    )  # fmt: skip
+
+
+def _report(lab: Lab, witness: Witness, reruns: str) -> Report:
+    failure, trigger = witness.failure, witness.trigger
+    cures = []
+    for name in witness.case:
+        passing = [each[name][name] for each in (trigger.essential, trigger.passes_above) if name in each]
+        if passing:
+            cures.append(f"{name}={' or '.join(map(value_text, passing))}")
+    neighbours = [
+        ", or ".join(cures),
+        f"no effect: {', '.join(trigger.no_effect)}" if trigger.no_effect else "",
+    ]
+    cause = failure.cause
+    if failure.kind is Kind.PRECISION:
+        cause = "weaker arithmetic than declared would explain it. If that is by design, declare it with precision="
+    return Report(
+        smallest=case_text(lab.space, witness.case, trigger.relevant),
+        cause=cause,
+        where=failure.where,
+        worst=failure.worst,
+        passes_if=";  ".join(filter(None, [neighbours[0] or "nothing tried" * bool(neighbours[1]), neighbours[1]])),
+        memory=reruns,
+        ran_on=f"{lab.ran_on}, {lab.version}",
+        log=failure.log,
+    )
+
+
+def _rerun(lab: Lab, witness: Witness) -> tuple[str, bool]:
+    """Calls the kernel a few more times. Says what became of memory, and whether the calls differed."""
+    if witness.failure.costly or witness.method.before:
+        return "", False
+    subject = lab.subject(witness.case)
+    seen = []
+    with contextlib.suppress(Unsupported):
+        seen = [lab.observe(subject) for _ in range(3 if witness.method.repeats == 1 else 20)]
+    if not seen:
+        return "", False
+    same = max(sum(lab.agree(one, other) for other in seen) for one in seen)
+    parts = []
+    if lab.framework.shares_memory and all(each.outcome.outputs for each in seen):
+        damage = {each.kind for observation in seen for each in observation.outcome.damage}
+        parts.append("guards overwritten" if Kind.OUT_OF_BOUNDS in damage else "guards intact")
+        parts.append("inputs changed" if Kind.INPUT_MODIFIED in damage else "inputs unchanged")
+    return ", ".join([*parts, f"same result {same} of {len(seen)} times"]), same < len(seen)

@@ -1,0 +1,112 @@
+"""The checks that need no tolerance: rerun a case with other surroundings, and see what the result follows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.fuzz.lab import CALM, Lab, Level, Observation, Subject, differences
+from tilefuzz.oracles.compare import describe_elements
+
+_DEPENDENCE = {
+    "dead": (Kind.READS_DEAD_MEMORY, "what dead memory holds"),
+    "guard": (Kind.OUT_OF_BOUNDS, "the guards around the tensors, so the kernel reads outside them"),
+    "fresh": (Kind.UNWRITTEN_OUTPUT, "what an output or scratch buffer held before the call"),
+}
+
+
+def examine(lab: Lab, subject: Subject, *, repeats: int = 1, thorough: bool = True) -> list[Failure]:
+    """Every failure that a case shows. Unless `thorough`, one that passes its first call gets no other.
+
+    Raises Unsupported if the target declines the case.
+    """
+    loud = lab.observe(subject)
+    damage = loud.outcome.damage
+    for _ in range(repeats - 1):
+        if loud.outcome.stop:
+            break
+        again = lab.observe(subject)
+        damage = damage or again.outcome.damage
+        if again.outcome.stop:
+            loud = again
+        elif not lab.agree(loud, again):
+            return [*damage, _unstable(loud, again)]
+    if loud.failure and (loud.failure.costly or loud.failure.kind in (Kind.WRONG_SHAPE, Kind.OUT_OF_BOUNDS)):
+        return [*damage, loud.failure]
+    if not (loud.failure or thorough):
+        return damage
+    return damage + _diagnose(lab, loud, repeats)
+
+
+def _diagnose(lab: Lab, loud: Observation, repeats: int) -> list[Failure]:
+    subject = loud.subject
+    calm = lab.observe(subject, CALM)
+    causes: dict[str, Observation] = {}
+    if not lab.agree(loud, calm):
+        causes = _causes(lab, loud, calm, repeats)
+        if not causes:
+            return [loud.outcome.stop or calm.outcome.stop or _unstable(loud, calm)]
+    found = {sort: _dependence(sort, alone, calm) for sort, alone in causes.items()}
+    own = calm.failure
+    if own is None:
+        return list(found.values())
+    # Wrong even among zeros. That is a fault of its own, unless the zeros themselves went into the result.
+    unpoisoned = subject.dead and subject.case["poison"] == "zeros"
+    for sort in dict.fromkeys([*causes, *["dead"] * bool(unpoisoned)]):
+        if own.wrong_result and not lab.agree(lab.observe(subject, replace(CALM, **{sort: Level.MILD})), calm):
+            found[sort] = found.get(sort) or _dependence(sort, loud, calm)
+            if sort == "dead":
+                found[sort] = replace(found[sort], wrong_result=True, place=own.place, also_wrong=own.also_wrong)
+            return list(found.values())
+    return [*found.values(), own]
+
+
+def _causes(lab: Lab, loud: Observation, calm: Observation, repeats: int) -> dict[str, Observation]:
+    """The sorts of memory that change the result on their own; none if the kernel is just erratic."""
+    subject = loud.subject
+    sorts = ["dead"] * bool(subject.dead) + ["fresh"] + ["guard"] * lab.framework.shares_memory
+    causes: dict[str, Observation] = {}
+    for sort in sorts:
+        surroundings = replace(CALM, **{sort: Level.LOUD})
+        alone = lab.observe(subject, surroundings)
+        if lab.agree(alone, calm):
+            continue
+        for _ in range(min(repeats - 1, 4)):
+            if not lab.agree(lab.observe(subject, CALM), calm):
+                return {}
+            if not lab.agree(lab.observe(subject, surroundings), alone):
+                return {}
+        causes[sort] = alone
+        if lab.agree(alone, loud):
+            return causes
+    return causes if causes and lab.agree(lab.observe(subject), loud) else {}
+
+
+def _dependence(sort: str, alone: Observation, calm: Observation) -> Failure:
+    kind, what = _DEPENDENCE[sort]
+    shown = alone.failure or _change(alone, calm, "with zeros there")
+    cause = f"the result depends on {what}" + (f"; {shown.cause}" if shown.cause else "")
+    return replace(shown, kind=kind, place="", cause=cause, wrong_result=False, also_wrong=())
+
+
+def _unstable(a: Observation, b: Observation) -> Failure:
+    cause = "the same inputs gave different results. If that is by design, declare atomics=True"
+    if a.failure or b.failure:
+        cause = "the same inputs gave different results, at least one of them wrong"
+    return replace(_change(a, b, "on another call"), kind=Kind.NONDETERMINISTIC, place="", cause=cause)
+
+
+def _change(a: Observation, b: Observation, when: str) -> Failure:
+    """Where two observations differ."""
+    subject = a.subject
+    for name, first in a.outcome.outputs.items():
+        second = b.outcome.outputs.get(name)
+        if second is None or first.shape != second.shape or subject.judge.misshapen(name, first):
+            continue
+        if (differ := differences(first, second)).any():
+            index = np.unravel_index(differ.argmax(), differ.shape)
+            where = describe_elements(name, subject.judge.op.axes(name, subject.case.optional), differ)
+            worst = f"got {float(first[index]):.9g}, but {float(second[index]):.9g} {when}"
+            return Failure(Kind.NONDETERMINISTIC, where=where, worst=worst, row=int(index[0]))
+    other = a.failure or b.failure
+    return Failure(Kind.NONDETERMINISTIC, worst=other.cause if other else "the results differ in dtype")

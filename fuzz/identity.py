@@ -1,0 +1,244 @@
+"""Whether two failures are the same fault.
+
+Messages and error sizes say little about that, so it is settled by experiment. A failure belongs to a known
+finding if the finding's smallest case still fails after taking on the new case's values for just the fields
+that trigger it. If it passes, the known fault is not at work there, and something else is.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.domain import is_integer
+from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.field import Role
+from tilefuzz.core.space import Space
+from tilefuzz.fuzz.probe import PLAIN, Method, OutOfBudget, Prober
+from tilefuzz.fuzz.reduce import suspects
+from tilefuzz.fuzz.trigger import Trigger, largest
+from tilefuzz.strategies.structure import CEILING
+
+_MEMORY_KINDS = {Kind.OUT_OF_BOUNDS, Kind.UNWRITTEN_OUTPUT, Kind.INPUT_MODIFIED}
+_PLAIN_RECIPES = ("ones", "normal")
+# Sizes tried in a row when looking for a fault's period, and the seconds that this may take.
+_SCAN, _SCAN_SECONDS = 96, 5.0
+
+
+@dataclass
+class Witness:
+    """A smallest case of a finding. A fault with two separate triggers has two."""
+
+    case: Case
+    failure: Failure
+    method: Method
+    trigger: Trigger
+    # Learnt on demand: a field, a period, and the residues at which the fault is absent.
+    quiet: list[tuple[str, int, set[int]]] | None = field(default=None, repr=False)
+
+
+def same_symptom(known: Failure, new: Failure) -> bool:
+    if known.signature == new.signature:
+        return True
+    if known.costly and new.costly:
+        return True  # which limit a runaway reaches first depends on the limits
+    if known.wrong_result and new.wrong_result:
+        return known.place == "out"  # a wrong result may show only in the lse on some values
+    return known.wrong_result and known.kind is new.kind is Kind.READS_DEAD_MEMORY
+
+
+def shows(prober: Prober, case: Case, failure: Failure, method: Method = PLAIN) -> bool | None:
+    found = prober.failures(case, method)
+    return None if found is None else any(same_symptom(each, failure) for each in found)
+
+
+def at_least(space: Space, case: Case, witness: Witness) -> bool:
+    """Whether a case has every size that the witness could not do without."""
+    for name in witness.trigger.essential:
+        needed, value = largest(space, witness.case, name), largest(space, case, name)
+        if is_integer(needed) and not (is_integer(value) and value >= needed):
+            return False
+    return True
+
+
+def explains(prober: Prober, witness: Witness, case: Case, failure: Failure) -> bool:
+    known = witness.failure
+    if witness.method.before:
+        return False  # only a fresh worker can tell
+    if not same_symptom(known, failure) and not (known.place in failure.also_wrong and witness.trigger.essential):
+        return False
+    if known.kind is Kind.PRECISION:
+        return failure.kind is Kind.PRECISION
+    if known.kind is Kind.EXCEPTION or witness.method != PLAIN or not witness.trigger.complete:
+        return True
+    if not at_least(prober.space, case, witness):
+        return False
+    if known.costly:
+        return True
+    try:
+        return _at_work(prober, witness, case, failure) and not _needs_rarer_values(prober, witness, case, failure)
+    except OutOfBudget:
+        return True
+
+
+def _at_work(prober: Prober, witness: Witness, case: Case, failure: Failure) -> bool:
+    space, trigger = prober.space, witness.trigger
+    tiles = {each.tile for each in space.fields.values()} & trigger.relevant
+    # Fields that merely can switch the fault off might also switch another one on, so the fault has to
+    # show without them too.
+    for names in dict.fromkeys([frozenset({*trigger.essential, *tiles}), frozenset(trigger.relevant)]):
+        moved = [
+            each
+            for each in _projections(space, witness, case, names, failure.row)
+            if not _is_quiet(prober, witness, each)
+        ]
+        if not any(
+            _fires(prober, witness, each, contents) for contents in _contents(space, witness, case) for each in moved
+        ):
+            return False
+    return True
+
+
+def _projections(space: Space, witness: Witness, case: Case, names: frozenset[Any], row: int) -> list[Case]:
+    """The witness with the case's values for these fields: one for each sequence, unless the batch matters."""
+    values = {**witness.case, **{name: case[name] for name in names}}
+    batched = [name for name, each in space.fields.items() if each.per == "batch"]
+    options = [values]
+    if batched and "batch" in names:
+        options = [values | {name: witness.case[name] * case["batch"] for name in set(batched) - names}]
+    elif names & set(batched):
+        count = witness.case["batch"]
+        options = [
+            values | {name: [case[name][seq]] * count for name in names & set(batched)} for seq in suspects(case, row)
+        ]
+    return list(dict.fromkeys(each for each in map(space.settle, options) if each is not None))
+
+
+def _contents(space: Space, witness: Witness, case: Case) -> Iterator[dict[str, Any]]:
+    """Values that might show the fault, likeliest first. The witness's own can go quiet at another size."""
+    yield {}
+    own = {name: case[name] for name in ("dtype", *space.named(Role.CONTENT))}
+    yield own
+    if witness.failure.wrong_result:
+        yield from (own | {"values": recipe} for recipe in space.domains["values"])
+
+
+def _fires(prober: Prober, witness: Witness, projection: Case, contents: dict[str, Any]) -> bool:
+    def fails(case: Case) -> bool | None:
+        other = prober.space.settle({**case, **contents})
+        return None if other is None else shows(prober, other, witness.failure)
+
+    verdict = fails(projection)
+    if verdict is None:  # it cannot run, so only the sizes can speak
+        return True
+    # If other values fail even without the trigger, they show some other fault.
+    return verdict and not (contents and any(fails(cure) for cure in witness.trigger.essential.values()))
+
+
+def _needs_rarer_values(prober: Prober, witness: Witness, case: Case, failure: Failure) -> bool:
+    """Whether the known fault needs special values, while this case is plainly wrong on ordinary ones."""
+    space = prober.space
+    if not failure.wrong_result or witness.case["values"] in _PLAIN_RECIPES or "normal" not in space.domains["values"]:
+        return False
+
+    def on_normal(other: Case) -> list[Failure]:
+        settled = space.settle({**other, "values": "normal", "seed": case["seed"], "dtype": case["dtype"]})
+        return [each for each in (settled and prober.failures(settled)) or () if each.wrong_result]
+
+    if not any(each.kind is not Kind.PRECISION for each in on_normal(case)):
+        return False
+    return not any(map(on_normal, _projections(space, witness, case, frozenset(witness.trigger.relevant), failure.row)))
+
+
+def _is_quiet(prober: Prober, witness: Witness, case: Case) -> bool:
+    """Whether the case has a size at which the witness's fault is known to be absent."""
+    if witness.quiet is None:
+        witness.quiet = []
+        with contextlib.suppress(OutOfBudget), prober.budget(_SCAN_SECONDS):
+            witness.quiet = list(_scan(prober, witness))
+    for name, period, residues in witness.quiet:
+        size, tile = largest(prober.space, case, name), prober.space.fields[name].tile
+        if tile is None or case[tile] == witness.case[tile]:
+            return bool(size % period in residues)
+        # The period may be in pages or in slots, so only a multiple of both is certain.
+        return 0 in residues and size % (period * case[tile]) == 0
+    return False
+
+
+def _scan(prober: Prober, witness: Witness) -> Iterator[tuple[str, int, set[int]]]:
+    """Looks for the period of a fault that depends on one size alone and that some larger sizes pass."""
+    space, start = prober.space, witness.case
+    tiles = {each.tile for each in space.fields.values()}
+    sizes = [name for name in witness.trigger.relevant - tiles if space.domains[name].numbers]
+    if len(sizes) != 1 or (name := sizes[0]) not in witness.trigger.passes_above or prober.lab.framework.compiles:
+        return
+    first = largest(space, start, name)
+    if start["values"] not in _PLAIN_RECIPES or not is_integer(first):
+        return
+    pattern = []
+    for size in range(first, first + _SCAN):
+        case = space.settle({**start, name: [size] if space.fields[name].per else size})
+        if case is None or largest(space, case, name) != size:
+            return
+        pattern.append(shows(prober, case, witness.failure))
+    period = next((step for step in range(1, _SCAN // 2) if pattern[step:] == pattern[:-step]), None)
+    if period is None and not any(pattern[-64:]):
+        period = 64  # a lone stretch, which may come back at a multiple of a larger tile
+    if period and None not in pattern:
+        yield name, period, {(first + offset) % period for offset in range(period) if not pattern[offset]}
+
+
+def related(prober: Prober, old: Witness, new: Witness) -> bool:
+    """Whether two shrunk failures, the new one not explained by the old, are one fault after all."""
+    space, a, b = prober.space, old.failure, new.failure
+    if old.method != PLAIN or new.method != PLAIN:
+        return same_symptom(a, b) and bool(old.method.before) == bool(new.method.before)
+    alike = (same_symptom(a, b) or same_symptom(b, a)) and (a.kind is Kind.PRECISION) == (b.kind is Kind.PRECISION)
+    if all(old.case[name] == new.case[name] for name in space.structure):
+        # One stray index can overrun a buffer, leave part of it unwritten and spoil the result.
+        stray = {a.kind, b.kind} & _MEMORY_KINDS and not {a.kind, b.kind} & {
+            Kind.CRASH,
+            Kind.HANG,
+            Kind.EXCEPTION,
+        }
+        return alike or bool(stray and old.trigger.essential)
+    if not alike:
+        return False
+    if any(space.fields[name].feature for name in old.trigger.essential.keys() & new.trigger.essential.keys()):
+        return True
+    with contextlib.suppress(OutOfBudget):
+        within = new.trigger.essential.keys() <= old.trigger.relevant and at_least(space, new.case, old)
+        if within and not _is_quiet(prober, old, new.case):
+            return True
+        return (not within and explains(prober, new, old.case, a)) or _add_up(prober, old, new)
+    return True
+
+
+def _add_up(prober: Prober, old: Witness, new: Witness) -> bool:
+    """Whether two triggers trade off, as rows and columns do when the fault is in their product.
+
+    Just short of both triggers at once, two separate faults are both absent, and one shared fault is not.
+    """
+    space = prober.space
+
+    def cures(own: Witness, other: Witness) -> Iterator[Case]:
+        for name, cure in own.trigger.essential.items():
+            needed, rival = largest(space, own.case, name), largest(space, other.case, name)
+            if is_integer(needed) and is_integer(rival) and rival < needed:
+                yield cure
+
+    for first in cures(old, new):
+        for second in cures(new, old):
+            joint = space.settle({name: _higher(space, name, first, second) for name in space.structure} | {
+                name: old.case[name] for name in space.named(Role.CONTENT)
+            })  # fmt: skip
+            if joint and space.op.work(joint) <= 4 * CEILING:
+                return bool(shows(prober, joint, old.failure))
+    return False
+
+
+def _higher(space: Space, name: str, a: Case, b: Case) -> Any:
+    if space.fields[name].per:
+        return [max(*a[name], *b[name])] * max(len(a[name]), len(b[name]))
+    return max(a[name], b[name], key=space.domains[name].index)

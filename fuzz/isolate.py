@@ -1,0 +1,177 @@
+"""From a failure seen once to a witness: reproduce it in a fresh worker, shrink it, and check the result."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.fuzz.identity import Witness, same_symptom, shows
+from tilefuzz.fuzz.lab import Lab, Subject
+from tilefuzz.fuzz.probe import PLAIN, Method, OutOfBudget, Prober, attempt, prepare
+from tilefuzz.fuzz.reduce import reduce
+from tilefuzz.fuzz.trigger import Trigger, study
+
+SHRINK_SECONDS = 120.0
+# Calls that a flaky failure gets to show itself. At one in five, it is missed once in a thousand tries.
+FLAKY = Method(repeats=32)
+
+
+class OnlySlow(Exception):
+    """The call that timed out was slow, not stuck."""
+
+
+@dataclass
+class Shrunk:
+    witness: Witness
+    complete: bool
+    calls: int
+
+
+def in_fresh_worker(prober: Prober, subject: Subject, method: Method) -> list[Failure]:
+    # A few calls tell an erratic kernel from a wrong one; a quick kernel can afford more.
+    repeats = max(method.repeats, 8 if prober.lab.slowest < 0.5 else 2)
+    try:
+        return attempt(prober.lab, subject, replace(method, fresh_worker=True, repeats=1 if method.before else repeats))
+    except Unsupported:
+        return []
+
+
+def reproduce(prober: Prober, subject: Subject, history: list[Case]) -> tuple[Method, list[Failure]]:
+    """What it takes to see a failure in a fresh worker, and what is then seen: nothing, if all fails."""
+    if found := in_fresh_worker(prober, subject, PLAIN):
+        return (FLAKY if any(each.kind is Kind.NONDETERMINISTIC for each in found) else PLAIN), found
+    with contextlib.suppress(OutOfBudget), prober.budget(SHRINK_SECONDS):
+        if found := prober.failures(subject.case, replace(FLAKY, fresh_worker=True)) or []:
+            return FLAKY, found
+        length = 1
+        while history and length < 2 * len(history):
+            method = Method(before=tuple(history[-length:]))
+            if found := prober.failures(subject.case, method) or []:
+                return method, [after_earlier_calls(prober.lab, subject, method) or found[0]]
+            length *= 2
+    return FLAKY, []
+
+
+def after_earlier_calls(lab: Lab, subject: Subject, method: Method) -> Failure | None:
+    """The first call's own failure. Reruns change a stateful kernel's state, so they cannot diagnose it."""
+    prepare(lab, method)
+    with contextlib.suppress(Unsupported):
+        seen = lab.observe(subject)
+        return seen.failure or next(iter(seen.outcome.damage), None)
+    return None
+
+
+def shrink(
+    prober: Prober, case: Case, failure: Failure, method: Method, is_known: Callable[[Case, Failure], bool],
+    seconds: float = SHRINK_SECONDS,
+) -> Shrunk:  # fmt: skip
+    """The smallest case that fails in the same way and that no known finding explains."""
+    with prober.budget(seconds):
+        if method.before:
+            return _shrink_with_history(prober, case, failure, method)
+        calls = 0
+        keep_kind = False
+        for _ in range(3):
+
+            def matching(found: list[Failure] | None) -> Failure | None:
+                alike = (each for each in found or () if same_symptom(each, failure))  # noqa: B023
+                return next((each for each in alike if not keep_kind or each.kind is not Kind.PRECISION), None)  # noqa: B023
+
+            def fails(candidate: Case) -> bool:
+                found = matching(prober.failures(candidate, method))  # noqa: B023
+                return found is not None and not is_known(candidate, found)
+
+            before = prober.lab.calls
+            small, complete = reduce(prober.space, case, fails, failure.row)
+            calls += prober.lab.calls - before
+            if not complete and small == case:
+                break
+            found = _confirm(prober, small, failure, method)
+            if (final := matching(found)) is None:
+                erratic = next((each for each in found if each.kind is Kind.NONDETERMINISTIC), None)
+                # The warm worker misled the shrinker: by chance, by its state, or by a short timeout.
+                failure, method = (
+                    erratic or failure,
+                    FLAKY if erratic or method != PLAIN else Method(fresh_worker=True),
+                )
+                continue
+            if final.kind is Kind.PRECISION and is_gross_on_other_values(prober, small, final):
+                final = replace(final, kind=Kind.WRONG_VALUE)
+            if final.kind is Kind.PRECISION and failure.kind is not Kind.PRECISION and complete:
+                keep_kind = True  # it slid from a gross error into a subtle one
+                continue
+            witness = witness_for(prober, small, final, replace(method, fresh_worker=False), study_it=complete)
+            return Shrunk(witness, complete, calls)
+    return Shrunk(Witness(case, failure, replace(method, fresh_worker=False), Trigger()), False, calls)
+
+
+def witness_for(prober: Prober, case: Case, failure: Failure, method: Method, *, study_it: bool) -> Witness:
+    trigger = Trigger()
+    if study_it and not method.before:
+        trigger = study(prober.space, case, lambda other: shows(prober, other, failure, method))
+    return Witness(case, failure, method, trigger)
+
+
+def _confirm(prober: Prober, case: Case, failure: Failure, method: Method) -> list[Failure]:
+    lab = prober.lab
+    timeout = lab.runner.limits.timeout
+    if failure.kind is not Kind.HANG or lab.slowest < timeout / 4:
+        return in_fresh_worker(prober, lab.subject(case), method)
+    # Calls that returned have come close to the timeout. If time grows with size, the smallest case
+    # that times out is only just over it.
+    lab.timeout, began = 4 * timeout, time.monotonic()
+    try:
+        seen = lab.observe(lab.subject(case))
+    finally:
+        lab.timeout = None
+    if seen.outcome.stop is None and time.monotonic() - began > timeout / 4:
+        raise OnlySlow
+    return [failure] if seen.outcome.stop else []
+
+
+def is_gross_on_other_values(prober: Prober, case: Case, failure: Failure) -> bool:
+    """Whether weak arithmetic stops being an excuse once the same shape holds louder values."""
+    space = prober.space
+    with contextlib.suppress(OutOfBudget):
+        for seed in space.domains["seed"].numbers[:2]:
+            for recipe in space.domains["values"]:
+                other = space.settle({**case, "values": recipe, "seed": seed})
+                for each in (other and prober.failures(other)) or ():
+                    if each.wrong_result and each.kind is not Kind.PRECISION and not each.non_finite:
+                        return True
+    return False
+
+
+def _shrink_with_history(prober: Prober, case: Case, failure: Failure, method: Method) -> Shrunk:
+    """Drops the earlier calls that do not matter, then shrinks all that are left in step."""
+    space, calls, before = prober.space, prober.lab.calls, method.before
+    complete = False
+
+    def fails(last: Case, earlier: tuple[Case, ...]) -> bool:
+        return bool(prober.failures(last, Method(before=earlier))) and not prober.failures(
+            last, Method(fresh_worker=True)
+        )
+
+    def in_step(last: Case) -> tuple[Case, ...]:
+        """The earlier calls, changed as the last one was wherever they had agreed with it."""
+        moved = [{name: last[name] if each[name] == case[name] else each[name] for name in each} for each in before]
+        return tuple(space.settle(values) or each for values, each in zip(moved, before, strict=True))
+
+    with contextlib.suppress(OutOfBudget):
+        chunk = len(before) // 2
+        while chunk:
+            shorter = (before[:start] + before[start + chunk :] for start in range(0, len(before), chunk))
+            found = next((each for each in shorter if each and fails(case, each)), None)
+            before, chunk = found or before, min(chunk, len(found) // 2) if found else chunk // 2
+        small, complete = reduce(space, case, lambda last: fails(last, in_step(last)), failure.row)
+        case, before = small, in_step(small)
+        for at in range(len(before) if len(before) <= 4 else 0):
+            head, tail = before[:at], before[at + 1 :]
+            earlier, _ = reduce(space, before[at], lambda each: fails(case, (*head, each, *tail)))
+            before = (*head, earlier, *tail)
+    method = Method(before=before)
+    final = after_earlier_calls(prober.lab, prober.lab.subject(case), method) or failure
+    return Shrunk(Witness(case, final, method, Trigger()), complete, prober.lab.calls - calls)

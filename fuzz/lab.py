@@ -1,0 +1,157 @@
+"""One kernel call and its verdict."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+
+import numpy as np
+
+from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.formats import Array
+from tilefuzz.core.space import Space
+from tilefuzz.corpus.store import Recipes
+from tilefuzz.oracles.judge import Judge
+from tilefuzz.strategies.inputs import RECIPE_VERSION, build, fill_dead
+from tilefuzz.targets.frameworks import FRAMEWORKS
+from tilefuzz.targets.runner import Fills, Outcome, Runner
+
+RECIPES = Recipes(RECIPE_VERSION, build)
+
+# Repeated, these bytes are NaN, a huge number, and an ordinary number in every float format.
+_NAN, _HUGE, _ORDINARY = 0xFF, 0x7B, 0x3C
+
+
+class Level(Enum):
+    CALM = auto()  # zeros
+    MILD = auto()  # ordinary numbers, which change a result only if they are really used
+    LOUD = auto()  # poison
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The three sorts of memory on which no result may depend."""
+
+    dead: Level
+    guard: Level
+    fresh: Level
+
+
+LOUD = Surroundings(Level.LOUD, Level.LOUD, Level.LOUD)
+CALM = Surroundings(Level.CALM, Level.CALM, Level.CALM)
+
+
+@dataclass
+class Subject:
+    """A case with its inputs and their oracle."""
+
+    case: Case
+    judge: Judge
+
+    @cached_property
+    def dead(self) -> dict[str, Array]:
+        return self.judge.op.dead(self.judge.inputs)
+
+    def inputs(self, level: Level = Level.LOUD) -> Inputs:
+        inputs = dict(self.judge.inputs)
+        if level is not Level.LOUD:
+            for name, mask in self.dead.items():
+                inputs[name] = inputs[name].copy()
+                fill_dead(inputs[name], mask, "zeros" if level is Level.CALM else "noise")
+        return inputs
+
+
+@dataclass
+class Observation:
+    subject: Subject
+    outcome: Outcome
+
+    @cached_property
+    def failure(self) -> Failure | None:
+        """What is wrong with the call or its outputs, leaving damage to memory aside."""
+        judge, outputs = self.subject.judge, self.outcome.outputs
+        if self.outcome.stop:
+            return self.outcome.stop
+        for name, got in outputs.items():
+            if problem := judge.misshapen(name, got):
+                return Failure(Kind.WRONG_SHAPE, name, problem)
+        wrong = {name: found for name, got in outputs.items() if (found := judge.mismatch(name, got))}
+        if not wrong:
+            return None
+        (name, mismatch), *others = wrong.items()
+        weak = judge.weaker_arithmetic_explains(name, outputs[name], mismatch)
+        return Failure(
+            Kind.PRECISION if weak else Kind.WRONG_VALUE, name, where=mismatch.where, worst=mismatch.worst,
+            wrong_result=True, also_wrong=tuple(other for other, _ in others), non_finite=mismatch.non_finite,
+            row=mismatch.index[0],
+        )  # fmt: skip
+
+
+def differences(a: Array, b: Array) -> Array:
+    """By value: zeros of either sign are equal, and so are all NaNs."""
+    with np.errstate(invalid="ignore"):
+        a, b = a.astype(np.float64), b.astype(np.float64)
+    differ: Array = (a != b) & ~(np.isnan(a) & np.isnan(b))
+    return differ
+
+
+class Lab:
+    """A target, the space it is fuzzed in, and the means to try a case on it."""
+
+    def __init__(self, runner: Runner, space: Space) -> None:
+        self.runner, self.spec, self.space = runner, runner.spec, space
+        self.framework = FRAMEWORKS[self.spec.framework]
+        self.calls = 0
+        self.slowest = 0.0  # seconds, of the calls that returned
+        self.timeout: float | None = None  # replaces the user's for a while
+
+    @property
+    def ran_on(self) -> str:
+        return str(self.runner.supervisor.greeting["ran_on"])
+
+    @property
+    def version(self) -> str:
+        return str(self.runner.supervisor.greeting["version"])
+
+    @property
+    def short_timeout(self) -> float:
+        """Long enough for anything seen so far. For calls where a hang would be no news."""
+        return min(self.runner.limits.timeout, max(10 * self.slowest, 0.25) if self.slowest else 5.0)
+
+    def subject(self, case: Case, inputs: Inputs | None = None) -> Subject:
+        inputs = build(case) if inputs is None else inputs
+        return Subject(case, Judge(self.space.op, inputs, case.optional, self.spec.precision, self.spec.conventions))
+
+    def observe(self, subject: Subject, surroundings: Surroundings = LOUD) -> Observation:
+        """Raises Unsupported if the target declines the case."""
+        # A maximum may skip NaN, and a zero weight hides a huge number, so guards take turns.
+        loud_guard = _HUGE if subject.case["seed"] % 2 else _NAN
+        fills = Fills(
+            float_guard={Level.CALM: 0, Level.MILD: _ORDINARY, Level.LOUD: loud_guard}[surroundings.guard],
+            integer_guard=_HUGE if surroundings.guard is Level.LOUD else 0,
+            fresh={Level.CALM: 0, Level.MILD: _ORDINARY, Level.LOUD: _NAN}[surroundings.fresh],
+        )
+        self.calls += 1
+        outcome = self.runner.call(subject.case, subject.inputs(surroundings.dead), fills, self.timeout)
+        self.slowest = max(self.slowest, outcome.seconds)
+        return Observation(subject, outcome)
+
+    def agree(self, a: Observation, b: Observation) -> bool:
+        """Whether two calls on the same live inputs had the same effect."""
+        first, second = a.outcome.outputs, b.outcome.outputs
+        if first and second:
+            if any((first[name].shape, first[name].dtype) != (each.shape, each.dtype) for name, each in second.items()):
+                return False
+            if all(_same(first[name], each) for name, each in second.items()):
+                return True
+            if not self.spec.atomics:
+                return False
+        return _verdict(a.failure) == _verdict(b.failure)
+
+
+def _same(a: Array, b: Array) -> bool:
+    return a.tobytes() == b.tobytes() or not differences(a, b).any()
+
+
+def _verdict(failure: Failure | None) -> object:
+    return failure and (failure.signature, failure.non_finite)

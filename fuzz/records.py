@@ -1,0 +1,70 @@
+"""Results as JSON."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tilefuzz.core.errors import UsageError
+from tilefuzz.corpus.store import Entry
+from tilefuzz.fuzz.events import TargetRun
+from tilefuzz.fuzz.replay import Replayed
+
+Record = dict[str, Any]
+
+
+def check_writable(path: Path | None) -> None:
+    """Before the run, so that hours of results are not lost to a typo."""
+    if path is None:
+        return
+    nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
+    if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
+        raise UsageError(f"cannot write --json {path}. Name a file in a writable folder.")
+
+
+def write(path: Path | None, record: Record) -> None:
+    if path is None:
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"format": 1, **record}, indent=1) + "\n")
+    except OSError as error:
+        raise UsageError(f"cannot write --json {path}: {error.strerror}.") from None
+
+
+def finding_record(entry: Entry) -> Record:
+    finding = entry.finding
+    return {
+        "id": finding.id, "target": finding.target, "op": finding.case.op, "kind": finding.kind,
+        "known": finding.known, "shrunk": finding.shrunk, "flaky": finding.flaky, "case": dict(finding.case),
+        "earlier_calls": len(finding.before), "path": str(entry.folder), "report": asdict(finding.report),
+    }  # fmt: skip
+
+
+def run_record(run: TargetRun) -> Record:
+    findings = [
+        finding_record(each.entry)
+        | {
+            "new": each.new,
+            "seen": each.seen,
+            "found_at_case": each.found_at_case,
+            "shrink_calls": each.shrink_calls,
+        }
+        for each in run.buckets
+    ]
+    return {
+        "name": run.spec.name, "op": run.spec.op, "ran_on": run.ran_on, "framework": run.version,
+        "skipped": run.skipped or None, "cases": run.cases, "seconds": round(run.seconds, 2),
+        "vacuous": run.vacuous, "rejected": run.rejected, "declined": run.declined.total(),
+        "declined_because": dict(run.declined), "avoided": run.avoided, "too_slow": run.too_slow,
+        "closest_to_bound": run.closest, "not_tried": run.not_tried, "now_passing": run.now_passing,
+        "findings": findings,
+    }  # fmt: skip
+
+
+def replay_record(result: Replayed) -> Record:
+    return {
+        "id": result.finding.id, "target": result.target, "status": result.status, "known": result.known,
+        "kind": result.failure.kind if result.failure else None, "note": result.note, "ran_on": result.ran_on,
+    }  # fmt: skip

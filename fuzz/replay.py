@@ -1,0 +1,125 @@
+"""Running saved findings again, on their own target or on another of the same op."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.space import Space
+from tilefuzz.corpus.finding import Finding
+from tilefuzz.corpus.store import Entry
+from tilefuzz.fuzz.describe import value_text
+from tilefuzz.fuzz.isolate import FLAKY, after_earlier_calls
+from tilefuzz.fuzz.lab import RECIPES, Lab, Subject
+from tilefuzz.fuzz.probe import PLAIN, Method, attempt
+from tilefuzz.targets.spec import Spec
+
+
+class Status(StrEnum):
+    FAILING = "failing"
+    FIXED = "fixed"
+    FLAKY = "flaky"
+    COULD_NOT_RUN = "could not run"
+
+
+@dataclass(frozen=True)
+class Replayed:
+    finding: Finding
+    target: str
+    status: Status
+    failure: Failure | None = None
+    note: str = ""
+    ran_on: str = ""
+
+    @property
+    def known(self) -> bool:
+        """A mark covers the fault that was marked, on the kernel that had it."""
+        own = self.failure is not None and self.failure.kind == self.finding.kind
+        return bool(self.finding.known) and own and self.target == self.finding.target
+
+
+def method_for(finding: Finding) -> Method:
+    return Method(before=tuple(finding.before)) if finding.before else FLAKY if finding.flaky else PLAIN
+
+
+def space_for(spec: Spec, finding: Finding) -> Space:
+    """A case found with --force-where stays runnable on the target that it was forced on."""
+    space = spec.space
+    forced = {name: each for name, each in finding.forced.items() if name in space.fields}
+    return space.where(forced) if spec.name == finding.target else space
+
+
+def failures_now(lab: Lab, subject: Subject, finding: Finding, method: Method) -> list[Failure]:
+    """The case's failures, with the one that was saved first. Raises Unsupported."""
+    found = attempt(lab, subject, method)
+    if found and method.before:
+        found = [after_earlier_calls(lab, subject, method) or found[0]]
+    # A fault was called wrong-value if any values made it gross, even if the simplest ones do not.
+    if finding.kind == Kind.WRONG_VALUE:
+        found = [replace(each, kind=Kind.WRONG_VALUE) if each.kind is Kind.PRECISION else each for each in found]
+    return sorted(found, key=lambda each: each.kind != finding.kind)
+
+
+def saved_failure(lab: Lab, subject: Subject, finding: Finding) -> Failure | None:
+    """The saved failure, if it is still there. Raises Unsupported."""
+    found = failures_now(lab, subject, finding, method_for(finding))
+    return found[0] if found and (found[0].kind == finding.kind or not finding.known) else None
+
+
+def adapt(lab: Lab, case: Case, inputs: Inputs, knobs: list[str]) -> Subject:
+    """The same inputs as a call of this target. Raises Unsupported if it does not take them."""
+    space, inputs = lab.space, dict(inputs)
+    for argument in space.op.arguments:
+        name = argument.name
+        if name in space.optional and name not in inputs:
+            inputs[name] = argument.neutral(inputs)
+        elif name in inputs and argument.optional and name not in space.optional:
+            if not _same(inputs[name], argument.neutral(inputs)):
+                raise Unsupported(f"the case needs the argument {name}, which this target does not take")
+            del inputs[name]
+    # Another kernel's knobs mean nothing here, and saved tensors stand whatever recipes made them.
+    fields = {name: value for name, value in case.items() if name not in knobs or name in space.knobs}
+    fields = {name: value for name, value in fields.items() if name not in space.knobs or value in space.domains[name]}
+    adapted = space.settle(fields)
+    if outside := [name for name in space.outside(fields) if name != "seed"]:
+        listed = "; ".join(f"{name}={value_text(case[name])} is not in {space.domains[name]}" for name in outside[:3])
+        raise Unsupported(f"the case is outside this target's domain: {listed}")
+    assert adapted is not None
+    if not lab.runner.accepts(adapted):
+        raise Unsupported("the target's `requires` rejects the case")
+    return lab.subject(adapted, inputs)
+
+
+def _same(value: Any, neutral: Any) -> bool:
+    return bool(np.array_equal(value, neutral)) if isinstance(value, np.ndarray) else value == neutral
+
+
+def replay(lab: Lab, entry: Entry) -> Replayed:
+    """Raises UsageError if the saved files are damaged."""
+    finding = entry.finding
+    inputs = entry.inputs(RECIPES)
+    result = Replayed(finding, lab.spec.name, Status.FIXED, ran_on=f"{lab.ran_on}, {lab.version}")
+    try:
+        subject = adapt(lab, finding.case, inputs, finding.knobs)
+        before = tuple(adapt(lab, each, RECIPES.build(each), finding.knobs).case for each in finding.before)
+        method = Method(repeats=1 if before else 64 if finding.flaky else 3, fresh_worker=True, before=before)
+        found = failures_now(lab, subject, finding, method)
+        if not found:
+            return result
+        failure = found[0]
+        if before or failure.costly or not (finding.flaky or failure.kind is Kind.NONDETERMINISTIC):
+            return replace(result, status=Status.FAILING, failure=failure)
+        calls = [lab.observe(subject) for _ in range(20)]
+    except Unsupported as reason:
+        return replace(result, status=Status.COULD_NOT_RUN, note=str(reason))
+    bad = sum(bool(each.failure or each.outcome.damage) for each in calls)
+    if bad == len(calls):
+        return replace(result, status=Status.FAILING, failure=failure)
+    note = f"failed {bad} of {len(calls)} calls"
+    if not bad and failure.kind is Kind.NONDETERMINISTIC:
+        note = f"{sum(not lab.agree(calls[0], each) for each in calls)} of {len(calls)} calls differ from the first"
+    return replace(result, status=Status.FLAKY, failure=failure, note=note)

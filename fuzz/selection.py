@@ -1,0 +1,105 @@
+"""From TARGET arguments to targets, and the processes that host them."""
+
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.targets import builtin
+from tilefuzz.targets.frameworks import why_unavailable
+from tilefuzz.targets.sources import is_file
+from tilefuzz.targets.spec import Spec
+from tilefuzz.targets.supervisor import Supervisor
+
+# What `run` fuzzes when nothing is named: the built-ins that are real kernels, not models.
+REAL_KERNELS = ("torch.*", "pallas.*")
+
+
+@dataclass(frozen=True)
+class Selected:
+    source: str
+    spec: Spec
+
+    @property
+    def builtin(self) -> bool:
+        return self.source == builtin.__name__
+
+    @property
+    def address(self) -> str:
+        return self.spec.name if self.builtin else f"{self.source}::{self.spec.name}"
+
+    @property
+    def unavailable(self) -> str | None:
+        return why_unavailable(self.spec.framework)
+
+
+BUILTINS = [Selected(builtin.__name__, spec) for spec in builtin.SPECS]
+
+
+class Selection(ExitStack):
+    """Keeps one host alive at a time, since a host may hold a device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._host: Supervisor | None = None
+        self._declared: dict[str, list[Selected]] = {}
+
+    def supervisor(self, selected: Selected) -> Supervisor:
+        return self._host_for(selected.source)
+
+    def _host_for(self, source: str) -> Supervisor:
+        if self._host is None or self._host.source != source:
+            self.close()
+            self._host = self.enter_context(Supervisor(source))
+        return self._host
+
+    def resolve(self, argument: str) -> list[Selected]:
+        source, separator, name = argument.partition("::")
+        if not separator and (found := _matching(BUILTINS, argument)):
+            return found
+        declared = self._load(source)
+        if separator and not (found := _matching(declared, name)):
+            raise unknown(f"target in {source}", name, [each.spec.name for each in declared])
+        return found if separator else declared
+
+    def _load(self, source: str) -> list[Selected]:
+        if is_file(source) and not Path(source).is_file():
+            problem = "is a folder; name a Python file in it" if Path(source).is_dir() else "does not exist"
+            raise UsageError(f"{source} {problem}.")
+        if not is_file(source) and not all(part.isidentifier() for part in source.split(".")):
+            raise _unknown_target(source)
+        key = str(Path(source).resolve()) if is_file(source) else source
+        if key not in self._declared:
+            try:
+                self._declared[key] = [Selected(source, spec) for spec in self._host_for(source).specs()]
+            except UsageError as error:
+                missing = re.search(r"No module named '([\w.]+)'", str(error))
+                if missing and not is_file(source) and f"{source}.".startswith(f"{missing[1]}."):
+                    raise _unknown_target(source) from None
+                raise
+        return self._declared[key]
+
+
+def _matching(targets: list[Selected], pattern: str) -> list[Selected]:
+    exact = [each for each in targets if each.spec.name == pattern]
+    return exact or [each for each in targets if fnmatchcase(each.spec.name, pattern)]
+
+
+def _unknown_target(name: str) -> UsageError:
+    error = unknown("target", name, [each.spec.name for each in BUILTINS])
+    return UsageError(f"{error} Or name your own: kernels.py, kernels.py::name, or a module.")
+
+
+def distinct(targets: list[Selected]) -> list[Selected]:
+    """Without repeats. A name is a folder in the corpus, so two kernels cannot share one."""
+    by_name: dict[str, Selected] = {}
+    for each in targets:
+        first = by_name.setdefault(each.spec.name, each)
+        if first.source != each.source:
+            raise UsageError(
+                f"{first.source} and {each.source} both declare a target named {each.spec.name}. "
+                "Run them separately, or tell them apart with name=."
+            )
+    return list(by_name.values())

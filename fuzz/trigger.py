@@ -1,0 +1,112 @@
+"""What sets a shrunk failure off: the fields that matter, and the nearest cases that pass."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.domain import is_integer
+from tilefuzz.core.field import Role
+from tilefuzz.core.space import Space
+from tilefuzz.fuzz.probe import OutOfBudget
+
+# True if the case fails as the finding does, False if not, None if it cannot run.
+Shows = Callable[[Case], bool | None]
+
+
+@dataclass
+class Trigger:
+    # Structural fields that the shrinker could not reset, each with a simpler case that passes.
+    essential: dict[str, Case] = field(default_factory=dict)
+    # Fields for which some larger or other value passes.
+    passes_above: dict[str, Case] = field(default_factory=dict)
+    no_effect: list[str] = field(default_factory=list)
+    complete: bool = False
+
+    @property
+    def relevant(self) -> set[str]:
+        return {*self.essential, *self.passes_above}
+
+
+def study(space: Space, case: Case, shows: Shows) -> Trigger:
+    trigger = Trigger()
+    with contextlib.suppress(OutOfBudget):
+        free = []
+        for name in space.structure:
+            simpler = list(_simpler(space, case, name))
+            if cure := next((each for each in simpler if shows(each) is False), None):
+                trigger.essential[name] = cure
+            elif not simpler and len(space.domains[name]) > 1:
+                free.append(name)
+        for name in trigger.essential:
+            if cure := next((each for each in _larger(space, case, name) if shows(each) is False), None):
+                trigger.passes_above[name] = cure
+        _vary(space, case, shows, free, trigger)
+        trigger.complete = True
+    return trigger
+
+
+def _changed(space: Space, case: Case, changes: dict[str, Any]) -> Iterator[Case]:
+    if (other := space.settle({**case, **changes})) is not None and other != case:
+        yield other
+
+
+def _with_longest(space: Space, case: Case, name: str, value: Any) -> Any:
+    if not space.fields[name].per:
+        return value
+    return [value if each == max(case[name]) else each for each in case[name]]
+
+
+def largest(space: Space, case: Case, name: str) -> Any:
+    return max(case[name]) if space.fields[name].per else case[name]
+
+
+def _simpler(space: Space, case: Case, name: str) -> Iterator[Case]:
+    domain, value = space.domains[name], largest(space, case, name)
+    index = domain.index(value)
+    for lower in dict.fromkeys([index - 1, 0] if is_integer(value) else [0]):
+        if 0 <= lower < index:
+            yield from _changed(space, case, {name: _with_longest(space, case, name, domain[lower])})
+
+
+def _larger(space: Space, case: Case, name: str) -> Iterator[Case]:
+    """The next size up, and the next tile edges."""
+    value, tile = largest(space, case, name), space.fields[name].tile
+    if is_integer(value):
+        tiles = (1, case[tile] if tile else 8, 1 << value.bit_length())
+        for edge in dict.fromkeys((value // each + 1) * each for each in tiles):
+            if edge in space.domains[name]:
+                yield from _changed(space, case, {name: _with_longest(space, case, name, edge)})
+
+
+def _vary(space: Space, case: Case, shows: Shows, free: list[str], trigger: Trigger) -> None:
+    """Changes all fields that sit at their simplest at once, and one by one only if that passes."""
+    varied: set[str] = set()
+    for round in range(3):
+        changes = {name: _other_value(space, case, name, round) for name in free if name not in trigger.relevant}
+        if "batch" in changes:
+            copies = changes["batch"]
+            changes |= {name: changes.get(name, case[name]) * copies for name in case if space.fields[name].per}
+        if all(shows(other) for other in _changed(space, case, changes)):
+            varied |= set(changes)
+            continue
+        for name in [name for name in free if name in changes]:
+            for other in _changed(space, case, {name: changes[name]}):
+                if (verdict := shows(other)) is False:
+                    trigger.passes_above[name] = other
+                elif verdict:
+                    varied.add(name)
+    trigger.no_effect = [name for name in free if name in varied - trigger.relevant]
+
+
+def _other_value(space: Space, case: Case, name: str, round: int) -> Any:
+    domain, field = space.domains[name], space.fields[name]
+    value = domain[min(round + 1, len(domain) - 1)]
+    if domain.numbers and round:
+        # An odd size, then a whole tile.
+        wanted = 3 if round == 1 else case[field.tile] * 16 if field.tile else 1 << field.usual.bit_length() - 1
+        value = domain.ceil(wanted) if domain.ceil(wanted) is not None else domain.numbers[-1]
+    elif field.role is Role.ARRANGEMENT:
+        value = domain[(2 * round + 1) % len(domain)]
+    return [value] * len(case[name]) if field.per else value

@@ -1,0 +1,54 @@
+"""A declared `Precision`, turned into the error terms that bounds are built from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilefuzz.core.formats import FLOAT32, FORMATS, Array, Format
+from tilefuzz.core.precision import Precision
+from tilefuzz.oracles.expected import EPSILON
+
+# What "weaker arithmetic would explain it" means: everything in one 16-bit format, with crude functions.
+WEAK = tuple(Precision(scores=name, operands=name, partials=name, ulps=2.0**15) for name in ("bfloat16", "float16"))
+
+
+def extra(format: Format) -> float:
+    """The relative error of rounding a float32 to this format."""
+    return 0.0 if format is FLOAT32 else format.roundoff
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    input: Format
+    scores: Format
+    operands: Format
+    accumulator: Format
+    partials: Format
+    function_error: float  # relative
+
+    @staticmethod
+    def of(precision: Precision, input: Format) -> "Arithmetic":
+        names = (precision.scores, precision.operands, precision.accumulator, precision.partials)
+        scores, operands, accumulator, partials = (FORMATS.get(name, input) for name in names)
+        return Arithmetic(input, scores, operands, accumulator, partials, 2 * EPSILON * precision.ulps)
+
+    @property
+    def narrow_sums(self) -> list[Format]:
+        return [each for each in dict.fromkeys([self.accumulator, self.partials]) if each is not FLOAT32]
+
+    @property
+    def underflow(self) -> float:
+        """The absolute error of a weight that passes through any of the declared formats."""
+        return max(each.underflow for each in (self.scores, self.operands, self.accumulator, self.partials))
+
+
+def narrow_sum_error(format: Format, terms: Array | int, total: Array, without_largest: Array) -> Array:
+    """The error of a sum that is kept in a narrow format, in any order.
+
+    Each addition is off by a roundoff of the total at most, but also by no more than what it adds. So one
+    dominant term keeps a long sum sharp.
+    """
+    growth = np.expm1(np.minimum(terms * format.roundoff, 30.0))
+    sharp = 2 * format.roundoff * total + (2 + growth) * without_largest
+    error: Array = np.minimum(growth * total, sharp)
+    return error

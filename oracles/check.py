@@ -1,0 +1,75 @@
+"""Judging anyone's inputs and results inside a Python test."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.arrays import to_numpy
+from tilefuzz.core.case import Inputs
+from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.formats import BY_DTYPE, FORMATS, WIDE_FLOATS
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.precision import Precision
+from tilefuzz.core.signature import Argument, Conventions, Op
+from tilefuzz.oracles.judge import Judge
+
+
+def assert_correct(
+    op: str,
+    inputs: Mapping[str, Any],
+    result: object,
+    *,
+    precision: Precision | None = None,
+    conventions: Conventions | None = None,
+) -> None:
+    """Raises AssertionError unless sound arithmetic could give `result` for these inputs.
+
+    Args:
+        op: the name of the operation.
+        inputs: its arguments by name, as numpy, torch or jax arrays and Python scalars.
+            If there is an `lse` buffer among them, it is checked as well.
+        result: what the kernel returned.
+        precision: the kernel's arithmetic, if weaker than the default.
+        conventions: pins points on which correct kernels differ.
+    """
+    __tracebackhide__ = True
+    signature = find_op(op)
+    given = {name: value for name, value in inputs.items() if value is not None and name != "out"}
+    optional = [name for name in signature.optional if name in given]
+    outputs = {"out": result} | {each.name: given.pop(each.name) for each in signature.outputs if each.name in given}
+    pinned = signature.resolve_conventions(conventions)
+    judge = Judge(signature, _read(signature, given), optional, precision or Precision(), pinned)
+    for name, output in outputs.items():
+        got = to_numpy(output)
+        if problem := judge.misshapen(name, got):
+            raise AssertionError(f"{op}: wrong-shape: {problem}")
+        if mismatch := judge.mismatch(name, got):
+            kind = "precision" if judge.weaker_arithmetic_explains(name, got, mismatch) else "wrong-value"
+            raise AssertionError(f"{op}: {kind}\nwhere  {mismatch.where}\nworst  {mismatch.worst}")
+
+
+def _read(op: Op, given: Mapping[str, Any]) -> Inputs:
+    arguments = {argument.name: argument for argument in op.arguments}
+    for name in given:
+        if name not in arguments:
+            raise unknown(f"argument of {op.name}", name, dict.fromkeys([*arguments, *op.optional]))
+    if missing := [name for name, each in arguments.items() if not each.optional and name not in given]:
+        raise UsageError(f"the inputs of {op.name} lack {', '.join(missing)}.")
+    inputs = {name: _read_argument(arguments[name], value) for name, value in given.items()}
+    if op.input_format(inputs).name not in WIDE_FLOATS:
+        raise UsageError(f"{op.arguments[0].name} must be one of {', '.join(WIDE_FLOATS)}.")
+    return inputs
+
+
+def _read_argument(argument: Argument, value: object) -> Any:
+    array = to_numpy(value)
+    if not argument.axes:
+        if array.size != 1:
+            raise UsageError(f"{argument.name} must be a scalar, but has shape {array.shape}.")
+        return array.item()
+    if argument.integer and not np.issubdtype(array.dtype, np.integer):
+        raise UsageError(f"{argument.name} must hold integers, not {array.dtype}.")
+    if not argument.integer and array.dtype not in BY_DTYPE:
+        raise UsageError(f"{argument.name} has dtype {array.dtype}. Cast it to one of {', '.join(FORMATS)}.")
+    return array

@@ -1,0 +1,114 @@
+"""How one field's value is drawn.
+
+Everything here is written against `pick(n)`, a number below n, so that Hypothesis and a plain seeded
+generator give the same distribution. A pick of 0 always means "leave the raw number alone": that is what
+lets Hypothesis shrink a size across tiers to its true minimum.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any
+
+from hypothesis import strategies as st
+
+from tilefuzz.core.domain import Domain
+from tilefuzz.core.field import Field
+
+Pick = Callable[[int], int]
+
+
+@lru_cache(maxsize=1024)
+def _below(count: int) -> st.SearchStrategy[int]:
+    return st.integers(0, count - 1)
+
+
+def picks_from(draw: Callable[[st.SearchStrategy[int]], int]) -> Pick:
+    return lambda count: draw(_below(count)) if count > 1 else 0
+
+
+class Reach(Enum):
+    """How far into its domain a size goes."""
+
+    ANY = auto()  # Hypothesis spreads a wide range about evenly over orders of magnitude
+    TOP = auto()
+    POPULAR = auto()
+    MEDIUM = auto()
+    USUAL = auto()
+    TINY = auto()
+
+
+def _lots(*, popular: int, medium: int, rest: Reach) -> tuple[Reach, ...]:
+    lots = [Reach.ANY, Reach.ANY, Reach.TOP] + [Reach.POPULAR] * popular + [Reach.MEDIUM] * medium
+    return (*lots, *[rest] * (64 - len(lots)))
+
+
+# A case draws one mood, and then each size draws its reach from that mood's lots. So most cases are
+# small with at most one large axis, and a few are large, or true to production, on several at once.
+Mood = tuple[Reach, ...]
+PLAIN = _lots(popular=3, medium=3, rest=Reach.USUAL)
+_MIXED = _lots(popular=14, medium=22, rest=Reach.USUAL)
+_PRODUCTION = _lots(popular=56, medium=0, rest=Reach.USUAL)
+_TINY = _lots(popular=0, medium=2, rest=Reach.TINY)
+_MOODS = (PLAIN,) * 10 + (_MIXED,) * 3 + (_PRODUCTION,) * 2 + (_TINY,)
+
+# A domain this short is a list of things that the user wants tried, so each gets an equal share.
+_FEW = 16
+
+
+def pick_mood(pick: Pick) -> Mood:
+    return _MOODS[pick(len(_MOODS))]
+
+
+def pick_reach(pick: Pick, mood: Mood) -> Reach:
+    return mood[pick(len(mood))]
+
+
+def pick_choice(pick: Pick, field: Field, domain: Domain) -> Any:
+    extra = [value for value in field.favour if value in domain]
+    index = pick(len(domain) + len(extra))
+    return domain[index] if index < len(domain) else extra[index - len(domain)]
+
+
+def pick_size(pick: Pick, field: Field, domain: Domain, reach: Reach, tile: int | None = None) -> Any:
+    numbers = domain.numbers
+    if not numbers or (domain.named and pick(5) < 2):
+        return domain.named[pick(len(domain.named))]
+    raw = pick(len(numbers))
+    if len(numbers) <= _FEW:
+        return numbers[raw]
+    popular = [size for size in field.popular if size in domain]
+    if reach is Reach.POPULAR and popular:
+        return popular[pick(len(popular))]
+    size = numbers[_fold(raw, domain, field.usual, reach)]
+    near_edge = _near_tile_edge(pick, size, tile)
+    if near_edge in domain:
+        size = near_edge
+    # Length 0 and the like are one value among thousands, and would hardly ever come up.
+    special = [value for value in (*field.opt_in, *field.favour) if value in numbers]
+    return special[0] if special and pick(5) == 4 else size
+
+
+def _fold(raw: int, domain: Domain, usual: int, reach: Reach) -> int:
+    count = len(domain.numbers)
+    if reach is Reach.ANY:
+        return raw
+    if reach is Reach.TOP:
+        return count - 1 - raw * 2 // 3
+    span = {Reach.TINY: 3, Reach.USUAL: usual}.get(reach, 10 * usual)
+    within = domain.index(domain.numbers[0] + span) - len(domain.named)
+    return raw % min(count, max(within, min(span, 3)))
+
+
+def _near_tile_edge(pick: Pick, size: int, own_tile: int | None) -> int:
+    """The size itself, or a nearby multiple of a tile, give or take one."""
+    lot = pick(54) - 30
+    if lot < 0:
+        return size
+    which, step = divmod(lot, 3)
+    tile = 1 << max(3, size.bit_length() - which % 4)
+    if own_tile and which >= 4:
+        tile = own_tile
+    elif size < 6:
+        return size
+    return max(1, round(size / tile)) * tile + (0, 1, -1)[step]

@@ -1,0 +1,101 @@
+"""Drawing whole cases."""
+
+import random
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hypothesis import strategies as st
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.field import Field, Role
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.space import Space
+from tilefuzz.strategies.picks import Pick, Reach, pick_choice, pick_mood, pick_reach, pick_size, picks_from
+
+# In units of `Op.work`. A case over the budget gives up its ordinary axes first, so that the one axis
+# that was drawn large stays large, up to the ceiling.
+BUDGET = 1_500_000
+CEILING = 12_000_000
+# Hypothesis draws this many lengths of a batch; the rest follow from one seed.
+_DRAWN_LENGTHS = 5
+
+
+def cases(op: str, *, where: Mapping[str, Any] | None = None, optional: Iterable[str] = ()) -> st.SearchStrategy[Case]:
+    """Valid cases of an op. `materialise` turns one into arguments.
+
+    Args:
+        op: the name of the operation.
+        where: replaces the domains of fields, each with one value, a list or a range.
+        optional: the optional arguments to generate. Naming an argument's field in `where` also does.
+    """
+    signature = find_op(op)
+    named = [optional] if isinstance(optional, str) else list(optional)
+    named += [field.needs for field in signature.fields if field.needs and field.name in (where or ())]
+    named += [each.needs for each in signature.arguments if each.needs and each.name in named]
+    return cases_in(Space.of(signature, named).where(where))
+
+
+@st.composite
+def cases_in(draw: st.DrawFn, space: Space) -> Case:
+    pick = picks_from(draw)
+    mood = pick_mood(pick)
+    values: dict[str, Any] = {}
+    reaches: dict[str, Reach] = {}
+    for name, field in space.fields.items():
+        domain = space.domains[name]
+        if field.role is Role.CONTENT or not domain.numbers:
+            values[name] = pick_choice(pick, field, domain)
+            continue
+        reach = reaches[name] = pick_reach(pick, mood)
+        if field.per is None:
+            values[name] = pick_size(pick, field, domain, reach)
+        else:
+            values[name] = _pick_lengths(pick, space, field, reach, values)
+    return _within_budget(space, space.settle(values) or space.simplest(), reaches)
+
+
+def _pick_lengths(pick: Pick, space: Space, field: Field, reach: Reach, drawn: dict[str, Any]) -> list[int]:
+    count = drawn[field.per] if isinstance(field.per, str) else field.per or 1
+    tile = drawn[field.tile] if field.tile else None
+    lengths: list[int] = []
+    source = pick
+    for index in range(count):
+        if index == _DRAWN_LENGTHS:
+            source = random.Random(pick(64)).randrange
+        # One long sequence among short ones is both typical and cheap.
+        own_reach = reach if index == 0 or reach not in (Reach.ANY, Reach.TOP) else Reach.USUAL
+        lengths.append(pick_size(source, field, space.domains[field.name], own_reach, tile))
+    if count > 1 and pick(10) == 9:
+        return lengths[:1] * count
+    turn = pick(min(count, 4))
+    return lengths[turn:] + lengths[:turn]
+
+
+def _within_budget(space: Space, case: Case, reaches: dict[str, Reach]) -> Case:
+    ordinary = {
+        name: 8.0 if reach is Reach.POPULAR and space.fields[name].popular else 1.0
+        for name, reach in reaches.items()
+        if reach not in (Reach.ANY, Reach.TOP)
+    }
+    case = _cut(space, case, ordinary, BUDGET, keep=0.25)
+    return _cut(space, case, dict.fromkeys(reaches, 1.0), CEILING, keep=0.0)
+
+
+def _cut(space: Space, case: Case, protection: dict[str, float], budget: int, keep: float) -> Case:
+    """Halves the size that is furthest above its usual value, down to `keep` of that, until it fits."""
+
+    def excess(name: str) -> float:
+        largest = max(case[name]) if space.fields[name].per else case[name] or 0
+        return float(largest / space.fields[name].usual / protection[name])
+
+    work = space.op.work(case)
+    while work > budget:
+        for name in sorted((name for name in protection if excess(name) > keep), key=excess, reverse=True):
+            half = [each // 2 for each in case[name]] if space.fields[name].per else case[name] // 2
+            smaller = space.settle({**case, name: half})
+            if smaller and (less := space.op.work(smaller)) < 0.95 * work:
+                case, work = smaller, less
+                break
+        else:
+            break
+    return case

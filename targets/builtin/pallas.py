@@ -1,0 +1,110 @@
+"""The paged attention kernels that ship with JAX. The branches for a real TPU or GPU have never run."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tilefuzz.core.precision import Precision
+from tilefuzz.targets.declare import target
+
+_HEADS_FIRST = {"k_cache": "kv_head page slot dim", "v_cache": "kv_head page slot dim"}
+
+
+def _on(platform: str) -> bool:
+    import jax
+
+    return bool(jax.default_backend() == platform)
+
+
+@contextmanager
+def _tpu_or_interpreter() -> Iterator[None]:
+    from jax.experimental.pallas import tpu
+
+    if _on("tpu"):
+        yield
+        return
+    try:
+        with tpu.force_tpu_interpret_mode():
+            yield
+    except Exception:
+        tpu.reset_tpu_interpret_mode_state()  # or the next call inherits this one's failure
+        raise
+
+
+@target(
+    "paged_attention",
+    name="pallas.tpu_paged_attention",
+    framework="jax",
+    runs_as=lambda: None if _on("tpu") else "Pallas TPU interpreter",
+    where={
+        # Limits of the kernel: float16 does not compile for a TPU, nor does a head narrower than a
+        # 128-lane register, and it has no softmax scale.
+        "dtype": ["bfloat16", "float32"],
+        "head_dim": [128, 256],
+        "scale": 1.0,
+        # Limits of ours: the interpreter takes tens of milliseconds for each page of each KV head.
+        "block_size": [16, 32, 64],
+        "batch": range(1, 5),
+        "kv_heads": [1, 2],
+        "group": range(1, 33),
+        "seq_len": range(1, 513),
+        "spare_columns": range(9),
+        "spare_pages": range(65),
+    },
+    knobs={"pages_per_block": [1, 2, 4], "inline_seq_dim": [True, False]},
+    layout=_HEADS_FIRST,
+    # It rounds K and V to bfloat16 whatever their dtype, and keeps the running output in the query's.
+    precision=Precision(operands="bfloat16", partials="input"),
+)
+def tpu_paged_attention(
+    q: Any, k_cache: Any, v_cache: Any, block_table: Any, seq_lens: Any, softcap: float | None,
+    pages_per_block: int, inline_seq_dim: bool,
+) -> Any:  # fmt: skip
+    """jax.experimental.pallas.ops.tpu.paged_attention"""
+    from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
+
+    with _tpu_or_interpreter():
+        return paged_attention(
+            q, k_cache, v_cache, seq_lens, block_table, attn_logits_soft_cap=softcap,
+            # It must divide the width of the table.
+            pages_per_compute_block=math.gcd(pages_per_block, block_table.shape[1]),
+            inline_seq_dim=inline_seq_dim,
+        ).block_until_ready()  # fmt: skip
+
+
+@target(
+    "paged_attention",
+    name="pallas.gpu_paged_attention",
+    framework="jax",
+    runs_as=lambda: None if _on("gpu") else "Pallas interpreter",
+    where={
+        # Triton's tiles are powers of two, at least 16 a side in a product. There is no softmax scale.
+        "head_dim": [16, 32, 64, 128, 256],
+        "block_size": [16, 32, 64, 128],
+        "scale": 1.0,
+    },
+    knobs={"splits": [1, 2, 4, 16], "pages_per_block": [1, 2, 8]},
+    layout=_HEADS_FIRST,
+    # It keeps the result of each split in the query's dtype.
+    precision=Precision(partials="input"),
+)
+def gpu_paged_attention(
+    q: Any, k_cache: Any, v_cache: Any, block_table: Any, seq_lens: Any, softcap: float | None,
+    splits: int, pages_per_block: int,
+) -> Any:  # fmt: skip
+    """jax.experimental.pallas.ops.gpu.paged_attention"""
+    import jax
+    import jax.numpy as jnp
+    from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
+
+    # Each split's share of the table is a tile as well, so it too must be a power of two.
+    width = block_table.shape[1]
+    padded_width = max(splits, 1 << (width - 1).bit_length())
+    table = jnp.pad(block_table, ((0, 0), (0, padded_width - width)), mode="edge")
+    # On a GPU the default would round float32 operands to TF32.
+    with jax.default_matmul_precision("highest"):
+        return paged_attention(
+            q, k_cache, v_cache, table, seq_lens, attn_logits_soft_cap=softcap, k_splits=splits,
+            pages_per_compute_block=pages_per_block, interpret=not _on("gpu"),
+        )  # fmt: skip

@@ -1,0 +1,151 @@
+"""CPU models of the four paged MLA kernels in Huawei's PyPTO (page_attention.cpp).
+
+These are numpy models, not the kernels: they follow the same page loop, head tiling, unrolling and
+rounding, and no Ascend code runs. Each is declared on the domain where it computes paged MLA.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.formats import Array
+from tilefuzz.targets.declare import Kernel, target
+
+# The rows that one softmax step covers: a page, and how many of its slots.
+Step = list[tuple[int, int]]
+
+
+def _model(name: str, where: dict[str, Any], knobs: dict[str, Any]) -> Callable[[Kernel], Kernel]:
+    return target(
+        "paged_mla",
+        name=f"model.{name}",
+        runs_as="a numpy model of an Ascend kernel",
+        where=where,
+        knobs=knobs,
+    )
+
+
+# Heads beyond the last whole tile are never computed, so heads must be a multiple of every tile.
+_TILED_HEADS = {"heads": range(4, 129, 4)}
+_HEAD_TILES = {"head_tile": [1, 2, 4]}
+
+
+@dataclass(frozen=True)
+class _Call:
+    q_nope: Array
+    q_rope: Array
+    k_nope_cache: Array
+    k_rope_cache: Array
+    v_cache: Array
+    scale: float
+
+    @property
+    def block_size(self) -> int:
+        return int(self.v_cache.shape[1])
+
+    def run(self, head_tile: int, tiles: int, steps: Callable[[int], Iterable[Step]]) -> Array:
+        out = np.empty(self.q_nope.shape, np.float32)
+        for seq in range(len(out)):
+            q = np.concatenate([self.q_nope[seq], self.q_rope[seq]], axis=-1).astype(np.float32)
+            # All head tiles at once: they never meet, so this changes no rounding.
+            q = q[: tiles * head_tile].reshape(tiles, head_tile, q.shape[-1])
+            if (result := self._online_softmax(q, steps(seq))) is not None:
+                out[seq, : tiles * head_tile] = result.reshape(-1, out.shape[-1])
+        return out
+
+    def _online_softmax(self, q: Array, steps: Iterable[Step]) -> Array | None:
+        state = None
+        for step in steps:
+            k_nope, k_rope, v = (
+                np.concatenate([cache[page, :valid] for page, valid in step]).astype(np.float32)
+                for cache in (self.k_nope_cache, self.k_rope_cache, self.v_cache)
+            )
+            scores = q @ np.concatenate([k_nope, k_rope], axis=-1).T * np.float32(self.scale)
+            # Exponentials are taken against this step's own maximum. V meets them rounded to the input
+            # dtype, while the denominator sums them unrounded.
+            peak = scores.max(-1, keepdims=True)
+            weights = np.exp(scores - peak)
+            total = weights.sum(-1, keepdims=True)
+            partial = weights.astype(self.q_nope.dtype).astype(np.float32) @ v
+            if state is not None:
+                old_peak, old_total, old_partial = state
+                new_peak = np.maximum(old_peak, peak)
+                old, new = np.exp(old_peak - new_peak), np.exp(peak - new_peak)
+                peak, total, partial = (
+                    new_peak,
+                    new * total + old * old_total,
+                    old_partial * old + partial * new,
+                )
+            state = peak, total, partial
+        return None if state is None else state[2] / state[1]
+
+
+def _page_by_page(pages: Iterable[int], length: int, block_size: int) -> Iterator[Step]:
+    for page, start in zip(pages, range(0, length, block_size), strict=False):
+        yield [(page, min(length - start, block_size))]
+
+
+@_model("pypto_mla", _TILED_HEADS, _HEAD_TILES)
+def page_attention(
+    q_nope: Array, q_rope: Array, k_nope_cache: Array, k_rope_cache: Array, v_cache: Array,
+    block_table: Array, seq_lens: Array, scale: float, head_tile: int,
+) -> Array:  # fmt: skip
+    """CPU model of PyPTO's PageAttention"""
+    call = _Call(q_nope, q_rope, k_nope_cache, k_rope_cache, v_cache, scale)
+    return call.run(
+        head_tile, q_nope.shape[1] // head_tile,
+        lambda seq: _page_by_page(block_table[seq], seq_lens[seq], call.block_size),
+    )  # fmt: skip
+
+
+@_model(
+    "pypto_mla_imm_scalar",
+    _TILED_HEADS | {"block_size": 256, "seq_len": 256, "table": "same_pages"},
+    _HEAD_TILES,
+)
+def page_attention_with_imm_scalar(
+    q_nope: Array, q_rope: Array, k_nope_cache: Array, k_rope_cache: Array, v_cache: Array,
+    block_table: Array, seq_lens: Array, scale: float, head_tile: int,
+) -> Array:  # fmt: skip
+    """CPU model of PyPTO's PageAttentionWithImmScalar: valid for equal lengths that all use page 0"""
+    call = _Call(q_nope, q_rope, k_nope_cache, k_rope_cache, v_cache, scale)
+    return call.run(
+        head_tile, q_nope.shape[1] // head_tile,
+        lambda seq: _page_by_page([0] * block_table.shape[1], seq_lens[0], call.block_size),
+    )  # fmt: skip
+
+
+@_model(
+    "pypto_mla_manual_unroll",
+    _TILED_HEADS | {"block_size": [16, 32, 64, 128], "seq_len": range(128, 16_385, 128)},
+    _HEAD_TILES | {"unroll": [1, 2, 4, 8]},
+)
+def page_attention_with_manual_unroll(
+    q_nope: Array, q_rope: Array, k_nope_cache: Array, k_rope_cache: Array, v_cache: Array,
+    block_table: Array, seq_lens: Array, scale: float, head_tile: int, unroll: int,
+) -> Array:  # fmt: skip
+    """CPU model of PyPTO's PageAttentionWithManualUnroll: valid for whole pages"""
+    call = _Call(q_nope, q_rope, k_nope_cache, k_rope_cache, v_cache, scale)
+
+    def unrolled(seq: int) -> Iterator[Step]:
+        pages, width = list(block_table[seq, : seq_lens[seq] // call.block_size]), unroll
+        while pages:
+            while width > len(pages):
+                width //= 2
+            yield [(page, call.block_size) for page in pages[:width]]
+            del pages[:width]
+
+    return call.run(head_tile, q_nope.shape[1] // head_tile, unrolled)
+
+
+@_model("pypto_mla_high_throughput", {"block_size": [128, 256, 4096], "seq_len": range(1, 129)}, {})
+def page_attention_high_throughput(
+    q_nope: Array, q_rope: Array, k_nope_cache: Array, k_rope_cache: Array, v_cache: Array,
+    block_table: Array, seq_lens: Array, scale: float,
+) -> Array:  # fmt: skip
+    """CPU model of PyPTO's PageAttentionHighThroughput: valid for a single page and head tile"""
+    call = _Call(q_nope, q_rope, k_nope_cache, k_rope_cache, v_cache, scale)
+    # The source leaves open whether a partial page's tail is masked; the model assumes that it is.
+    return call.run(q_nope.shape[1], 1, lambda seq: _page_by_page(block_table[seq, :1], seq_lens[seq], call.block_size))

@@ -1,0 +1,26 @@
+"""PyTorch's own kernels."""
+
+from typing import Any
+
+from tilefuzz.targets.declare import target
+
+
+@target("attention", name="torch.sdpa", framework="torch", conventions={"causal_alignment": "start"})
+def sdpa(q: Any, k: Any, v: Any, scale: float, causal: bool) -> Any:
+    """torch.nn.functional.scaled_dot_product_attention with is_causal"""
+    from torch.nn.functional import scaled_dot_product_attention
+
+    return scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+
+
+@target("attention", name="torch.sdpa_masked", framework="torch")
+def sdpa_masked(q: Any, k: Any, v: Any, scale: float, causal: bool, window: int | None, bias: Any) -> Any:
+    """torch.nn.functional.scaled_dot_product_attention with an additive attn_mask"""
+    import torch
+    from torch.nn.functional import scaled_dot_product_attention
+
+    if causal:
+        queries, keys = bias.shape[-2:]
+        age = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+        bias = bias.masked_fill((age < 0) | (age >= (window or keys)), -torch.inf)
+    return scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=scale, enable_gqa=True)

@@ -1,0 +1,209 @@
+"""The `@tilefuzz.target` decorator."""
+
+import inspect
+import json
+import numbers
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.domain import Domain
+from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.precision import Precision
+from tilefuzz.core.signature import Op
+from tilefuzz.core.space import Space
+from tilefuzz.targets.frameworks import FRAMEWORKS
+from tilefuzz.targets.spec import Spec
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Target:
+    spec: Spec
+    function: Callable[..., Any]
+    requires: Callable[[Case], object] | None
+    runs_as: Callable[[], str | None]
+    # A case holds a JSON label for each knob's value. This leads from the label back to the value.
+    knob_values: dict[str, dict[str, Any]]
+
+    def with_knob_values(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: self.knob_values[name].get(json.dumps(value), value) if name in self.knob_values else value
+            for name, value in values.items()
+        }
+
+
+DECLARED: list[Target] = []
+
+
+def target(
+    op: str,
+    *,
+    framework: str = "numpy",
+    name: str | None = None,
+    where: Mapping[str, Any] | None = None,
+    requires: Callable[[Case], object] | None = None,
+    layout: Mapping[str, str] | None = None,
+    knobs: Mapping[str, Any] | None = None,
+    precision: Precision | None = None,
+    conventions: Mapping[str, str] | None = None,
+    atomics: bool = False,
+    runs_as: str | Callable[[], str | None] | None = None,
+) -> Callable[[Kernel], Kernel]:
+    """Declares a function as a kernel to fuzz, and returns it unchanged.
+
+    Arguments are passed by name, and an optional one is generated only if the function names it.
+    A function that names `out` fills that buffer instead of returning its result.
+
+    Args:
+        op: the operation that the kernel implements; `tilefuzz list OP` shows its arguments and fields.
+        framework: "numpy", "torch" or "jax": the kind of array that the function takes.
+        name: replaces the function's name.
+        where: replaces the domains of fields, each with one value, a list or a range.
+        requires: a rule across fields. Cases for which it is false are not run.
+        layout: a new order for the named axes of an argument, or of "out".
+        knobs: the kernel's own settings, each with its values. They must not change the right answer.
+        precision: the kernel's arithmetic, if weaker than the default.
+        conventions: pins points on which correct kernels differ.
+        atomics: whether reruns may differ within the error bound.
+        runs_as: what really runs if it is not the kernel on its hardware, such as "interpreter".
+            A function is called in the worker, and may return None.
+    """
+    if callable(op):
+        raise UsageError('name the op, as in @tilefuzz.target("softmax").')
+    signature = find_op(op)
+    if not isinstance(framework, str) or framework not in FRAMEWORKS:
+        raise unknown("framework", framework, FRAMEWORKS)
+    for label, value, wanted in (
+        ("name", name, str), ("where", where, Mapping), ("layout", layout, Mapping), ("knobs", knobs, Mapping),
+        ("conventions", conventions, Mapping), ("precision", precision, Precision),
+    ):  # fmt: skip
+        if value is not None and not isinstance(value, wanted):
+            kind = "dict" if wanted is Mapping else wanted.__name__
+            raise UsageError(f"{label} must be a {kind}, not {value!r}.")
+    if requires is not None and not callable(requires):
+        raise UsageError(f"requires must be a function of the case, not {requires!r}.")
+
+    def declare(function: Kernel) -> Kernel:
+        title = name or getattr(function, "__name__", "")
+        if not title:
+            raise UsageError(f"{function!r} has no name. Give it one with name=.")
+        try:
+            domains, knob_values = _knobs(signature, knobs or {})
+            parameters, left = _parameters(function, signature, list(domains))
+            space = Space.of(signature, [each for each in signature.optional if each in parameters], domains)
+            narrowed = space.where(where)
+            _check_omissions(narrowed, parameters, framework)
+            spec = Spec(
+                name=title,
+                op=signature.name,
+                framework=framework,
+                about=(inspect.getdoc(function) or "").partition("\n")[0],
+                parameters=parameters,
+                left_at_default=left,
+                where={field: narrowed.domains[field] for field in where or ()},
+                knobs=domains,
+                layout={key: _order(space, parameters, key, axes) for key, axes in (layout or {}).items()},
+                precision=precision or Precision(),
+                conventions=signature.resolve_conventions(conventions),
+                atomics=bool(atomics),
+                filters=requires is not None,
+            )
+        except UsageError as error:
+            raise UsageError(f"target {title}: {error}") from None
+        describe = runs_as if callable(runs_as) else lambda: runs_as
+        DECLARED.append(Target(spec, function, requires, describe, knob_values))
+        return function
+
+    return declare
+
+
+def _label(value: object) -> Any:
+    if isinstance(value, str | bool | None):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, tuple | list):
+        return [_label(each) for each in value]
+    return getattr(value, "__name__", None) or str(value)
+
+
+def _knobs(op: Op, knobs: Mapping[str, Any]) -> tuple[dict[str, Domain], dict[str, dict[str, Any]]]:
+    taken = {each.name for each in op.fields} | {each.name for each in op.arguments} | {"out", *op.optional}
+    domains: dict[str, Domain] = {}
+    values: dict[str, dict[str, Any]] = {}
+    for name, given in knobs.items():
+        if name in taken:
+            raise UsageError(f"the knob {name} has the name of a field or argument. Rename it, or use where.")
+        listed = given if isinstance(given, Collection) and not isinstance(given, str) else [given]
+        if not len(listed):
+            raise UsageError(f"the knob {name} has no values.")
+        if isinstance(listed, range):
+            domains[name], values[name] = Domain.of(listed), {}
+            continue
+        values[name] = {}
+        for value in listed:
+            label = _label(value)
+            if json.dumps(label) in values[name] and isinstance(label, str) and label != value:
+                label += f" #{len(values[name])}"
+            values[name][json.dumps(label)] = value
+        domains[name] = Domain.of(json.loads(key) for key in values[name])
+    return domains, values
+
+
+def _parameters(function: Callable[..., Any], op: Op, knobs: list[str]) -> tuple[list[str], list[str]]:
+    """The parameters to pass, and those left at their defaults."""
+    required = [argument.name for argument in op.arguments if not argument.optional]
+    valid = [*required, *op.optional, "out", *knobs]
+    passed: list[str] = []
+    left: list[str] = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            passed += [name for name in (*required, *knobs) if name not in passed]
+        elif parameter.kind is parameter.VAR_POSITIONAL:
+            continue
+        elif parameter.name in valid:
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                raise UsageError(f"{parameter.name} is positional-only, but arguments are passed by name.")
+            passed.append(parameter.name)
+        elif parameter.default is parameter.empty:
+            raise unknown(f"argument of {op.name}", parameter.name, valid)
+        else:
+            left.append(parameter.name)
+    return passed, left
+
+
+def _check_omissions(space: Space, parameters: list[str], framework: str) -> None:
+    for name in space.knobs:
+        if name not in parameters:
+            raise UsageError(f"the function has no parameter for the knob {name}.")
+    required = [argument.name for argument in space.op.arguments if not argument.optional]
+    for name in required:
+        if name in parameters or (name in space.domains and len(space.domains[name]) == 1):
+            continue
+        pin = f" If the kernel fixes it, pin it: where={{{name!r}: ...}}." if name in space.domains else ""
+        raise UsageError(f"the function does not take {name}. {space.op.name} needs {', '.join(required)}.{pin}")
+    if not FRAMEWORKS[framework].shares_memory and list(space.domains["strides"]) != ["contiguous"]:
+        raise UsageError(f"{framework} arrays have no strides, so where cannot ask for them.")
+
+
+def _order(space: Space, parameters: list[str], name: str, written: object) -> list[int]:
+    op = space.op
+    tensors = [each.name for each in op.arguments if each.axes] + [each.name for each in op.outputs]
+    tensors = [each for each in tensors if each in parameters or each == "out"]
+    if name not in tensors:
+        raise unknown("tensor in layout", name, tensors)
+    axes = op.axes(name, space.optional)
+    # With q_lens the first axis counts tokens, but its usual name is as clear.
+    positions = {axis: index for names in (axes, op.axes(name, ())) for index, axis in enumerate(names)}
+    wanted = written if isinstance(written, list | tuple) else str(written).replace(",", " ").split()
+    for axis in wanted:
+        if axis not in positions:
+            raise unknown(f"axis of {name}", axis, axes)
+    order = [positions[axis] for axis in wanted]
+    if sorted(order) != list(range(len(axes))):
+        raise UsageError(f"the layout of {name} must name each of these once: {' '.join(axes)}.")
+    return order

@@ -1,0 +1,42 @@
+"""Gives memory that a kernel allocates a known content, so that using it unwritten shows every time."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+_M_PERTURB = -6  # glibc's mallopt: fill every allocation with the complement of the value's low byte
+_mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: 0)
+_fill: int | None = None
+
+
+def cover_numpy() -> None:
+    """numpy recycles small buffers without asking malloc. Call before the kernel's module is imported."""
+    for name in ("empty", "empty_like"):
+        setattr(np, name, _filling(getattr(np, name)))
+
+
+def _filling(allocate: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(allocate)
+    def allocate_and_fill(*args: Any, **kwargs: Any) -> Any:
+        array = allocate(*args, **kwargs)
+        if _fill is not None and type(array) is np.ndarray and not array.dtype.hasobject:
+            ctypes.memset(array.ctypes.data, _fill, array.nbytes)
+        return array
+
+    return allocate_and_fill
+
+
+@contextmanager
+def filled_with(byte: int) -> Iterator[None]:
+    global _fill
+    _fill = byte
+    _mallopt(_M_PERTURB, 0x100 | byte ^ 0xFF)  # a value of 0 would mean "off"
+    try:
+        yield
+    finally:
+        _fill = None
+        _mallopt(_M_PERTURB, 0)

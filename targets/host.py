@@ -1,0 +1,86 @@
+"""The process that imports a user's kernels: `python -m tilefuzz.targets.host`.
+
+It forks a worker for each request, so a crash costs milliseconds instead of another import. If the import
+started threads, as initialising a device does, forking is unsafe and the host becomes the worker itself.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import importlib
+import os
+import resource
+import signal
+import socket
+import sys
+import warnings
+from pathlib import Path
+
+from tilefuzz.core.errors import UsageError
+from tilefuzz.targets import fresh_memory, sources, wire
+from tilefuzz.targets.frameworks import FRAMEWORKS
+from tilefuzz.targets.serve import serve
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _when_parent_dies(parent: int, signal_number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal_number)
+    if os.getppid() != parent:  # it died before the line above took effect
+        os._exit(1)
+
+
+def _can_fork() -> bool:
+    # Thread pools that survive forking, such as OpenBLAS's, shut down at a fork. So count after one.
+    with warnings.catch_warnings(action="ignore"):
+        child = os.fork()
+    if not child:
+        os._exit(0)
+    os.waitpid(child, 0)
+    return len(list(Path("/proc/self/task").iterdir())) == 1
+
+
+def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
+    _when_parent_dies(parent, signal.SIGKILL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # shrinking a crash would leave a core file per step
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    for descriptor in (control_fd, arena_fd):
+        os.set_inheritable(descriptor, False)
+    control = socket.socket(fileno=control_fd)
+    sys.argv = [source]
+    fresh_memory.cover_numpy()
+    try:
+        targets = {target.spec.name: target for target in sources.load(source)}
+    except UsageError as error:
+        wire.send(control, {"error": str(error)})
+        return
+    wire.send(control, {"specs": [target.spec.to_json() for target in targets.values()]})
+    while True:
+        _, (channel_fd,), _, _ = socket.recv_fds(control, 1, 1)
+        channel = socket.socket(fileno=channel_fd)
+        channel.set_inheritable(False)
+        target = targets[wire.receive(channel)[0]["target"]]
+        with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
+            importlib.import_module(FRAMEWORKS[target.spec.framework].module)
+        if not _can_fork():
+            _when_parent_dies(parent, signal.SIGKILL)
+            serve(target, channel, arena_fd)
+        # From here on the host only waits, so it can take along whatever its workers have started.
+        signal.signal(signal.SIGHUP, lambda *_: os.killpg(0, signal.SIGKILL))
+        _when_parent_dies(parent, signal.SIGHUP)
+        host, worker = os.getpid(), os.fork()
+        if not worker:
+            _when_parent_dies(host, signal.SIGKILL)
+            control.close()
+            serve(target, channel, arena_fd)
+        channel.close()
+        wire.send(control, {"exit": os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])})
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1], *map(int, sys.argv[2:]))
+    except (ValueError, EOFError, ConnectionError):  # the fuzzer has gone
+        os.killpg(0, signal.SIGKILL)
+    os._exit(0)

@@ -1,0 +1,143 @@
+"""Calls one target: lays the inputs out as it wants them, and brings its outputs back in the op's order."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.errors import Unsupported, UsageError
+from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.formats import BY_DTYPE, Array
+from tilefuzz.core.ops import OPS
+from tilefuzz.core.strides import style_for
+from tilefuzz.targets.arena import Tensor
+from tilefuzz.targets.spec import Spec
+from tilefuzz.targets.supervisor import Supervisor, WorkerLost
+
+# A worker is replaced after this many calls, which bounds the history that a finding can depend on.
+_CALLS_PER_WORKER = 10_000
+
+
+def default_memory_limit() -> int:
+    return min(4 * 2**30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For one kernel call."""
+
+    timeout: float = 30.0
+    memory: int = field(default_factory=default_memory_limit)
+
+
+@dataclass(frozen=True)
+class Fills:
+    """The bytes in memory that a kernel should not depend on."""
+
+    float_guard: int
+    integer_guard: int
+    fresh: int  # output buffers, and what the kernel allocates
+
+
+@dataclass
+class Outcome:
+    outputs: dict[str, Array] = field(default_factory=dict)
+    stop: Failure | None = None  # why there are no outputs
+    damage: list[Failure] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+class Runner:
+    def __init__(self, supervisor: Supervisor, spec: Spec, limits: Limits) -> None:
+        self.supervisor, self.spec, self.limits = supervisor, spec, limits
+        self.history: list[Case] = []  # one entry for each call that this worker has served
+        self.restart()
+
+    def restart(self) -> None:
+        self.supervisor.start(self.spec.name)
+        self.history = []
+        self._memory_at_start = self.supervisor.memory()
+
+    def recycle_if_worn(self) -> None:
+        """Between cases, replaces a worker that is old or whose caches have grown large."""
+        if (
+            len(self.history) > _CALLS_PER_WORKER
+            or not self.supervisor.running
+            or self.supervisor.memory() - self._memory_at_start > self.limits.memory
+        ):
+            self.restart()
+
+    def accepts(self, case: Case) -> bool:
+        """Whether the target's `requires` holds. It is the user's code, so it runs in the worker."""
+        if not self.spec.filters:
+            return True
+        if not self.supervisor.running:
+            self.restart()
+        try:
+            reply, _ = self.supervisor.ask({"case": dict(case)}, Limits.timeout, self.limits.memory)
+        except WorkerLost as lost:
+            raise UsageError(f"in requires of {self.spec.name}, {lost.failure.cause}.") from None
+        if "error" in reply:
+            raise UsageError(reply["error"])
+        return bool(reply["accepts"])
+
+    def call(self, case: Case, inputs: Inputs, fills: Fills, timeout: float | None = None) -> Outcome:
+        """Raises Unsupported if the target declines the case."""
+        if not self.supervisor.running:
+            self.restart()
+        staged = self.supervisor.arena.stage(self._tensors(case, inputs, fills), fills.fresh)
+        scalars = {name: case[name] for name in self.spec.knobs}
+        scalars |= {name: value for name, value in inputs.items() if not isinstance(value, np.ndarray)}
+        request = {
+            "slots": [slot.to_json() for slot in staged.slots],
+            "scalars": {name: value for name, value in scalars.items() if name in self.spec.parameters},
+            "arena_size": len(staged.memory),
+            "fresh": fills.fresh,
+        }
+        self.history.append(case)
+        began = time.monotonic()
+        try:
+            reply, payload = self.supervisor.ask(request, timeout or self.limits.timeout, self.limits.memory)
+        except WorkerLost as lost:
+            damage = staged.damage()
+            # A write that runs off a tensor ends in a segfault once it has crossed the whole arena.
+            overran = lost.failure.kind is Kind.CRASH and damage and damage[0].kind is Kind.OUT_OF_BOUNDS
+            return Outcome(stop=damage[0] if overran else lost.failure)
+        if "declined" in reply:
+            raise Unsupported(reply["declined"])
+        outcome = Outcome(damage=staged.damage(), seconds=time.monotonic() - began)
+        if "exception" in reply:
+            outcome.stop = Failure(Kind.EXCEPTION, reply["place"], reply["exception"], log=self.supervisor.log())
+        elif "not_an_array" in reply:
+            cause = f"returned {reply['not_an_array']}. Return the result, or name `out` and fill it"
+            outcome.stop = Failure(Kind.WRONG_SHAPE, "out", cause)
+        else:
+            outputs = _returned(reply, payload) | staged.outputs()
+            outcome.outputs = {name: self._to_op_order(name, array) for name, array in outputs.items()}
+        return outcome
+
+    def _tensors(self, case: Case, inputs: Inputs, fills: Fills) -> dict[str, Tensor]:
+        tensors = {}
+        for name, value in inputs.items():
+            if isinstance(value, np.ndarray):
+                data = value.transpose(self.spec.layout.get(name, range(value.ndim)))
+                guard = fills.float_guard if value.dtype in BY_DTYPE else fills.integer_guard
+                tensors[name] = Tensor(data.shape, data.dtype, style_for(case, name), guard, data)
+        for name, (shape, dtype) in OPS[case.op].output_specs(inputs, case.optional).items():
+            if name in self.spec.parameters:
+                laid_out = tuple(shape[axis] for axis in self.spec.layout.get(name, range(len(shape))))
+                tensors[name] = Tensor(laid_out, dtype, style_for(case, name), 0)
+        return tensors
+
+    def _to_op_order(self, name: str, array: Array) -> Array:
+        order = self.spec.layout.get(name)
+        return array.transpose(np.argsort(order)) if order and len(order) == array.ndim else array
+
+
+def _returned(reply: dict[str, Any], payload: bytearray) -> dict[str, Array]:
+    if "shape" not in reply:
+        return {}
+    return {"out": np.frombuffer(payload, np.dtype(reply["dtype"])).reshape(reply["shape"])}

@@ -1,0 +1,45 @@
+"""Everything about a target except its code. The fuzzing process sees only this."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from tilefuzz.core.domain import Domain
+from tilefuzz.core.ops import OPS
+from tilefuzz.core.precision import Precision
+from tilefuzz.core.space import Space
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    op: str
+    framework: str
+    about: str
+    parameters: list[str]  # the arguments, buffers and knobs that the function takes
+    left_at_default: list[str]  # its other parameters
+    where: dict[str, Domain]
+    knobs: dict[str, Domain]
+    layout: dict[str, list[int]]  # for a tensor, the op's axis at each of the kernel's axes
+    precision: Precision
+    conventions: dict[str, str]
+    atomics: bool
+    filters: bool  # has a `requires`
+
+    @property
+    def space(self) -> Space:
+        op = OPS[self.op]
+        optional = [name for name in op.optional if name in self.parameters]
+        return Space.of(op, optional, self.knobs).where(self.where)
+
+    def to_json(self) -> dict[str, Any]:
+        record = {field.name: getattr(self, field.name) for field in fields(self)}
+        for key in ("where", "knobs"):
+            record[key] = {name: domain.to_json() for name, domain in record[key].items()}
+        return record | {"precision": asdict(self.precision)}
+
+    @staticmethod
+    def from_json(record: dict[str, Any]) -> "Spec":
+        for key in ("where", "knobs"):
+            record[key] = {name: Domain.from_json(domain) for name, domain in record[key].items()}
+        record["precision"] = Precision(**record["precision"])
+        return Spec(**record)

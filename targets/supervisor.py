@@ -1,0 +1,216 @@
+"""Starts, watches and replaces the processes in which kernels run."""
+
+import contextlib
+import fcntl
+import os
+import re
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tilefuzz.core.errors import UsageError
+from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.targets import wire
+from tilefuzz.targets.arena import Arena
+from tilefuzz.targets.spec import Spec
+
+# Importing a framework and bringing up a device can take minutes, but not for ever.
+_START_TIMEOUT = 600.0
+_POLL = 0.02
+_LOG_TAIL = 4000
+_LOG_LIMIT = 2**26
+
+
+class WorkerLost(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Supervisor:
+    """One source file or module, and at most one worker for one of its targets.
+
+    Use it from one long-lived thread: the host is tied to the life of the thread that starts it.
+    """
+
+    def __init__(self, source: str) -> None:
+        if sys.platform != "linux":
+            raise UsageError("running kernels needs Linux. The strategies and assert_correct work anywhere.")
+        self.source = source
+        self.arena = Arena()
+        self.greeting: dict[str, Any] = {}
+        self.on_wait: Callable[[], None] = lambda: None
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
+        self._host: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._channel: socket.socket | None = None
+        self._specs: list[Spec] = []
+
+    def __enter__(self) -> "Supervisor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_host()
+        self._log.close()
+        self.arena.close()
+
+    @property
+    def running(self) -> bool:
+        return self._channel is not None
+
+    def specs(self) -> list[Spec]:
+        """Imports the source, if the host is not up, and says what it declares."""
+        if self._host is None:
+            control, theirs = socket.socketpair()
+            descriptors = (theirs.fileno(), self.arena.fd)
+            arguments = [self.source, str(os.getpid()), *map(str, descriptors)]
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-u", "-m", "tilefuzz.targets.host", *arguments],
+                    stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, pass_fds=descriptors,
+                    start_new_session=True,  # Ctrl-C is for the fuzzer, which then ends the whole group
+                )  # fmt: skip
+            self._host = process, control
+            reply = self._start_up_reply(control, f"importing {self.source}")
+            self._specs = [Spec.from_json(record) for record in reply["specs"]]
+        return self._specs
+
+    def start(self, target: str) -> None:
+        """Replaces the worker with a fresh one."""
+        self.stop()
+        if self._host and self._host[0].poll() is not None:
+            self._stop_host()
+        if target not in [spec.name for spec in self.specs()]:
+            raise UsageError(f"{self.source} no longer declares the target {target}.")
+        assert self._host is not None
+        channel, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self._host[1], [b"w"], [theirs.fileno()])
+        wire.send(channel, {"target": target})
+        self.greeting = self._start_up_reply(channel, f"starting {target}")
+        self._channel = channel
+        self._statm = Path(f"/proc/{self.greeting['pid']}/statm")
+
+    def stop(self) -> None:
+        if self.running:
+            self._end_worker(grace=0.0)
+
+    def memory(self) -> int:
+        """The worker's private resident memory, in bytes."""
+        try:
+            _, resident, shared, *_ = self._statm.read_bytes().split()
+        except OSError:
+            return 0
+        return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+
+    def log(self) -> str:
+        """The end of what the worker printed during the last request."""
+        size = os.fstat(self._log.fileno()).st_size
+        text = os.pread(self._log.fileno(), _LOG_TAIL, max(0, size - _LOG_TAIL)).decode(errors="replace")
+        # Python's crash report goes on to our own frames and a list of every extension module.
+        return re.sub(r'(?s)  File "[^"\n]*targets/serve\.py".*|\nExtension modules:.*', "", text).strip()
+
+    def ask(self, request: dict[str, Any], timeout: float, memory_limit: int) -> tuple[dict[str, Any], bytearray]:
+        """Raises WorkerLost if the worker dies, hangs or runs away with memory; it is then gone."""
+        assert self._channel is not None and self._host is not None
+        channel, (host, control) = self._channel, self._host
+        self._log.truncate(0)
+        deadline, ceiling = time.monotonic() + timeout, self.memory() + memory_limit
+        try:
+            channel.settimeout(max(timeout, 10.0))
+            wire.send(channel, request)
+            while channel not in (ready := select.select([channel, control], [], [], _POLL)[0]):
+                if ready or host.poll() is not None:  # dead, but a child of its own holds the channel open
+                    raise EOFError
+                if self.memory() > ceiling:
+                    self._end_worker(grace=0.0)
+                    cause = f"runaway memory: one call took more than {memory_limit / 2**30:.3g} GiB (--memory)"
+                    raise WorkerLost(Failure(Kind.CRASH, "memory", cause, log=self.log(), costly=True))
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                if os.fstat(self._log.fileno()).st_size > _LOG_LIMIT:
+                    self._log.truncate(0)
+                self.on_wait()
+            return wire.receive(channel)
+        except TimeoutError:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.greeting["pid"], signal.SIGUSR1)  # prints where it is stuck
+            time.sleep(_POLL)
+            self._end_worker(grace=0.0)
+            cause = f"no result after {timeout:g} s (--timeout)"
+            raise WorkerLost(Failure(Kind.HANG, cause=cause, log=self.log(), costly=True)) from None
+        except (EOFError, ConnectionError):
+            ending = _ending(self._end_worker(grace=5.0))
+            raise WorkerLost(Failure(Kind.CRASH, ending, f"the worker {ending}", log=self.log())) from None
+
+    def _start_up_reply(self, channel: socket.socket, doing: str) -> dict[str, Any]:
+        deadline = time.monotonic() + _START_TIMEOUT
+        try:
+            while not select.select([channel], [], [], 0.1)[0]:
+                if time.monotonic() > deadline:
+                    raise UsageError(f"{doing} took more than {_START_TIMEOUT:g} s.")
+                self.on_wait()
+            reply, _ = wire.receive(channel)
+        except (EOFError, ConnectionError):
+            assert self._host is not None
+            ending = _ending(self._exit_status(5.0))
+            reply = {"error": f"{doing} failed: the process {ending}.\n{self.log()}".strip()}
+        if "error" in reply:
+            self._stop_host()
+            raise UsageError(reply["error"])
+        return reply
+
+    def _exit_status(self, patience: float) -> int | None:
+        """The host reports its worker's end, or ends itself if it was the worker."""
+        assert self._host is not None
+        process, control = self._host
+        try:
+            control.settimeout(patience)
+            return int(wire.receive(control)[0]["exit"])
+        except TimeoutError:
+            return process.poll()
+        except (EOFError, ConnectionError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(patience)
+            return process.poll()
+
+    def _end_worker(self, grace: float) -> int | None:
+        assert self._channel is not None and self._host is not None
+        status = self._exit_status(grace) if grace else None
+        if status is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.greeting["pid"], signal.SIGKILL)
+            status = self._exit_status(10.0)
+        self._channel.close()
+        self._channel = None
+        if status is None or self._host[0].poll() is not None:
+            self._stop_host()
+        return status
+
+    def _stop_host(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+            self._channel = None
+        if self._host is not None:
+            (process, control), self._host = self._host, None
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            # A process stuck in a driver cannot be killed; waiting for it would hang the run too.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10.0)
+            control.close()
+
+
+def _ending(status: int | None) -> str:
+    if status is None:
+        return "stopped answering"
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"

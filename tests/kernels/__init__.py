@@ -1,0 +1,1 @@
+"""Model-written sample kernels, sound and faulty, that the tests and benchmarks fuzz."""

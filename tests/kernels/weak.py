@@ -1,0 +1,44 @@
+"""Kernels with weaker arithmetic than the default, each with and without declaring it. Model-written."""
+
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+import tilefuzz
+
+from .softmaxes import F32, online, rounded, two_pass
+from .sound import dense
+
+BF16 = ml_dtypes.bfloat16
+
+
+def narrow_scores(q, k, v, scale, causal):
+    return dense(lambda scores, *rest: online(rounded(scores, q.dtype), *rest), q, k, v, scale, causal=causal)
+
+
+def narrow_operands(q, k, v, scale, causal):
+    exact = (rounded(q.astype(F32) * F32(scale), BF16), rounded(k, BF16), rounded(v, BF16))
+    return dense(lambda scores, v, _, tile: online(scores, v, BF16, tile), *exact, 1.0, causal=causal).astype(q.dtype)
+
+
+def narrow_accumulator(q, k, v, scale, causal):
+    return dense(partial(online, keep=lambda x: rounded(x, BF16)), q, k, v, scale, tile=4, causal=causal)
+
+
+def crude_exp(q, k, v, scale, causal):
+    def attend(scores, *rest):
+        return two_pass(scores + F32(2**-12) * np.sin(1000 * np.nan_to_num(scores, neginf=0)), *rest)
+
+    return dense(attend, q, k, v, scale, causal=causal)
+
+
+DECLARATIONS = {
+    narrow_scores: tilefuzz.Precision(scores="input"),
+    narrow_operands: tilefuzz.Precision(operands="bfloat16"),
+    narrow_accumulator: tilefuzz.Precision(accumulator="bfloat16"),
+    crude_exp: tilefuzz.Precision(ulps=2**11 + 4),
+}
+for kernel, precision in DECLARATIONS.items():
+    tilefuzz.target("attention", name=f"declared_{kernel.__name__}", precision=precision)(kernel)
+    tilefuzz.target("attention", name=f"undeclared_{kernel.__name__}")(kernel)

@@ -1,0 +1,3 @@
+from tilefuzz.fuzz.cli import main
+
+main()

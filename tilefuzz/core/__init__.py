@@ -1,0 +1,1 @@
+"""What every part shares: number formats, cases, domains and the signatures of ops. Internal."""

@@ -1,0 +1,40 @@
+"""One way in which a kernel went wrong on one case."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    WRONG_VALUE = "wrong-value"
+    PRECISION = "precision"
+    READS_DEAD_MEMORY = "reads-dead-memory"
+    UNWRITTEN_OUTPUT = "unwritten-output"
+    OUT_OF_BOUNDS = "out-of-bounds"
+    INPUT_MODIFIED = "input-modified"
+    WRONG_SHAPE = "wrong-shape"
+    NONDETERMINISTIC = "nondeterministic"
+    EXCEPTION = "exception"
+    CRASH = "crash"
+    HANG = "hang"
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Kind
+    place: str = ""  # an output, an argument, a signal or a line of source
+    cause: str = ""
+    where: str = ""
+    worst: str = ""
+    log: str = ""
+    # Wrong even when all memory around the inputs is zero. One fault of this sort can take several
+    # kinds: reading the wrong page is `reads-dead-memory` if that page is dead, else `wrong-value`.
+    wrong_result: bool = False
+    also_wrong: tuple[str, ...] = ()  # other outputs
+    non_finite: bool = False
+    row: int = 0  # the worst element's first index
+    costly: bool = False  # every repeat takes a timeout, or gigabytes
+
+    @property
+    def signature(self) -> tuple[str, str]:
+        """What shrinking must preserve."""
+        return ("wrong-result" if self.wrong_result else self.kind, self.place)

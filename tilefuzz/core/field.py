@@ -1,0 +1,105 @@
+"""Fields: the named aspects of a case."""
+
+import math
+import numbers
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Literal
+
+from tilefuzz.core.domain import Domain, is_integer
+from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.formats import dtype_name
+
+LARGEST_SIZE = 2**31 - 1
+
+
+class Role(Enum):
+    """What a field decides, and so what may change without recompiling a kernel."""
+
+    SHAPE = auto()
+    SETTING = auto()  # keeps shapes, but kernels are often specialised on it
+    ARRANGEMENT = auto()  # where things lie inside the same tensors
+    CONTENT = auto()  # the numbers inside them
+
+
+@dataclass(frozen=True, kw_only=True)
+class Field:
+    name: str
+    about: str
+    default: Domain
+    role: Role
+    # A choice is one of a closed set; the others take any number in range; a knob takes anything.
+    type: Literal["choice", "dtype", "size", "real", "knob"] = "choice"
+    opt_in: tuple[Any, ...] = ()  # valid, but tried only when `where` asks
+    favour: tuple[Any, ...] = ()  # extra lots in the draw
+    needs: str | None = None  # the optional argument without which the field does not exist
+    feature: bool = False  # switches on a code path of its own, so faults that share it are related
+    headline: bool = False  # a finding shows it even at its simplest value
+    usual: int = 0  # most draws of a size stay within this
+    popular: tuple[int, ...] = ()  # sizes that production uses
+    tile: str | None = None  # the field whose multiples are this one's edges
+    per: str | int | None = None  # makes the value a list, of this length or as long as that field says
+    follows: str | None = None  # takes that field's `where` when it has none of its own
+
+    def domain(self, given: object) -> Domain:
+        """The domain that a user wrote for this field: one value, a collection or a range."""
+        if isinstance(given, range):
+            given = Domain.of(given)
+        if not isinstance(given, Domain):
+            many = isinstance(given, Collection) and not isinstance(given, str)
+            values = list(given) if many else [given]  # type: ignore[call-overload]
+            given = Domain.of(self._value(value) for value in values)
+        elif self.type in ("size", "knob"):
+            for value in (*given.named, *given.numbers[:1], *given.numbers[-1:]):
+                self._value(value)
+        else:
+            given = Domain.of(self._value(value) for value in given)
+        if not given:
+            raise UsageError(f"the domain of {self.name} is empty. Its default is {self.default}.")
+        # The field's own order says what is simplest, whatever order the user wrote.
+        known = [value for value in (*self.default.named, *self.opt_in) if value in given.named]
+        return Domain((*known, *(value for value in given.named if value not in known)), given.numbers)
+
+    def _value(self, value: Any) -> Any:
+        if self.type == "knob":
+            return value
+        if self.type == "dtype":
+            value = dtype_name(value)
+        elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+            return self._number(value)
+        valid = (*self.default.named, *self.opt_in)
+        if isinstance(value, str | bool | None) and value in valid:
+            return valid[valid.index(value)]
+        if self.type in ("size", "real"):
+            raise UsageError(f"{self.name} takes numbers, not {value!r}. Its default is {self.default}.")
+        raise unknown(self.name, value, valid)
+
+    def _number(self, value: Any) -> Any:
+        if self.type == "real":
+            if not math.isfinite(value) or (value <= 0 and value not in self.opt_in):
+                allowed = "".join(f" or {each}" for each in self.opt_in)
+                raise UsageError(f"{self.name} must be a finite positive number{allowed}, not {value!r}.")
+            return float(value)
+        if self.type != "size":
+            raise unknown(self.name, value, (*self.default.named, *self.opt_in))
+        least = min(each for each in (self.default.numbers[0], *self.opt_in) if is_integer(each))
+        if not isinstance(value, numbers.Integral) or not least <= int(value) <= LARGEST_SIZE:
+            raise UsageError(f"{self.name} takes whole numbers from {least} to {LARGEST_SIZE}, not {value!r}.")
+        return int(value)
+
+
+def size(name: str, about: str, most: int, *, usual: int, least: int = 1, **more: Any) -> Field:
+    """A whole number that decides a shape."""
+    default = Domain.of(range(least, most + 1))
+    return Field(name=name, about=about, default=default, role=Role.SHAPE, type="size", usual=usual, **more)
+
+
+def choice(name: str, about: str, values: tuple[Any, ...], role: Role, **more: Any) -> Field:
+    """One of a few values, simplest first."""
+    return Field(name=name, about=about, default=Domain(values), role=role, **more)
+
+
+def knob(name: str, domain: Domain) -> Field:
+    """A setting of the kernel's own."""
+    return Field(name=name, about="a knob", default=domain, role=Role.SETTING, type="knob", usual=16, feature=True)

@@ -1,0 +1,102 @@
+"""Dense attention, and the fields that all attention ops share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.domain import Domain
+from tilefuzz.core.field import Field, Role, choice, size
+from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, SEED, STRIDES, values
+from tilefuzz.core.rules import AtMost, Together
+from tilefuzz.core.signature import Argument, Op, Output
+
+RECIPES = (
+    "ones", "normal", "spike", "marked", "negative", "offset", "rising", "falling", "peaked", "flat", "ties",
+    "cancel", "huge", "tiny", "wild",
+)  # fmt: skip
+
+VALUES = values(RECIPES, opt_in=("nan",))
+KV_HEADS = size("kv_heads", "the number of KV heads", 128, usual=3, popular=(1, 2, 4, 8))
+GROUP = size("group", "query heads per KV head", 128, usual=4, popular=(4, 6, 7, 8, 16))
+HEAD_DIM = size("head_dim", "the size of a head", 576, usual=20, popular=(32, 64, 80, 96, 128, 192, 256))
+SCALE = choice(
+    "scale", 'multiplies the scores; "default" is 1/√(size of a key)', ("default", 1.0, 0.3, 0.02, 2.5),
+    Role.SETTING, type="real", favour=("default", "default"), opt_in=(0.0, -0.5), feature=True,
+)  # fmt: skip
+WINDOW = Field(
+    name="window", about="None, or how many of the last visible keys count", role=Role.SETTING, type="size",
+    default=Domain((None,), range(1, 8193)), usual=24, popular=(64, 128, 512, 1024), needs="window",
+    feature=True,
+)  # fmt: skip
+EMPTY_ROWS = {"empty_rows": ("zero", "nan", "any")}
+EMPTY_LSE = {"empty_lse": ("either_inf", "-inf", "+inf", "zero", "any")}
+
+
+def _work(case: Mapping[str, Any]) -> float:
+    keys, queries, dim = case["seq_len"][0], case["q_len"][0], case["head_dim"]
+    rows = case["group"] * queries
+    per_kv_head = (2 * keys + 4 * rows) * dim + rows * (keys * (8 + dim / 16) + LOOP_TURN)
+    return float(case["batch"] * case["kv_heads"] * per_kv_head)
+
+
+def _zero_bias(inputs: dict[str, Any]) -> Any:
+    return np.zeros((*inputs["q"].shape[:3], inputs["k"].shape[2]), inputs["q"].dtype)
+
+
+ATTENTION = Op(
+    name="attention",
+    about="softmax(scale·q·kᵀ + bias)·v, with grouped KV heads",
+    arguments=(
+        Argument("q", "batch head query dim"),
+        Argument("k", "batch kv_head key dim"),
+        Argument("v", "batch kv_head key dim"),
+        Argument("scale"),
+        Argument("causal", optional=True, neutral=lambda inputs: False),
+        Argument("window", optional=True, needs="causal"),
+        Argument("bias", "batch head query key", optional=True, neutral=_zero_bias),
+    ),
+    outputs=(Output("out", "batch head query dim"), Output("lse", "batch head query")),
+    fields=(
+        DTYPE,
+        size("batch", "the batch size", 512, usual=2),
+        KV_HEADS,
+        GROUP,
+        HEAD_DIM,
+        size(
+            "seq_len", "the number of keys, as a list of one", 65_536, usual=48, per=1, opt_in=(0,),
+            popular=(64, 128, 256, 512), headline=True,
+        ),
+        size(
+            "q_len", "the number of queries, as a list of one", 8192, usual=12, per=1, follows="seq_len",
+            popular=(1, 16, 64, 128),
+        ),
+        SCALE,
+        choice(
+            "causal", "whether later keys are masked", (False, True), Role.SETTING, needs="causal",
+            favour=(True,), feature=True,
+        ),
+        choice(
+            "extra_queries", "whether causal queries may outnumber keys", (False,), Role.SETTING,
+            needs="causal", opt_in=(True,), feature=True,
+        ),
+        WINDOW,
+        choice(
+            "bias", "the recipe for the bias", ("zeros", "normal", "slopes", "left_padding", "scattered"),
+            Role.ARRANGEMENT, needs="bias", opt_in=("minus_inf",), favour=("normal",), feature=True,
+        ),
+        STRIDES,
+        VALUES,
+        SEED,
+    ),
+    rules=(
+        Together("window", "causal", lambda window, causal: causal or window is None, "a window needs causal"),
+        AtMost(
+            "q_len", "seq_len", "causal queries may not outnumber keys (q_len ≤ seq_len)",
+            when=lambda case: bool(case.get("causal") and not case["extra_queries"] and case["seq_len"][0]),
+            escape=("causal", False),
+        ),
+    ),
+    conventions={"causal_alignment": ("end", "start"), **EMPTY_ROWS, **EMPTY_LSE},
+    work=_work,
+)  # fmt: skip

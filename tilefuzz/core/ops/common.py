@@ -1,0 +1,22 @@
+"""Fields that several ops share."""
+
+from tilefuzz.core.domain import Domain
+from tilefuzz.core.field import Field, Role, choice
+from tilefuzz.core.formats import WIDE_FLOATS
+from tilefuzz.core.strides import STYLES
+
+DTYPE = choice("dtype", "the input dtype", WIDE_FLOATS, Role.SETTING, type="dtype", headline=True)
+POISON = choice(
+    "poison", "what dead memory holds", ("zeros", "nan", "huge", "noise"), Role.CONTENT,
+    favour=("nan", "nan", "nan", "huge"),
+)  # fmt: skip
+STRIDES = choice("strides", "how tensors lie in memory", STYLES[:1], Role.SETTING, opt_in=STYLES[1:], feature=True)
+SEED = Field(name="seed", about="seeds the values", default=Domain.of(range(2**31)), role=Role.CONTENT, type="size")
+
+# What one turn of a kernel's innermost loop counts for in `Op.work`. Interpreters and Python models
+# pay by the tile, not by the element.
+LOOP_TURN = 150
+
+
+def values(recipes: tuple[str, ...], opt_in: tuple[str, ...]) -> Field:
+    return choice("values", "the recipe for live values", recipes, Role.CONTENT, opt_in=opt_in, headline=True)

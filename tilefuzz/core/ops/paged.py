@@ -1,0 +1,178 @@
+"""Attention over paged caches."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.case import Inputs
+from tilefuzz.core.field import Field, Role, choice, size
+from tilefuzz.core.formats import FLOAT8S, WIDE_FLOATS, Array
+from tilefuzz.core.ops.attention import (
+    EMPTY_LSE,
+    EMPTY_ROWS,
+    GROUP,
+    HEAD_DIM,
+    KV_HEADS,
+    SCALE,
+    VALUES,
+    WINDOW,
+)
+from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES
+from tilefuzz.core.rules import AtMost, Together
+from tilefuzz.core.signature import Argument, Op, Output
+
+# "high" leaves page 0 dead. It comes first so that a kernel which ignores its table fails on the very
+# simplest case, and not in several ways that would each look like a fault of their own.
+TABLES = ("high", "identity", "reversed", "shuffled", "shared_prefix", "same_pages")
+PADDINGS = ("dead_page", "minus_one", "out_of_range")
+
+
+def pages_needed(case: Mapping[str, Any]) -> list[int]:
+    return [-(-length // case["block_size"]) for length in case["seq_len"]]
+
+
+def table_width(case: Mapping[str, Any]) -> int:
+    return int(max(*pages_needed(case), 1) + case["spare_columns"])
+
+
+def pool_size(case: Mapping[str, Any]) -> int:
+    """Every sequence's pages, the spare ones, and one dead page for table padding to name."""
+    return int(sum(pages_needed(case)) + case["spare_pages"] + 1)
+
+
+def live_range(inputs: Inputs, seq: int) -> range:
+    """The positions in a sequence that at least one of its queries sees."""
+    length = int(inputs["seq_lens"][seq])
+    queries = int(inputs["q_lens"][seq]) if "q_lens" in inputs else 1
+    window = inputs.get("window")
+    first = 0 if window is None else max(0, length - queries + 1 - window)
+    return range(first, length if queries else 0)
+
+
+def slots(inputs: Inputs, seq: int, positions: range, block_size: int) -> tuple[Array, Array]:
+    """The page and the slot of each position."""
+    column, slot = np.divmod(np.arange(positions.start, positions.stop), block_size)
+    return inputs["block_table"][seq, column], slot
+
+
+def _dead(inputs: Inputs) -> dict[str, Array]:
+    caches = [name for name in inputs if name.endswith("_cache")]
+    dead = np.ones(inputs[caches[0]].shape[:2], bool)
+    for seq in range(len(inputs["seq_lens"])):
+        dead[slots(inputs, seq, live_range(inputs, seq), dead.shape[1])] = False
+    return dict.fromkeys(caches, dead) if dead.any() else {}
+
+
+def _work(case: Mapping[str, Any]) -> float:
+    kv_heads, group = case.get("kv_heads", 1), case.get("group") or case["heads"]
+    dim, block_size = 2 * case["head_dim"] + case.get("rope_dim", 0), case["block_size"]
+    # Poisoning a pool is cheap, but some kernels gather the whole width of the table.
+    work = (pool_size(case) + table_width(case) * case["batch"]) * block_size * dim / 4
+    for length, queries in zip(case["seq_len"], case.get("q_len") or [1] * case["batch"], strict=True):
+        per_row = 2 * dim + length * (8 + dim / 32) + (1 + length // block_size) * LOOP_TURN / 4
+        work += length * dim + group * queries * per_row + (1 + length // block_size) * LOOP_TURN
+    return float(work * kv_heads + case["batch"] * 20 * LOOP_TURN)
+
+
+def _cache_scale(name: str) -> Field:
+    # Each is exact in bfloat16, so a kernel that keeps its scale in the query's dtype loses nothing.
+    scales = (1.0, 0.5, 3.0, 77 / 256, 3 / 128, 16.0)
+    return choice(name, "multiplies the cache", scales, Role.SETTING, type="real", needs=name, feature=True)
+
+
+_KV_DTYPE = choice(
+    "kv_dtype", "the caches' dtype: the input dtype, or a float8", WIDE_FLOATS, Role.SETTING, type="dtype",
+    opt_in=FLOAT8S,
+)  # fmt: skip
+_BATCH = size("batch", "the number of sequences", 512, usual=4, popular=(8, 16, 32))
+_PAGING = (
+    size("block_size", "slots in a page", 1024, usual=18, popular=(8, 16, 16, 32, 64, 128, 256)),
+    size(
+        "seq_len", "the length of each sequence", 65_536, usual=56, per="batch", tile="block_size",
+        opt_in=(0,), headline=True,
+    ),
+    size(
+        "q_len", "the queries of each sequence", 2048, usual=6, per="batch", needs="q_lens", opt_in=(0,),
+        feature=True,
+    ),
+    size("spare_columns", "table columns past the longest sequence", 1024, usual=2, least=0, favour=(0,)),
+    size("spare_pages", "unused pages, beyond the one that every pool has", 70_000, usual=4, least=0),
+    choice("table", "how pages are assigned", TABLES, Role.ARRANGEMENT, favour=("shuffled",), feature=True),
+    choice(
+        "padding", "what unused table entries hold", PADDINGS[:1], Role.ARRANGEMENT, opt_in=PADDINGS[1:],
+        feature=True,
+    ),
+    SCALE,
+)  # fmt: skip
+_RULES = (
+    Together(
+        "kv_dtype", "dtype", lambda cache, query: cache == query or cache in FLOAT8S,
+        "kv_dtype must be the same as dtype, or a float8",
+    ),
+    AtMost("q_len", "seq_len", "a sequence's queries may not outnumber its keys (q_len ≤ seq_len)"),
+)  # fmt: skip
+_TABLE_ARGUMENTS = (
+    Argument("block_table", "seq width", integer=True),
+    Argument("seq_lens", "seq", integer=True),
+    Argument("scale"),
+)
+_Q_LENS = Argument(
+    "q_lens", "seq", optional=True, integer=True, neutral=lambda inputs: np.ones_like(inputs["seq_lens"])
+)
+
+PAGED_ATTENTION = Op(
+    name="paged_attention",
+    about="attention over K and V caches that a block table addresses",
+    arguments=(
+        Argument("q", "seq|token head dim"),
+        Argument("k_cache", "page slot kv_head dim"),
+        Argument("v_cache", "page slot kv_head dim"),
+        *_TABLE_ARGUMENTS,
+        Argument("window", optional=True),
+        Argument("softcap", optional=True),
+        Argument("k_scale", optional=True, neutral=lambda inputs: 1.0),
+        Argument("v_scale", optional=True, neutral=lambda inputs: 1.0),
+        _Q_LENS,
+    ),
+    outputs=(Output("out", "seq|token head dim"), Output("lse", "seq|token head")),
+    fields=(
+        DTYPE, _KV_DTYPE, _BATCH, KV_HEADS, GROUP, HEAD_DIM, *_PAGING, WINDOW,
+        choice(
+            "softcap", "None, or c in c·tanh(score / c)", (None, 2.0, 30.0, 50.0), Role.SETTING, type="real",
+            needs="softcap", favour=(None, None), feature=True,
+        ),
+        _cache_scale("k_scale"), _cache_scale("v_scale"), STRIDES, VALUES, POISON, SEED,
+    ),
+    widens=(("k_scale", "kv_dtype", FLOAT8S), ("v_scale", "kv_dtype", FLOAT8S)),
+    rules=_RULES,
+    conventions=EMPTY_ROWS | EMPTY_LSE,
+    dead=_dead,
+    work=_work,
+)  # fmt: skip
+
+PAGED_MLA = Op(
+    name="paged_mla",
+    about="multi-head latent attention: one paged KV head, whose keys have a latent and a rotary part",
+    arguments=(
+        Argument("q_nope", "seq|token head dim"),
+        Argument("q_rope", "seq|token head rope"),
+        Argument("k_nope_cache", "page slot dim"),
+        Argument("k_rope_cache", "page slot rope"),
+        *_TABLE_ARGUMENTS,
+        Argument("v_cache", "page slot dim", optional=True, neutral=lambda inputs: inputs["k_nope_cache"]),
+        _Q_LENS,
+    ),
+    outputs=(Output("out", "seq|token head dim"),),
+    fields=(
+        DTYPE, _KV_DTYPE, _BATCH,
+        size("heads", "the number of query heads", 128, usual=6, popular=(16, 32, 128, 128)),
+        size("head_dim", "the size of the latent part", 576, usual=20, popular=(128, 256, 512, 512, 512)),
+        size("rope_dim", "the size of the rotary part", 128, usual=8, popular=(32, 64, 64, 64)),
+        *_PAGING, STRIDES, VALUES, POISON, SEED,
+    ),
+    rules=_RULES,
+    conventions=EMPTY_ROWS,
+    dead=_dead,
+    work=_work,
+)  # fmt: skip

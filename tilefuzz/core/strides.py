@@ -1,0 +1,47 @@
+"""Where a tensor's elements lie in memory, for each value of the `strides` field."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.formats import Array
+
+STYLES = ("contiguous", "misaligned", "padded_rows", "every_other", "transposed")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Counted in elements, from an aligned address."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    span: int
+
+    def view(self, buffer: Any, start: int, dtype: np.dtype[Any]) -> Array:
+        """The tensor inside `buffer`, where the aligned address is `start` bytes in."""
+        strides = [stride * dtype.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, dtype, buffer, start + self.offset * dtype.itemsize, strides)
+
+
+def style_for(case: Case, name: str) -> str:
+    """Seed 0 strides every tensor. Other seeds leave a third contiguous, so that strides differ."""
+    style: str = case["strides"]
+    if style != "contiguous" and case["seed"] and zlib.crc32(f"{case['seed']} {name}".encode()) % 3 == 0:
+        return "contiguous"
+    return style
+
+
+def place(shape: tuple[int, ...], style: str) -> Placement:
+    axes = range(len(shape))
+    strides = [0] * len(shape)
+    span = 2 if style == "every_other" else 1
+    for axis in axes if style == "transposed" else reversed(axes):
+        strides[axis] = span
+        padding = 3 if style == "padded_rows" and axis == len(shape) - 1 else 0
+        span *= max(shape[axis], 1) + padding
+    offset = int(style == "misaligned")
+    return Placement(shape, tuple(strides), offset, offset + span)
