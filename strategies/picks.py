@@ -6,6 +6,7 @@ lets Hypothesis shrink a size across tiers to its true minimum.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
@@ -38,19 +39,29 @@ class Reach(Enum):
     TINY = auto()
 
 
-def _lots(*, popular: int, medium: int, rest: Reach) -> tuple[Reach, ...]:
-    lots = [Reach.ANY, Reach.ANY, Reach.TOP] + [Reach.POPULAR] * popular + [Reach.MEDIUM] * medium
-    return (*lots, *[rest] * (64 - len(lots)))
+@dataclass(frozen=True)
+class Mood:
+    """A case draws one mood, and then each size draws its reach from that mood's lots.
+
+    So most cases are small with at most one large axis, and a few are large, or true to production, on
+    several at once.
+    """
+
+    lots: tuple[Reach, ...]
+    budget: int  # of `Op.work`, for the axes that were not drawn large
 
 
-# A case draws one mood, and then each size draws its reach from that mood's lots. So most cases are
-# small with at most one large axis, and a few are large, or true to production, on several at once.
-Mood = tuple[Reach, ...]
-PLAIN = _lots(popular=3, medium=3, rest=Reach.USUAL)
-_MIXED = _lots(popular=14, medium=22, rest=Reach.USUAL)
-_PRODUCTION = _lots(popular=56, medium=0, rest=Reach.USUAL)
-_TINY = _lots(popular=0, medium=2, rest=Reach.TINY)
-_MOODS = (PLAIN,) * 10 + (_MIXED,) * 3 + (_PRODUCTION,) * 2 + (_TINY,)
+def _mood(*, popular: int, medium: int, rest: Reach = Reach.USUAL, budget: int = 300_000) -> Mood:
+    lots = [Reach.ANY, Reach.TOP] + [Reach.POPULAR] * popular + [Reach.MEDIUM] * medium
+    return Mood((*lots, *[rest] * (64 - len(lots))), budget)
+
+
+_MOODS = (
+    *[_mood(popular=1, medium=3)] * 8,
+    *[_mood(popular=10, medium=26, budget=600_000)] * 3,
+    *[_mood(popular=58, medium=0, budget=2_000_000)] * 2,
+    *[_mood(popular=1, medium=8, rest=Reach.TINY)] * 3,
+)
 
 # A domain this short is a list of things that the user wants tried, so each gets an equal share.
 _FEW = 16
@@ -61,7 +72,7 @@ def pick_mood(pick: Pick) -> Mood:
 
 
 def pick_reach(pick: Pick, mood: Mood) -> Reach:
-    return mood[pick(len(mood))]
+    return mood.lots[pick(len(mood.lots))]
 
 
 def pick_choice(pick: Pick, field: Field, domain: Domain) -> Any:

@@ -12,7 +12,7 @@ from tilefuzz.core.field import Role
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.paged import other_lengths
 from tilefuzz.strategies.picks import Reach, pick_choice, pick_size
-from tilefuzz.strategies.structure import BUDGET, cases_in
+from tilefuzz.strategies.structure import CEILING, cases_in
 
 _EPOCH = 32
 # Where a new shape is cheap, a run opens with this many different ones, since most faults show at once.
@@ -26,10 +26,10 @@ def stream(space: Space, run_seed: str, *, compiles: bool) -> Iterator[Case]:
     while True:
         structures = _epoch(space, rng.getrandbits(64))
         if opening:
-            structures.sort(key=lambda case: space.op.work(case) > BUDGET / 10)
+            structures.sort(key=lambda case: space.op.work(case) > CEILING / 50)
         for case in structures:
             repeats = 16 if compiles else 3
-            if space.op.work(case) > BUDGET / 2:
+            if space.op.work(case) > CEILING / 10:
                 repeats = max(2, repeats // 2)
             if opening:
                 opening, repeats = opening - 1, 1

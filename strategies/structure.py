@@ -12,10 +12,9 @@ from tilefuzz.core.ops import find_op
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.picks import Pick, Reach, pick_choice, pick_mood, pick_reach, pick_size, picks_from
 
-# In units of `Op.work`. A case over the budget gives up its ordinary axes first, so that the one axis
+# In units of `Op.work`. A case over its mood's budget gives up its ordinary axes first, so that the one axis
 # that was drawn large stays large, up to the ceiling.
-BUDGET = 1_500_000
-CEILING = 12_000_000
+CEILING = 8_000_000
 # Hypothesis draws this many lengths of a batch; the rest follow from one seed.
 _DRAWN_LENGTHS = 5
 
@@ -51,7 +50,7 @@ def cases_in(draw: st.DrawFn, space: Space) -> Case:
             values[name] = pick_size(pick, field, domain, reach)
         else:
             values[name] = _pick_lengths(pick, space, field, reach, values)
-    return _within_budget(space, space.settle(values) or space.simplest(), reaches)
+    return _within_budget(space, space.settle(values) or space.simplest(), reaches, mood.budget)
 
 
 def _pick_lengths(pick: Pick, space: Space, field: Field, reach: Reach, drawn: dict[str, Any]) -> list[int]:
@@ -71,13 +70,13 @@ def _pick_lengths(pick: Pick, space: Space, field: Field, reach: Reach, drawn: d
     return lengths[turn:] + lengths[:turn]
 
 
-def _within_budget(space: Space, case: Case, reaches: dict[str, Reach]) -> Case:
+def _within_budget(space: Space, case: Case, reaches: dict[str, Reach], budget: int) -> Case:
     ordinary = {
         name: 8.0 if reach is Reach.POPULAR and space.fields[name].popular else 1.0
         for name, reach in reaches.items()
         if reach not in (Reach.ANY, Reach.TOP)
     }
-    case = _cut(space, case, ordinary, BUDGET, keep=0.25)
+    case = _cut(space, case, ordinary, budget, keep=0.25)
     return _cut(space, case, dict.fromkeys(reaches, 1.0), CEILING, keep=0.0)
 
 

@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 
 import tilefuzz
 
+from .attention import dense, mla
 from .softmaxes import F32, finish, online, or_zero, peak_of, rounded
-from .sound import dense, mla
 
 VALUE, DEAD, UNWRITTEN = {"wrong-value"}, {"reads-dead-memory"}, {"unwritten-output"}
 FAULTS = {}
@@ -105,7 +105,9 @@ def paged_target(name, faults, optional=(), **declaration):
             decode(set(faults), **arguments)
 
     names = ["q", "k_cache", "v_cache", "block_table", "seq_lens", "scale", "out", *optional]
-    kernel.__signature__ = inspect.Signature([inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in names])
+    kernel.__signature__ = inspect.Signature(
+        [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in names]
+    )
     knobs = {"splits": [1, 2, 4, 8]} if "splits" in optional else None
     tilefuzz.target("paged_attention", name=name, knobs=knobs, **declaration)(kernel)
 

@@ -7,8 +7,8 @@ import numpy as np
 
 import tilefuzz
 
+from .attention import dense
 from .softmaxes import F32, online, rounded, two_pass
-from .sound import dense
 
 BF16 = ml_dtypes.bfloat16
 

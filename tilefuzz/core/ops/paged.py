@@ -93,7 +93,7 @@ _PAGING = (
         opt_in=(0,), headline=True,
     ),
     size(
-        "q_len", "the queries of each sequence", 2048, usual=6, per="batch", needs="q_lens", opt_in=(0,),
+        "q_len", "the queries of each sequence", 2048, usual=5, per="batch", needs="q_lens", opt_in=(0,),
         feature=True,
     ),
     size("spare_columns", "table columns past the longest sequence", 1024, usual=2, least=0, favour=(0,)),
