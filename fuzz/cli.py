@@ -14,6 +14,7 @@ from tilefuzz.core.errors import UsageError
 from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz.commands import PROBLEM
 from tilefuzz.fuzz.settings import parse_memory, parse_time, parse_where, read_settings
+from tilefuzz.targets.fresh_memory import keep_freed_memory
 from tilefuzz.targets.runner import Limits
 
 app = typer.Typer(
@@ -193,6 +194,7 @@ def known(
 
 
 def main() -> None:
+    keep_freed_memory()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

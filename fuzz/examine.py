@@ -48,13 +48,14 @@ def _diagnose(lab: Lab, loud: Observation, repeats: int) -> list[Failure]:
             return [loud.outcome.stop or calm.outcome.stop or _unstable(loud, calm)]
     found = {sort: _dependence(sort, alone, calm) for sort, alone in causes.items()}
     own = calm.failure
-    if own is None:
+    if own is None or "guard" in causes:
         return list(found.values())
     # Wrong even among zeros. That is a fault of its own, unless the zeros themselves went into the result.
     unpoisoned = subject.dead and subject.case["poison"] == "zeros"
-    for sort in dict.fromkeys([*causes, *["dead"] * bool(unpoisoned)]):
-        if own.wrong_result and not lab.agree(lab.observe(subject, replace(CALM, **{sort: Level.MILD})), calm):
-            found[sort] = found.get(sort) or _dependence(sort, loud, calm)
+    for sort in dict.fromkeys([*causes, *["dead"] * bool(unpoisoned)]) if own.wrong_result else ():
+        mild = lab.observe(subject, replace(CALM, **{sort: Level.MILD}))
+        if not lab.agree(mild, calm):
+            found[sort] = found.get(sort) or _dependence(sort, calm, mild)
             if sort == "dead":
                 found[sort] = replace(found[sort], wrong_result=True, place=own.place, also_wrong=own.also_wrong)
             return list(found.values())

@@ -6,8 +6,9 @@ that trigger it. If it passes, the known fault is not at work there, and somethi
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from typing import Any
 
 from tilefuzz.core.case import Case
@@ -20,6 +21,10 @@ from tilefuzz.fuzz.reduce import suspects
 from tilefuzz.fuzz.trigger import Trigger, largest
 from tilefuzz.strategies.structure import CEILING
 
+Values = Mapping[str, Any]
+
+# The line that raised, or the tensor that was written, says which fault it is.
+_KNOWN_BY_PLACE = {Kind.EXCEPTION, Kind.INPUT_MODIFIED, Kind.OUT_OF_BOUNDS, Kind.WRONG_SHAPE}
 _MEMORY_KINDS = {Kind.OUT_OF_BOUNDS, Kind.UNWRITTEN_OUTPUT, Kind.INPUT_MODIFIED}
 _PLAIN_RECIPES = ("ones", "normal")
 # Sizes tried in a row when looking for a fault's period, and the seconds that this may take.
@@ -53,7 +58,7 @@ def shows(prober: Prober, case: Case, failure: Failure, method: Method = PLAIN) 
     return None if found is None else any(same_symptom(each, failure) for each in found)
 
 
-def at_least(space: Space, case: Case, witness: Witness) -> bool:
+def at_least(space: Space, case: Values, witness: Witness) -> bool:
     """Whether a case has every size that the witness could not do without."""
     for name in witness.trigger.essential:
         needed, value = largest(space, witness.case, name), largest(space, case, name)
@@ -70,58 +75,55 @@ def explains(prober: Prober, witness: Witness, case: Case, failure: Failure) -> 
         return False
     if known.kind is Kind.PRECISION:
         return failure.kind is Kind.PRECISION
-    if known.kind is Kind.EXCEPTION or witness.method != PLAIN or not witness.trigger.complete:
+    if known.kind in _KNOWN_BY_PLACE or witness.method != PLAIN or not witness.trigger.complete:
         return True
-    if not at_least(prober.space, case, witness):
-        return False
-    if known.costly:
-        return True
+    views = [each for each in _views(prober.space, witness, case, failure.row) if at_least(prober.space, each, witness)]
+    if known.costly or not views:
+        return bool(views)
     try:
-        return _at_work(prober, witness, case, failure) and not _needs_rarer_values(prober, witness, case, failure)
+        return _at_work(prober, witness, views) and not _needs_rarer_values(prober, witness, case, views, failure)
     except OutOfBudget:
         return True
 
 
-def _at_work(prober: Prober, witness: Witness, case: Case, failure: Failure) -> bool:
+def _views(space: Space, witness: Witness, case: Case, row: int) -> list[Values]:
+    """The case as the witness's fault would meet it: one sequence at a time, unless the batch matters."""
+    if not space.batched or "batch" in witness.trigger.relevant:
+        return [case]
+    return [space.op.keep_shapes(case, space.only(case, [seq])) for seq in suspects(case, row)]
+
+
+def _at_work(prober: Prober, witness: Witness, views: list[Values]) -> bool:
     space, trigger = prober.space, witness.trigger
-    tiles = {each.tile for each in space.fields.values()} & trigger.relevant
+    tiles = {name for name in trigger.relevant if any(each.tile == name for each in space.fields.values())}
     # Fields that merely can switch the fault off might also switch another one on, so the fault has to
     # show without them too.
     for names in dict.fromkeys([frozenset({*trigger.essential, *tiles}), frozenset(trigger.relevant)]):
-        moved = [
-            each
-            for each in _projections(space, witness, case, names, failure.row)
-            if not _is_quiet(prober, witness, each)
-        ]
-        if not any(
-            _fires(prober, witness, each, contents) for contents in _contents(space, witness, case) for each in moved
-        ):
+        moved = [each for each in _projections(space, witness, views, names) if not _is_quiet(prober, witness, each)]
+        contents = _contents(space, witness, views[0])
+        if not any(_fires(prober, witness, each, values) for values in contents for each in moved):
             return False
     return True
 
 
-def _projections(space: Space, witness: Witness, case: Case, names: frozenset[Any], row: int) -> list[Case]:
-    """The witness with the case's values for these fields: one for each sequence, unless the batch matters."""
-    values = {**witness.case, **{name: case[name] for name in names}}
-    batched = [name for name, each in space.fields.items() if each.per == "batch"]
-    options = [values]
-    if batched and "batch" in names:
-        options = [values | {name: witness.case[name] * case["batch"] for name in set(batched) - names}]
-    elif names & set(batched):
-        count = witness.case["batch"]
-        options = [
-            values | {name: [case[name][seq]] * count for name in names & set(batched)} for seq in suspects(case, row)
-        ]
-    return list(dict.fromkeys(each for each in map(space.settle, options) if each is not None))
+def _projections(space: Space, witness: Witness, views: list[Values], names: Collection[str]) -> list[Case]:
+    """The witness, with each view's values for these fields."""
+    projections = []
+    for view in views:
+        values = {**witness.case, **{name: view[name] for name in names}}
+        filled = {name: list(islice(cycle(values[name]), values["batch"])) for name in space.batched}
+        projections.append(space.settle(values | filled))
+    return list(dict.fromkeys(filter(None, projections)))
 
 
-def _contents(space: Space, witness: Witness, case: Case) -> Iterator[dict[str, Any]]:
+def _contents(space: Space, witness: Witness, case: Values) -> Iterator[dict[str, Any]]:
     """Values that might show the fault, likeliest first. The witness's own can go quiet at another size."""
     yield {}
     own = {name: case[name] for name in ("dtype", *space.named(Role.CONTENT))}
     yield own
     if witness.failure.wrong_result:
-        yield from (own | {"values": recipe} for recipe in space.domains["values"])
+        for seed in (space.domains["seed"][0], case["seed"]):
+            yield from (own | {"values": recipe, "seed": seed} for recipe in space.domains["values"])
 
 
 def _fires(prober: Prober, witness: Witness, projection: Case, contents: dict[str, Any]) -> bool:
@@ -136,7 +138,7 @@ def _fires(prober: Prober, witness: Witness, projection: Case, contents: dict[st
     return verdict and not (contents and any(fails(cure) for cure in witness.trigger.essential.values()))
 
 
-def _needs_rarer_values(prober: Prober, witness: Witness, case: Case, failure: Failure) -> bool:
+def _needs_rarer_values(prober: Prober, witness: Witness, case: Case, views: list[Values], failure: Failure) -> bool:
     """Whether the known fault needs special values, while this case is plainly wrong on ordinary ones."""
     space = prober.space
     if not failure.wrong_result or witness.case["values"] in _PLAIN_RECIPES or "normal" not in space.domains["values"]:
@@ -148,7 +150,7 @@ def _needs_rarer_values(prober: Prober, witness: Witness, case: Case, failure: F
 
     if not any(each.kind is not Kind.PRECISION for each in on_normal(case)):
         return False
-    return not any(map(on_normal, _projections(space, witness, case, frozenset(witness.trigger.relevant), failure.row)))
+    return not any(map(on_normal, _projections(space, witness, views, witness.trigger.relevant)))
 
 
 def _is_quiet(prober: Prober, witness: Witness, case: Case) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported
@@ -39,10 +40,15 @@ def in_fresh_worker(prober: Prober, subject: Subject, method: Method) -> list[Fa
         return []
 
 
-def reproduce(prober: Prober, subject: Subject, history: list[Case]) -> tuple[Method, list[Failure]]:
-    """What it takes to see a failure in a fresh worker, and what is then seen: nothing, if all fails."""
+def reproduce(prober: Prober, subject: Subject, history: list[Case] | None) -> tuple[Method, list[Failure]]:
+    """What it takes to see a failure in a fresh worker, and what is then seen: nothing, if all fails.
+
+    With no `history`, only a plain rerun is tried.
+    """
     if found := in_fresh_worker(prober, subject, PLAIN):
         return (FLAKY if any(each.kind is Kind.NONDETERMINISTIC for each in found) else PLAIN), found
+    if history is None:
+        return PLAIN, []
     with contextlib.suppress(OutOfBudget), prober.budget(SHRINK_SECONDS):
         if found := prober.failures(subject.case, replace(FLAKY, fresh_worker=True)) or []:
             return FLAKY, found
@@ -69,21 +75,20 @@ def shrink(
     seconds: float = SHRINK_SECONDS,
 ) -> Shrunk:  # fmt: skip
     """The smallest case that fails in the same way and that no known finding explains."""
+    calls, keep_kind = 0, False
+
+    def matching(found: list[Failure] | None) -> Failure | None:
+        alike = (each for each in found or () if same_symptom(each, failure))
+        return next((each for each in alike if not keep_kind or each.kind is not Kind.PRECISION), None)
+
+    def fails(candidate: Case) -> bool:
+        found = matching(prober.failures(candidate, method))
+        return found is not None and not is_known(candidate, found)
+
     with prober.budget(seconds):
         if method.before:
             return _shrink_with_history(prober, case, failure, method)
-        calls = 0
-        keep_kind = False
         for _ in range(3):
-
-            def matching(found: list[Failure] | None) -> Failure | None:
-                alike = (each for each in found or () if same_symptom(each, failure))  # noqa: B023
-                return next((each for each in alike if not keep_kind or each.kind is not Kind.PRECISION), None)  # noqa: B023
-
-            def fails(candidate: Case) -> bool:
-                found = matching(prober.failures(candidate, method))  # noqa: B023
-                return found is not None and not is_known(candidate, found)
-
             before = prober.lab.calls
             small, complete = reduce(prober.space, case, fails, failure.row)
             calls += prober.lab.calls - before
@@ -160,18 +165,25 @@ def _shrink_with_history(prober: Prober, case: Case, failure: Failure, method: M
         moved = [{name: last[name] if each[name] == case[name] else each[name] for name in each} for each in before]
         return tuple(space.settle(values) or each for values, each in zip(moved, before, strict=True))
 
+    def replaced(at: int, earlier: Case) -> tuple[Case, ...]:
+        return (*before[:at], earlier, *before[at + 1 :])
+
+    def fails_after(at: int, earlier: Case) -> bool:
+        return fails(case, replaced(at, earlier))
+
     with contextlib.suppress(OutOfBudget):
         chunk = len(before) // 2
         while chunk:
             shorter = (before[:start] + before[start + chunk :] for start in range(0, len(before), chunk))
             found = next((each for each in shorter if each and fails(case, each)), None)
             before, chunk = found or before, min(chunk, len(found) // 2) if found else chunk // 2
-        small, complete = reduce(space, case, lambda last: fails(last, in_step(last)), failure.row)
-        case, before = small, in_step(small)
-        for at in range(len(before) if len(before) <= 4 else 0):
-            head, tail = before[:at], before[at + 1 :]
-            earlier, _ = reduce(space, before[at], lambda each: fails(case, (*head, each, *tail)))
-            before = (*head, earlier, *tail)
+        start = None
+        while start != (case, before):
+            start = case, before
+            small, complete = reduce(space, case, lambda last: fails(last, in_step(last)), failure.row)
+            case, before = small, in_step(small)
+            for at in range(len(before) if len(before) <= 4 else 0):
+                before = replaced(at, reduce(space, before[at], partial(fails_after, at))[0])
     method = Method(before=before)
     final = after_earlier_calls(prober.lab, prober.lab.subject(case), method) or failure
     return Shrunk(Witness(case, final, method, Trigger()), complete, prober.lab.calls - calls)

@@ -65,7 +65,6 @@ class _Reducer:
         self.space, self.best, self._fails, self._row = space, case, fails, row
         # A smaller page can mean a much longer loop.
         self._most_work = max(2 * space.op.work(case), CEILING / 4)
-        self._batched = [name for name, field in space.fields.items() if isinstance(field.per, str)]
 
     def run(self) -> None:
         self._reset(self.space.structure)
@@ -104,17 +103,17 @@ class _Reducer:
         return self._try({name: [] if self.space.fields[name].per else self.space.domains[name][0] for name in names})
 
     def _keep(self, positions: Iterable[int]) -> bool:
-        kept = list(positions)
-        changes: dict[str, Any] = {name: [self.best[name][at] for at in kept] for name in self._batched}
-        return self._try(changes | {"batch": len(kept)})
+        fewer = self.space.only(self.best, list(positions))
+        # The others may matter only for how wide they make the table, or how large the pool.
+        return self._try(fewer) or self._try(self.space.op.keep_shapes(self.best, fewer))
 
     def _keep_one_sequence(self) -> None:
-        if self._batched:
+        if self.space.batched:
             any(self._keep([at]) for at in suspects(self.best, self._row))
 
     def _drop_sequences(self) -> None:
         """Cutting from the end is `batch`'s own shrinking; this drops from anywhere."""
-        if not self._batched:
+        if not self.space.batched:
             return
         chunk = self.best["batch"] // 2
         while chunk and self.best["batch"] <= _SHORT_LIST * chunk:

@@ -91,7 +91,7 @@ class Triage:
                 self._file(shrunk)
                 return
         stateful = next((each for each in self.buckets if each.witnesses[0].method.before), None)
-        method, failures = isolate.reproduce(self.prober, subject, [] if stateful else history)
+        method, failures = isolate.reproduce(self.prober, subject, None if stateful else history)
         if not failures and stateful:
             self._count_for(stateful)
         elif not failures:

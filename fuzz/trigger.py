@@ -1,7 +1,7 @@
 """What sets a shrunk failure off: the fields that matter, and the nearest cases that pass."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,7 +58,7 @@ def _with_longest(space: Space, case: Case, name: str, value: Any) -> Any:
     return [value if each == max(case[name]) else each for each in case[name]]
 
 
-def largest(space: Space, case: Case, name: str) -> Any:
+def largest(space: Space, case: Mapping[str, Any], name: str) -> Any:
     return max(case[name]) if space.fields[name].per else case[name]
 
 

@@ -42,13 +42,14 @@ class Arithmetic:
         return max(each.underflow for each in (self.scores, self.operands, self.accumulator, self.partials))
 
 
-def narrow_sum_error(format: Format, terms: Array | int, total: Array, without_largest: Array) -> Array:
+def narrow_sum_error(format: Format, terms: Array, total: Array, rest: Array) -> Array:
     """The error of a sum that is kept in a narrow format, in any order.
 
-    Each addition is off by a roundoff of the total at most, but also by no more than what it adds. So one
-    dominant term keeps a long sum sharp.
+    Each addition is off by a roundoff of the total at most, but also by no more than its smaller side, and
+    a term is on the smaller side at most log₂(terms) times. So one dominant term keeps a long sum sharp.
+    `rest` is the sum without that term, over the term's share of the weight.
     """
     growth = np.expm1(np.minimum(terms * format.roundoff, 30.0))
-    sharp = 2 * format.roundoff * total + (2 + growth) * without_largest
+    sharp = 2 * format.roundoff * total + (2 + np.minimum(growth, np.log2(terms + 1))) * rest
     error: Array = np.minimum(growth * total, sharp)
     return error

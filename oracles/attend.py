@@ -132,7 +132,7 @@ class Attention:
             overflows = v_size.max((-1, -2), keepdims=True) > operands.largest
         for format in arithmetic.narrow_sums:
             # Once for the numerator, once for the denominator, and a few times to merge and divide.
-            rest = without_largest + (1 - largest) * size + 2 * bound
+            rest = (without_largest + (1 - largest) * size) / largest + 2 * bound
             bound += 2 * narrow_sum_error(format, count + 2, size_bound, rest) + (count + 2) * format.underflow
         if arithmetic.accumulator.largest < 2.0**100:
             total = np.maximum(v_size.sum(-2, keepdims=True).max(-1, keepdims=True), count)
@@ -151,7 +151,7 @@ class Attention:
         bound += extra(arithmetic.input) + extra(arithmetic.operands) + 4 * EPSILON * np.abs(value)
         bound += 3 * extra(arithmetic.scores) * (np.abs(weights.largest) + weights.log_sum)
         for format in arithmetic.narrow_sums:
-            rest = 1 - p.max(-1, keepdims=True)
+            rest = 1 / p.max(-1, keepdims=True) - 1
             bound += narrow_sum_error(format, 2 * weights.count, np.ones_like(rest), rest)
             bound += format.roundoff * np.abs(value)
         return Expected(value, bound, np.ones_like(value))

@@ -9,7 +9,7 @@ import numpy as np
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import BY_DTYPE, FLUSH, Array, Format
-from tilefuzz.core.ops.paged import live_range, slots
+from tilefuzz.core.ops.paged import live_slots, live_spans
 from tilefuzz.core.signature import Conventions
 from tilefuzz.oracles.arithmetic import Arithmetic, extra
 from tilefuzz.oracles.attend import Attention, Operand
@@ -36,7 +36,7 @@ def _in_blocks(
 ) -> None:  # fmt: skip
     """Fills `into`, the arrays of the result and then of the lse, as [unit query group ...] like `q`.
 
-    A unit is one KV head of one sequence. `newest` is the last key that each query sees, if causal.
+    A unit is one KV head of one sequence. `newest` [unit query] is the last key that each query sees.
     """
     units, queries, group, dim = q.shape
     keys = k.value.shape[1]
@@ -54,7 +54,7 @@ def _in_blocks(
             count, length = q[block].shape[:2]
             visible = None
             if newest is not None:
-                age = np.repeat(newest[block[1]], group)[:, None] - np.arange(keys)
+                age = np.repeat(newest[block], group, axis=1)[..., None] - np.arange(keys)
                 visible = age >= 0 if window is None else (age >= 0) & (age < window)
             out, lse = attention(
                 q[block].astype(np.float64).reshape(count, -1, dim),
@@ -90,6 +90,7 @@ def dense(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> d
     newest = None
     if inputs.get("causal"):
         newest = np.arange(queries) + (keys - queries if conventions["causal_alignment"] == "end" else 0)
+        newest = np.broadcast_to(newest, (batch * kv_heads, queries))
     elif inputs.get("window") is not None:
         raise UsageError("a window needs causal=True.")
     bias = None if inputs.get("bias") is None else by_unit(inputs["bias"])
@@ -110,24 +111,41 @@ def _paged(
     tokens, heads, _ = q.shape
     pages, block_size, kv_heads, value_dim = v_cache.shape
     group = _group(heads, kv_heads)
-    q_lens = inputs.get("q_lens", np.ones_like(inputs["seq_lens"]))
+    q_lens = inputs.get("q_lens", np.ones_like(inputs["seq_lens"])).astype(np.int64)
     _check_addresses(inputs, q_lens, tokens, pages, block_size)
 
-    def by_unit(x: Array) -> Array:
-        return x.reshape(tokens, kv_heads, group, x.shape[-1]).swapaxes(0, 1)
-
     out, lse = Expected.zeros((tokens, heads, value_dim)), Expected.zeros((tokens, heads, 1))
-    everything = [by_unit(array) for array in (q, *out.arrays, *lse.arrays)]
-    query_format = attention.arithmetic.input
-    for seq, (end, count) in enumerate(zip(np.cumsum(q_lens), q_lens, strict=True)):
-        live = live_range(inputs, seq)
-        where = slots(inputs, seq, live, block_size)
-        k = _dequantised(gather_keys(*where).swapaxes(0, 1), inputs.get("k_scale", 1.0), query_format)
-        v = _dequantised(v_cache[where].swapaxes(0, 1), inputs.get("v_scale", 1.0), query_format)
-        newest = np.arange(len(live) - count, len(live)) if count > 1 else None
-        own_q, *into = (array[:, end - count : end] for array in everything)
-        _in_blocks(attention, own_q, k, v, newest, inputs.get("window"), None, into)
+    first, keys = live_spans(inputs)
+    q_starts = np.cumsum(q_lens) - q_lens
+
+    def by_unit(x: Array) -> Array:
+        """From [seq position kv_head ...]."""
+        return x.swapaxes(1, 2).reshape(len(x) * kv_heads, x.shape[1], *x.shape[3:])
+
+    for seqs in _alike(keys, q_lens):
+        # Shorter sequences repeat their last query and key. The extra keys are masked.
+        query = np.minimum(np.arange(q_lens[seqs].max()), q_lens[seqs, None] - 1)
+        key = np.minimum(np.arange(keys[seqs].max()), keys[seqs, None] - 1)
+        column, slot = np.divmod(first[seqs, None] + key, block_size)
+        where = inputs["block_table"][seqs[:, None], column], slot
+        k = _dequantised(by_unit(gather_keys(*where)), inputs.get("k_scale", 1.0), attention.arithmetic.input)
+        v = _dequantised(by_unit(v_cache[where]), inputs.get("v_scale", 1.0), attention.arithmetic.input)
+        token = q_starts[seqs, None] + query
+        own_q = by_unit(q[token].reshape(*token.shape, kv_heads, group, -1))
+        newest = np.repeat((keys - q_lens)[seqs, None] + query, kv_heads, axis=0)
+        parts = [np.zeros((*own_q.shape[:3], array.shape[-1])) for array in (*out.arrays, *lse.arrays)]
+        _in_blocks(attention, own_q, k, v, newest, inputs.get("window"), None, parts)
+        for array, part in zip((*out.arrays, *lse.arrays), parts, strict=True):
+            by_seq = part.reshape(len(seqs), kv_heads, *part.shape[1:]).swapaxes(1, 2)
+            array[token] = by_seq.reshape(*token.shape, heads, -1)
     return _outputs(out, lse, attention.conventions)
+
+
+def _alike(keys: Array, queries: Array) -> list[Array]:
+    """The sequences that have queries, in groups that can be padded to one size without much waste."""
+    key_class = np.where(keys > 0, np.frexp(np.maximum(keys, 32))[1], 0)
+    classes = np.where(queries > 0, key_class * 64 + np.frexp(np.maximum(queries, 4))[1], -1)
+    return [np.flatnonzero(classes == each) for each in sorted(set(classes.tolist()) - {-1})]
 
 
 def _check_addresses(inputs: Inputs, q_lens: Array, tokens: int, pages: int, block_size: int) -> None:
@@ -136,10 +154,10 @@ def _check_addresses(inputs: Inputs, q_lens: Array, tokens: int, pages: int, blo
         raise UsageError(f"q_lens must be counts that add up to the {tokens} query tokens.")
     if ((lengths < 0) | (lengths > table.shape[1] * block_size)).any():
         raise UsageError(f"seq_lens must lie between 0 and the table's {table.shape[1] * block_size} slots.")
-    for seq in np.flatnonzero(((table < 0) | (table >= pages)).any(axis=1)).tolist():
-        used = slots(inputs, seq, live_range(inputs, seq), block_size)[0]
-        if ((used < 0) | (used >= pages)).any():
-            raise UsageError(f"block_table[{seq}] uses a page outside the pool of {pages} pages.")
+    if ((table < 0) | (table >= pages)).any():
+        used, _ = live_slots(inputs, block_size)
+        if len(outside := used[(used < 0) | (used >= pages)]):
+            raise UsageError(f"block_table uses page {outside[0]}, which is outside the pool of {pages} pages.")
 
 
 def paged(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
@@ -150,7 +168,7 @@ def paged(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> d
 def paged_mla(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     def gather_keys(*where: Array) -> Array:
         parts = inputs["k_nope_cache"][where], inputs["k_rope_cache"][where]
-        return np.concatenate(parts, axis=-1)[:, None]
+        return np.concatenate(parts, axis=-1)[..., None, :]
 
     q = np.concatenate([inputs["q_nope"], inputs["q_rope"]], axis=-1)
     v_cache = inputs["v_cache" if "v_cache" in inputs else "k_nope_cache"][:, :, None]

@@ -28,7 +28,7 @@ def softmax(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) ->
     floor = 2 * (FLUSH + arithmetic.underflow)
     overflows = weights.overflows | (np.abs(x) > operands.largest).any(-1, keepdims=True, where=p > 0)
     for format in arithmetic.narrow_sums:
-        rest = 1 - p.max(-1, keepdims=True)
+        rest = 1 / p.max(-1, keepdims=True) - 1
         shared = shared + narrow_sum_error(format, 2 * count, np.ones_like(rest), rest) + format.roundoff
     overflows |= count > arithmetic.accumulator.largest
     bound = p * ((1 + growth) / least_sum * np.exp(np.minimum(shared, 30.0)) - 1) + floor

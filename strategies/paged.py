@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.formats import Array
-from tilefuzz.core.ops.paged import pages_needed, pool_size, table_width
+from tilefuzz.core.ops.paged import keep_shapes, pages_needed, pool_size, table_width
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.noise import Noise
 from tilefuzz.strategies.picks import Reach, pick_size
@@ -114,8 +114,6 @@ def other_lengths(space: Space, case: Case, rng: random.Random) -> Case:
         else:
             other = room - rng.choice((0, block_size - 1, rng.randrange(block_size), rng.randrange(block_size)))
         lengths.append(other if other in domain and other <= room else length)
-    changed = {**case, "seq_len": lengths}
-    changed["spare_columns"] += table_width(case) - table_width(changed)
-    changed["spare_pages"] += pool_size(case) - pool_size(changed)
+    changed = keep_shapes(case, {**case, "seq_len": lengths})
     settled = space.settle(changed)
     return settled if settled is not None and settled == changed else case

@@ -93,7 +93,10 @@ class Arena:
             self.memory = np.frombuffer(mmap.mmap(self.fd, size), np.uint8)
         image = np.empty(end - base, np.uint8)
         for slot, tensor in zip(slots, tensors.values(), strict=True):
-            image[slot.begin - base : slot.end - base] = _OUTPUT_GUARD if slot.is_output else tensor.guard_byte
+            guard_byte = _OUTPUT_GUARD if slot.is_output else tensor.guard_byte
+            covered = slot.placement.span * slot.dtype.itemsize * (tensor.style == "contiguous" and all(tensor.shape))
+            image[slot.begin - base : slot.start - base] = guard_byte
+            image[slot.start + covered - base : slot.end - base] = guard_byte
             fresh = int.from_bytes(bytes([fresh_byte]) * slot.dtype.itemsize)
             _raw(slot.view(image, base))[...] = fresh if tensor.data is None else _raw(tensor.data)
         self.memory[base:end] = image
@@ -128,9 +131,11 @@ class Staged:
                 modified.append(Failure(Kind.INPUT_MODIFIED, slot.name, cause))
                 elements[...] = 0
             if len(touched := np.flatnonzero(changed[slot.begin - self.base : slot.end - self.base])):
-                overrun.append(Failure(Kind.OUT_OF_BOUNDS, "write", _overrun(slot, touched + slot.begin)))
-        # A long overrun goes on into its neighbours; the first tensor hit is where it began.
-        return overrun[:1] + modified[:1]
+                failure = Failure(Kind.OUT_OF_BOUNDS, slot.name, _overrun(slot, touched + slot.begin))
+                overrun.append((not slot.is_output, failure))
+        # A long overrun goes on through its neighbours. It most likely began at the first output hit.
+        spilled = len(overrun) > 1
+        return [failure for _, failure in sorted(overrun, key=lambda each: each[0])[:1]] + modified[: not spilled]
 
 
 def _overrun(slot: Slot, addresses: Array) -> str:

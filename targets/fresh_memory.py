@@ -1,4 +1,4 @@
-"""Gives memory that a kernel allocates a known content, so that using it unwritten shows every time."""
+"""Tuning the allocator. Memory that a kernel allocates gets a known content, so using it unwritten shows."""
 
 import ctypes
 import functools
@@ -8,9 +8,16 @@ from typing import Any
 
 import numpy as np
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _M_PERTURB = -6  # glibc's mallopt: fill every allocation with the complement of the value's low byte
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: 0)
 _fill: int | None = None
+
+
+def keep_freed_memory() -> None:
+    """Stops malloc from handing each large array back to the system, only to fault its pages in again."""
+    _mallopt(_M_MMAP_THRESHOLD, 2**25)
+    _mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
 def cover_numpy() -> None:

@@ -49,6 +49,7 @@ def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
         os.set_inheritable(descriptor, False)
     control = socket.socket(fileno=control_fd)
     sys.argv = [source]
+    fresh_memory.keep_freed_memory()
     fresh_memory.cover_numpy()
     try:
         targets = {target.spec.name: target for target in sources.load(source)}

@@ -35,8 +35,8 @@ def decode(faults, q, k_cache, v_cache, block_table, seq_lens, scale, out, lse=N
     if "assumes_unit_stride" in faults:
         q = as_strided(q, strides=(*q.strides[:2], q.itemsize))
     if "table_read_in_pairs" in faults:
-        block_table = as_strided(block_table, (len(block_table), block_table.shape[1] + block_table.shape[1] % 2))
-        k_cache[block_table[:, -1], 0]  # the prefetch
+        pairs = as_strided(block_table, (len(block_table), -(-block_table.shape[1] // 2) * 2), block_table.strides)
+        k_cache[pairs[:, -1], 0]  # the prefetch
     if "page_ids_in_int16" in faults:
         block_table = block_table.astype(np.int16)
     for seq in range(min(len(q), 256) if "grid_limit_256" in faults else len(q)):

@@ -48,6 +48,8 @@ class Op:
     conventions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # For each argument that has dead memory, a mask of it over the argument's leading axes.
     dead: Callable[[Inputs], dict[str, Array]] = lambda inputs: {}
+    # Given a case and a changed copy, makes up for the change with padding, so that shapes stay as they were.
+    keep_shapes: Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]] = lambda case, new: dict(new)
     # Default domains that an optional argument widens: (argument, field, added values).
     widens: tuple[tuple[str, str, tuple[Any, ...]], ...] = ()
 

@@ -1,6 +1,6 @@
 """The cases that a target accepts: an op, its optional arguments, and a domain for each field."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,6 +51,16 @@ class Space:
     def structure(self) -> list[str]:
         """Every field but the contents."""
         return self.named(Role.SHAPE, Role.SETTING, Role.ARRANGEMENT)
+
+    @property
+    def batched(self) -> list[str]:
+        """The fields that hold one value for each sequence."""
+        return [name for name, field in self.fields.items() if field.per == "batch"]
+
+    def only(self, case: Case, sequences: Sequence[int]) -> dict[str, Any]:
+        """The case's values without its other sequences."""
+        kept = {name: [case[name][seq] for seq in sequences] for name in self.batched}
+        return {**case, **kept, "batch": len(sequences)}
 
     def where(self, given: Mapping[str, Any] | None, *, narrow: bool = False) -> "Space":
         """This space with some domains replaced, or only narrowed."""

@@ -41,26 +41,35 @@ def pool_size(case: Mapping[str, Any]) -> int:
     return int(sum(pages_needed(case)) + case["spare_pages"] + 1)
 
 
-def live_range(inputs: Inputs, seq: int) -> range:
-    """The positions in a sequence that at least one of its queries sees."""
-    length = int(inputs["seq_lens"][seq])
-    queries = int(inputs["q_lens"][seq]) if "q_lens" in inputs else 1
-    window = inputs.get("window")
-    first = 0 if window is None else max(0, length - queries + 1 - window)
-    return range(first, length if queries else 0)
+def keep_shapes(case: Mapping[str, Any], changed: Mapping[str, Any]) -> dict[str, Any]:
+    """`changed`, with the spare columns and pages that give it the table width and pool of `case`."""
+    return {
+        **changed,
+        "spare_columns": changed["spare_columns"] + table_width(case) - table_width(changed),
+        "spare_pages": changed["spare_pages"] + pool_size(case) - pool_size(changed),
+    }
 
 
-def slots(inputs: Inputs, seq: int, positions: range, block_size: int) -> tuple[Array, Array]:
-    """The page and the slot of each position."""
-    column, slot = np.divmod(np.arange(positions.start, positions.stop), block_size)
+def live_spans(inputs: Inputs) -> tuple[Array, Array]:
+    """For each sequence, the first position that any of its queries sees, and how many follow from there."""
+    lengths, window = inputs["seq_lens"].astype(np.int64), inputs.get("window")
+    queries = inputs.get("q_lens", np.ones_like(lengths))
+    first = 0 * lengths if window is None else np.maximum(lengths - queries + 1 - window, 0)
+    return first, np.where(queries > 0, lengths - first, 0)
+
+
+def live_slots(inputs: Inputs, block_size: int) -> tuple[Array, Array]:
+    """The page and the slot of every live position."""
+    first, counts = live_spans(inputs)
+    seq = np.repeat(np.arange(len(counts)), counts)
+    column, slot = np.divmod(np.arange(len(seq)) + (first + counts - np.cumsum(counts))[seq], block_size)
     return inputs["block_table"][seq, column], slot
 
 
 def _dead(inputs: Inputs) -> dict[str, Array]:
     caches = [name for name in inputs if name.endswith("_cache")]
     dead = np.ones(inputs[caches[0]].shape[:2], bool)
-    for seq in range(len(inputs["seq_lens"])):
-        dead[slots(inputs, seq, live_range(inputs, seq), dead.shape[1])] = False
+    dead[live_slots(inputs, dead.shape[1])] = False
     return dict.fromkeys(caches, dead) if dead.any() else {}
 
 
@@ -148,6 +157,7 @@ PAGED_ATTENTION = Op(
     rules=_RULES,
     conventions=EMPTY_ROWS | EMPTY_LSE,
     dead=_dead,
+    keep_shapes=keep_shapes,
     work=_work,
 )  # fmt: skip
 
@@ -174,5 +184,6 @@ PAGED_MLA = Op(
     rules=_RULES,
     conventions=EMPTY_ROWS,
     dead=_dead,
+    keep_shapes=keep_shapes,
     work=_work,
 )  # fmt: skip
