@@ -8,7 +8,7 @@ import safetensors
 import safetensors.numpy
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.formats import Array
+from tilefuzz.core.formats import Array, numpy_dtype
 
 # safetensors.numpy writes these, but cannot read bfloat16 and float8 back.
 _DTYPES = {
@@ -40,7 +40,7 @@ def decode(data: bytes) -> dict[str, Array]:
     """Raises ValueError if the bytes are not a whole safetensors file."""
     try:
         return {
-            name: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+            name: np.frombuffer(entry["data"], numpy_dtype(_DTYPES[entry["dtype"]])).reshape(entry["shape"])
             for name, entry in safetensors.deserialize(data)
         }
     except (safetensors.SafetensorError, KeyError) as error:

@@ -5,8 +5,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 from tilefuzz.core.case import Case
+from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.fuzz.identity import Witness, same_symptom, shows
@@ -103,7 +105,7 @@ def shrink(
                     FLAKY if erratic or method != PLAIN else Method(fresh_worker=True),
                 )
                 continue
-            if final.kind is Kind.PRECISION and is_gross_on_other_values(prober, small, final):
+            if final.kind is Kind.PRECISION and is_gross_on_other_values(prober, small):
                 final = replace(final, kind=Kind.WRONG_VALUE)
             if final.kind is Kind.PRECISION and failure.kind is not Kind.PRECISION and complete:
                 keep_kind = True  # it slid from a gross error into a subtle one
@@ -137,16 +139,19 @@ def _confirm(prober: Prober, case: Case, failure: Failure, method: Method) -> li
     return [failure] if seen.outcome.stop else []
 
 
-def is_gross_on_other_values(prober: Prober, case: Case, failure: Failure) -> bool:
-    """Whether weak arithmetic stops being an excuse once the same shape holds louder values."""
+def is_gross_on_other_values(prober: Prober, case: Case) -> bool:
+    """Whether weak arithmetic stops being an excuse once the same shape holds louder values.
+
+    One dominant score is the hardest to excuse, so that recipe gets the most tries.
+    """
     space = prober.space
+    recipes, seeds = space.domains["values"], space.domains["seed"].numbers
     with contextlib.suppress(OutOfBudget):
-        for seed in space.domains["seed"].numbers[:2]:
-            for recipe in space.domains["values"]:
-                other = space.settle({**case, "values": recipe, "seed": seed})
-                for each in (other and prober.failures(other)) or ():
-                    if each.wrong_result and each.kind is not Kind.PRECISION and not each.non_finite:
-                        return True
+        for recipe, seed in [*product(recipes, seeds[:2]), *product(recipes & Domain(("spike",)), seeds[2:12])]:
+            other = space.settle({**case, "values": recipe, "seed": seed})
+            for each in (other and prober.failures(other)) or ():
+                if each.wrong_result and each.kind is not Kind.PRECISION and not each.non_finite:
+                    return True
     return False
 
 

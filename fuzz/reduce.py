@@ -218,7 +218,7 @@ class _Reducer:
             for value in self.space.domains[name].named:
                 if self._try({name: value, "seed": first_seed}) or self._try({name: value}):
                     break
-        any(self._try({"seed": seed}) for seed in self.space.domains["seed"].numbers[:8])
+        any(self._try({"seed": seed}) for seed in self.space.domains["seed"].numbers[:24])
 
     def _try_other_luck(self) -> None:
         """When only some values fail, a smaller shape may pass by chance. Gives it other values."""

@@ -101,7 +101,7 @@ class Triage:
                 self._pursue(case, failure, method)
 
     def _pursue(self, case: Case, failure: Failure, method: Method) -> None:
-        if failure.kind is Kind.PRECISION and isolate.is_gross_on_other_values(self.prober, case, failure):
+        if failure.kind is Kind.PRECISION and isolate.is_gross_on_other_values(self.prober, case):
             failure = replace(failure, kind=Kind.WRONG_VALUE)
         if not method.before and self._count(case, failure):
             return

@@ -8,7 +8,7 @@ import numpy as np
 from tilefuzz.core.arrays import to_numpy
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import UsageError, unknown
-from tilefuzz.core.formats import BY_DTYPE, FORMATS, WIDE_FLOATS
+from tilefuzz.core.formats import FORMATS, WIDE_FLOATS
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.signature import Argument, Conventions, Op
@@ -70,6 +70,6 @@ def _read_argument(argument: Argument, value: object) -> Any:
         return array.item()
     if argument.integer and not np.issubdtype(array.dtype, np.integer):
         raise UsageError(f"{argument.name} must hold integers, not {array.dtype}.")
-    if not argument.integer and array.dtype not in BY_DTYPE:
+    if not argument.integer and array.dtype.name not in FORMATS:
         raise UsageError(f"{argument.name} has dtype {array.dtype}. Cast it to one of {', '.join(FORMATS)}.")
     return array

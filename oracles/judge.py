@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.formats import BY_DTYPE, FLOAT32, Array, Format
+from tilefuzz.core.formats import FLOAT32, Array, Format, format_of
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.signature import Conventions, Op
 from tilefuzz.oracles import attention, rows
@@ -44,7 +44,7 @@ class Judge:
 
     def _format(self, name: str) -> Format:
         # A float32 result may have been rounded to the input dtype on the way, so it gets the same room.
-        return BY_DTYPE[self._specs[name][1]]
+        return format_of(self._specs[name][1])
 
     @cached_property
     def expected(self) -> dict[str, Expected]:
@@ -66,7 +66,7 @@ class Judge:
         return None
 
     def mismatch(self, name: str, got: Array) -> Mismatch | None:
-        ratio = error_ratio(got, self.expected[name], BY_DTYPE[got.dtype])
+        ratio = error_ratio(got, self.expected[name], format_of(got.dtype))
         found = compare(name, self.op.axes(name, self.optional), got, self.expected[name], ratio)
         if found is None:
             self.closest = max(self.closest, float(ratio.max(initial=0.0)))
@@ -79,6 +79,6 @@ class Judge:
             weak = self._expect(precision)[name]
             # An overflow would have shown as a non-finite result, so it excuses nothing here.
             weak.bound = np.where(weak.bound == np.inf, self.expected[name].bound, weak.bound)
-            if (error_ratio(got, weak, BY_DTYPE[got.dtype]) <= 1).all():
+            if (error_ratio(got, weak, format_of(got.dtype)) <= 1).all():
                 return True
         return False

@@ -6,7 +6,7 @@ import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import UsageError
-from tilefuzz.core.formats import BY_DTYPE, Array
+from tilefuzz.core.formats import Array, format_of
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import refuse_if_too_large
 from tilefuzz.core.strides import place, style_for
@@ -66,6 +66,6 @@ def fill_dead(array: Array, dead: Array, poison: str) -> None:
     count = int(dead.sum())
     pattern = Noise(0).normal("poison", min(count, 61), int(np.prod(array.shape[dead.ndim :])))
     if poison == "huge":
-        pattern = np.copysign(np.float32(BY_DTYPE[array.dtype].largest), pattern)
+        pattern = np.copysign(np.float32(format_of(array.dtype).largest), pattern)
     rows = pattern.astype(array.dtype).view(raw.dtype).reshape(len(pattern), *array.shape[dead.ndim :])
     raw[dead] = rows[np.arange(count) % len(rows)]

@@ -48,7 +48,7 @@ def profile(recipe: str, noise: Noise, tokens: Tokens, window: int | None, tile:
     """What one of the PROFILES adds to each position's score, on top of unit noise."""
     if recipe == "spike":
         chosen = tokens.position == edges(noise, tokens, window, tile)[tokens.seq]
-        return np.where(chosen, noise.option("height", (16.0, 8.0, 12.0, 24.0, 128.0)), 0.0)
+        return np.where(chosen, noise.option("height", (24.0, 8.0, 12.0, 16.0, 128.0)), 0.0)
     if recipe in ("negative", "offset"):
         # Past where exp leaves the range of float16 and of float32, and past popular mask values.
         level = noise.option("level", (128.0, 20.0, 20.0, 96.0, 1024.0, 16384.0, 57344.0))

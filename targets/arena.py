@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.formats import Array
+from tilefuzz.core.formats import Array, numpy_dtype
 from tilefuzz.core.strides import Placement, place
 
 _ALIGNMENT = 512  # as CUDA's allocator gives
@@ -43,7 +43,7 @@ class Slot:
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "Slot":
-        record.update(dtype=np.dtype(record["dtype"]), placement=Placement(**record["placement"]))
+        record.update(dtype=numpy_dtype(record["dtype"]), placement=Placement(**record["placement"]))
         return Slot(**record)
 
 

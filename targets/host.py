@@ -63,7 +63,8 @@ def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
         channel.set_inheritable(False)
         target = targets[wire.receive(channel)[0]["target"]]
         with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
-            importlib.import_module(FRAMEWORKS[target.spec.framework].module)
+            for module in ("ml_dtypes", FRAMEWORKS[target.spec.framework].module):
+                importlib.import_module(module)
         if not _can_fork():
             _when_parent_dies(parent, signal.SIGKILL)
             serve(target, channel, arena_fd)

@@ -10,7 +10,7 @@ import numpy as np
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.formats import BY_DTYPE, Array
+from tilefuzz.core.formats import Array, numpy_dtype
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.strides import style_for
 from tilefuzz.targets.arena import Tensor
@@ -124,7 +124,7 @@ class Runner:
         for name, value in inputs.items():
             if isinstance(value, np.ndarray):
                 data = value.transpose(self.spec.layout.get(name, range(value.ndim)))
-                guard = fills.float_guard if value.dtype in BY_DTYPE else fills.integer_guard
+                guard = fills.integer_guard if value.dtype.kind == "i" else fills.float_guard
                 tensors[name] = Tensor(data.shape, data.dtype, style_for(case, name), guard, data)
         for name, (shape, dtype) in OPS[case.op].output_specs(inputs, case.optional).items():
             if name in self.spec.parameters:
@@ -140,4 +140,4 @@ class Runner:
 def _returned(reply: dict[str, Any], payload: bytearray) -> dict[str, Array]:
     if "shape" not in reply:
         return {}
-    return {"out": np.frombuffer(payload, np.dtype(reply["dtype"])).reshape(reply["shape"])}
+    return {"out": np.frombuffer(payload, numpy_dtype(reply["dtype"])).reshape(reply["shape"])}

@@ -1,9 +1,9 @@
 """Number formats, held as data."""
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 Array = np.ndarray[Any, Any]
@@ -17,10 +17,13 @@ class Format:
     """A binary floating-point format with subnormals."""
 
     name: str
-    dtype: np.dtype[Any]
     bits: int  # of the significand, with the hidden one
     min_exponent: int  # of the smallest normal number
     largest: float
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self.name)
 
     @property
     def roundoff(self) -> float:
@@ -39,14 +42,13 @@ class Format:
         return error
 
 
-FLOAT16 = Format("float16", np.dtype(np.float16), 11, -14, 65504.0)
-BFLOAT16 = Format("bfloat16", np.dtype(ml_dtypes.bfloat16), 8, -126, (2 - 2.0**-7) * 2.0**127)
-FLOAT32 = Format("float32", np.dtype(np.float32), 24, -126, (2 - 2.0**-23) * 2.0**127)
-FLOAT8_E4M3FN = Format("float8_e4m3fn", np.dtype(ml_dtypes.float8_e4m3fn), 4, -6, 448.0)
-FLOAT8_E5M2 = Format("float8_e5m2", np.dtype(ml_dtypes.float8_e5m2), 3, -14, 57344.0)
+FLOAT16 = Format("float16", 11, -14, 65504.0)
+BFLOAT16 = Format("bfloat16", 8, -126, (2 - 2.0**-7) * 2.0**127)
+FLOAT32 = Format("float32", 24, -126, (2 - 2.0**-23) * 2.0**127)
+FLOAT8_E4M3FN = Format("float8_e4m3fn", 4, -6, 448.0)
+FLOAT8_E5M2 = Format("float8_e5m2", 3, -14, 57344.0)
 
 FORMATS = {each.name: each for each in (FLOAT16, BFLOAT16, FLOAT32, FLOAT8_E4M3FN, FLOAT8_E5M2)}
-BY_DTYPE = {each.dtype: each for each in FORMATS.values()}
 WIDE_FLOATS = (FLOAT16.name, BFLOAT16.name, FLOAT32.name)
 FLOAT8S = (FLOAT8_E4M3FN.name, FLOAT8_E5M2.name)
 
@@ -57,6 +59,18 @@ _ALIASES = {
     "e4m3": "float8_e4m3fn", "e4m3fn": "float8_e4m3fn",
     "e5m2": "float8_e5m2",
 }  # fmt: skip
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    # Importing ml_dtypes registers its names with numpy. It can take a second, which `--help` should not pay.
+    import ml_dtypes  # noqa: F401
+
+    return np.dtype(name)
+
+
+@cache
+def format_of(dtype: np.dtype[Any]) -> Format:
+    return FORMATS[dtype.name]
 
 
 def dtype_name(dtype: object) -> str:

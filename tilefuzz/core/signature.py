@@ -9,7 +9,7 @@ import numpy as np
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.field import Field
-from tilefuzz.core.formats import BY_DTYPE, FLOAT32, Array, Format
+from tilefuzz.core.formats import FLOAT32, Array, Format, format_of
 from tilefuzz.core.rules import Rule
 
 Conventions = Mapping[str, str]
@@ -65,7 +65,7 @@ class Op:
         return [axis.split("|")[-1 if "q_lens" in optional else 0] for axis in written.split()]
 
     def input_format(self, inputs: Inputs) -> Format:
-        return BY_DTYPE[inputs[self.arguments[0].name].dtype]
+        return format_of(inputs[self.arguments[0].name].dtype)
 
     def output_specs(
         self, inputs: Inputs, optional: Collection[str]
