@@ -43,6 +43,7 @@ class Finding:
     cases: int = 0  # how many the run that found it tried
     found_at_case: int = 0
     shrink_calls: int = 0
+    neighbours: dict[str, Any] | None = None  # the nearest cases that passed, which spares finding them again
     report: Report = field(default_factory=Report)
 
     def to_json(self) -> dict[str, Any]:
@@ -70,6 +71,7 @@ class Finding:
 _PLAIN_TYPES: dict[str, Any] = {
     "id": str, "target": str, "kind": str, "knobs": list, "source": str, "known": str | None, "shrunk": bool,
     "flaky": bool, "seen": int, "cases": int, "found_at_case": int, "shrink_calls": int,
+    "neighbours": dict | None,
 }  # fmt: skip
 
 

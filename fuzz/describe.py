@@ -44,7 +44,7 @@ def finding(lab: Lab, shrunk: Shrunk, source: str, forced: dict[str, Domain]) ->
         id="", target=lab.spec.name, kind=witness.failure.kind, case=witness.case, knobs=lab.space.knobs,
         before=list(witness.method.before), source=source, forced=forced, shrunk=shrunk.complete,
         flaky=erratic or witness.method.repeats > 1, cases=1, shrink_calls=shrunk.calls,
-        report=_report(lab, witness, reruns),
+        neighbours=witness.trigger.to_json(witness.case), report=_report(lab, witness, reruns),
     )  # fmt: skip
 
 

@@ -57,7 +57,7 @@ def _diagnose(lab: Lab, loud: Observation, repeats: int) -> list[Failure]:
         if not lab.agree(mild, calm):
             found[sort] = found.get(sort) or _dependence(sort, calm, mild)
             if sort == "dead":
-                found[sort] = replace(found[sort], wrong_result=True, place=own.place, also_wrong=own.also_wrong)
+                found[sort] = replace(found[sort], wrong_result=True, place=own.place)
             return list(found.values())
     return [*found.values(), own]
 
@@ -87,7 +87,7 @@ def _dependence(sort: str, alone: Observation, calm: Observation) -> Failure:
     kind, what = _DEPENDENCE[sort]
     shown = alone.failure or _change(alone, calm, "with zeros there")
     cause = f"the result depends on {what}" + (f"; {shown.cause}" if shown.cause else "")
-    return replace(shown, kind=kind, place="", cause=cause, wrong_result=False, also_wrong=())
+    return replace(shown, kind=kind, place="", cause=cause, wrong_result=False)
 
 
 def _unstable(a: Observation, b: Observation) -> Failure:

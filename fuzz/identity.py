@@ -67,11 +67,12 @@ def at_least(space: Space, case: Values, witness: Witness) -> bool:
     return True
 
 
-def explains(prober: Prober, witness: Witness, case: Case, failure: Failure) -> bool:
+def explains(prober: Prober, witness: Witness, case: Case, failure: Failure, *, thorough: bool = True) -> bool:
+    """Unless `thorough`, it may say no where other values would have shown the witness's fault."""
     known = witness.failure
     if witness.method.before:
         return False  # only a fresh worker can tell
-    if not same_symptom(known, failure) and not (known.place in failure.also_wrong and witness.trigger.essential):
+    if not same_symptom(known, failure):
         return False
     if known.kind is Kind.PRECISION:
         return failure.kind is Kind.PRECISION
@@ -81,7 +82,9 @@ def explains(prober: Prober, witness: Witness, case: Case, failure: Failure) -> 
     if known.costly or not views:
         return bool(views)
     try:
-        return _at_work(prober, witness, views) and not _needs_rarer_values(prober, witness, case, views, failure)
+        return _at_work(prober, witness, views, thorough) and not _needs_rarer_values(
+            prober, witness, case, views, failure
+        )
     except OutOfBudget:
         return True
 
@@ -93,14 +96,14 @@ def _views(space: Space, witness: Witness, case: Case, row: int) -> list[Values]
     return [space.op.keep_shapes(case, space.only(case, [seq])) for seq in suspects(case, row)]
 
 
-def _at_work(prober: Prober, witness: Witness, views: list[Values]) -> bool:
+def _at_work(prober: Prober, witness: Witness, views: list[Values], thorough: bool) -> bool:
     space, trigger = prober.space, witness.trigger
     tiles = {name for name in trigger.relevant if any(each.tile == name for each in space.fields.values())}
     # Fields that merely can switch the fault off might also switch another one on, so the fault has to
     # show without them too.
     for names in dict.fromkeys([frozenset({*trigger.essential, *tiles}), frozenset(trigger.relevant)]):
         moved = [each for each in _projections(space, witness, views, names) if not _is_quiet(prober, witness, each)]
-        contents = _contents(space, witness, views[0])
+        contents = _contents(space, witness, views[0]) if thorough else [{}]
         if not any(_fires(prober, witness, each, values) for values in contents for each in moved):
             return False
     return True
@@ -139,18 +142,20 @@ def _fires(prober: Prober, witness: Witness, projection: Case, contents: dict[st
 
 
 def _needs_rarer_values(prober: Prober, witness: Witness, case: Case, views: list[Values], failure: Failure) -> bool:
-    """Whether the known fault needs special values, while this case is plainly wrong on ordinary ones."""
+    """Whether the known fault needs special values, while this case is wrong on ordinary ones."""
     space = prober.space
-    if not failure.wrong_result or witness.case["values"] in _PLAIN_RECIPES or "normal" not in space.domains["values"]:
+    if not failure.wrong_result or witness.case["values"] == "normal" or "normal" not in space.domains["values"]:
         return False
 
-    def on_normal(other: Case) -> list[Failure]:
-        settled = space.settle({**other, "values": "normal", "seed": case["seed"], "dtype": case["dtype"]})
-        return [each for each in (settled and prober.failures(settled)) or () if each.wrong_result]
+    def wrong(other: Case, recipe: str, seed: int) -> bool:
+        settled = space.settle({**other, "values": recipe, "seed": seed, "dtype": case["dtype"]})
+        return any(each.wrong_result for each in (settled and prober.failures(settled)) or ())
 
-    if not any(each.kind is not Kind.PRECISION for each in on_normal(case)):
+    projections = _projections(space, witness, views, witness.trigger.relevant)
+    contents = [("normal", 0), (case["values"], case["seed"]), ("normal", 1), ("normal", 2)]
+    if any(wrong(each, *values) for values in contents for each in projections):
         return False
-    return not any(map(on_normal, _projections(space, witness, views, witness.trigger.relevant)))
+    return wrong(case, "normal", case["seed"])
 
 
 def _is_quiet(prober: Prober, witness: Witness, case: Case) -> bool:
@@ -207,8 +212,13 @@ def related(prober: Prober, old: Witness, new: Witness) -> bool:
         return alike or bool(stray and old.trigger.essential)
     if not alike:
         return False
-    if any(space.fields[name].feature for name in old.trigger.essential.keys() & new.trigger.essential.keys()):
+    shared = old.trigger.essential.keys() & new.trigger.essential.keys()
+    if any(space.fields[name].feature for name in shared):
         return True
+    if a.place != b.place:
+        # A wrong score shows in the lse with one key, and in the result only with two.
+        smaller = min(old, new, key=lambda each: each.failure.place == "out").trigger.essential.keys()
+        return bool(smaller) and smaller <= shared and all(old.case[name] == new.case[name] for name in shared)
     with contextlib.suppress(OutOfBudget):
         within = new.trigger.essential.keys() <= old.trigger.relevant and at_least(space, new.case, old)
         if within and not _is_quiet(prober, old, new.case):

@@ -75,16 +75,15 @@ class Observation:
         for name, got in outputs.items():
             if problem := judge.misshapen(name, got):
                 return Failure(Kind.WRONG_SHAPE, name, problem)
-        wrong = {name: found for name, got in outputs.items() if (found := judge.mismatch(name, got))}
-        if not wrong:
-            return None
-        (name, mismatch), *others = wrong.items()
-        weak = judge.weaker_arithmetic_explains(name, outputs[name], mismatch)
-        return Failure(
-            Kind.PRECISION if weak else Kind.WRONG_VALUE, name, where=mismatch.where, worst=mismatch.worst,
-            wrong_result=True, also_wrong=tuple(other for other, _ in others), non_finite=mismatch.non_finite,
-            row=mismatch.index[0],
-        )  # fmt: skip
+        # Only the first wrong output counts: a wrong result nearly always spoils the lse as well.
+        for name, got in outputs.items():
+            if mismatch := judge.mismatch(name, got):
+                kind = Kind.PRECISION if judge.weaker_arithmetic_explains(name, got, mismatch) else Kind.WRONG_VALUE
+                return Failure(
+                    kind, name, where=mismatch.where, worst=mismatch.worst, wrong_result=True,
+                    non_finite=mismatch.non_finite, row=mismatch.index[0],
+                )  # fmt: skip
+        return None
 
 
 def differences(a: Array, b: Array) -> Array:

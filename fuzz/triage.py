@@ -3,12 +3,14 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.field import Role
 from tilefuzz.corpus.store import Corpus, Entry
 from tilefuzz.fuzz import describe, isolate
 from tilefuzz.fuzz.identity import Witness, at_least, explains, related, same_symptom
@@ -46,6 +48,7 @@ class Triage:
     # Saved, but still being worked on. If the run is cut short, they are findings as they stand.
     pending: list[Bucket] = field(default_factory=list)
     case_number: int = 0
+    _recent: dict[str, Bucket] = field(default_factory=dict)
 
     def adopt(self, entry: Entry) -> bool:
         """Reruns a saved finding, so that its repeats are recognised. Returns whether it still fails."""
@@ -53,7 +56,8 @@ class Triage:
         subject = lab.subject(finding.case, entry.inputs(RECIPES))
         with contextlib.suppress(Unsupported):
             if failure := saved_failure(lab, subject, finding):
-                witness = Witness(finding.case, failure, method_for(finding), Trigger())
+                trigger = Trigger.from_json(lab.space, finding.case, finding.neighbours)
+                witness = Witness(finding.case, failure, method_for(finding), trigger)
                 self.buckets.append(Bucket(entry, [witness], new=False))
                 return True
         return False
@@ -61,7 +65,7 @@ class Triage:
     def consider(self, subject: Subject, failures: list[Failure], history: list[Case]) -> None:
         """Counts, or files, each failure of a case. Raises OnlySlow if a timeout was no hang."""
         case = subject.case
-        unexplained = [each for each in failures if not self._count(case, each)]
+        unexplained = [each for each in failures if not self._count_repeat(subject, each)]
         if not unexplained:
             return
         counted = [each for each in failures if each not in unexplained]
@@ -117,7 +121,8 @@ class Triage:
         for bucket in self.buckets:
             if not bucket.new and bucket.entry.finding.shrunk and same_symptom(bucket.witnesses[0].failure, failure):
                 self._study(bucket)
-            if any(explains(self.prober, witness, case, failure) for witness in bucket.witnesses):
+        for thorough, bucket in product((False, True), self.buckets):
+            if any(explains(self.prober, each, case, failure, thorough=thorough) for each in bucket.witnesses):
                 return bucket
         failing = [each for each in alike if not each.entry.finding.known]
         return failing[-1] if len(failing) >= _MOST_ALIKE else None
@@ -131,6 +136,19 @@ class Triage:
 
     def _is_known(self, case: Case, failure: Failure) -> bool:
         return self._explanation(case, failure) is not None
+
+    def _count_repeat(self, subject: Subject, failure: Failure) -> bool:
+        """An experiment on a compiled kernel costs a compilation, so one verdict serves a run of like shapes."""
+        case, lab = subject.case, self.prober.lab
+        shapes = [getattr(each, "shape", each) for each in subject.judge.inputs.values()]
+        settings = [case[name] for name in lab.space.named(Role.SETTING)]
+        key = repr((shapes, settings, failure.signature, failure.kind, failure.non_finite))
+        bucket = self._recent.get(key) or self._explanation(case, failure)
+        if bucket:
+            self._count_for(bucket)
+            if lab.framework.compiles:
+                self._recent = dict([*self._recent.items(), (key, bucket)][-8:])
+        return bucket is not None
 
     def _count(self, case: Case, failure: Failure) -> bool:
         if bucket := self._explanation(case, failure):

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from math import lcm
 from typing import Any
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import is_integer
-from tilefuzz.core.field import Role
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.probe import OutOfBudget
 
@@ -28,6 +28,31 @@ class Trigger:
     def relevant(self) -> set[str]:
         return {*self.essential, *self.passes_above}
 
+    def to_json(self, case: Case) -> dict[str, Any] | None:
+        """Each neighbour as its differences from the case."""
+        if not self.complete:
+            return None
+        return {
+            key: {
+                name: {each: other[each] for each in case if other[each] != case[each]} for name, other in cases.items()
+            }
+            for key, cases in (("below", self.essential), ("above", self.passes_above))
+        }
+
+    @staticmethod
+    def from_json(space: Space, case: Case, record: Any) -> "Trigger":
+        """Incomplete, and so studied afresh, unless the record holds in this space."""
+        try:
+            below, above = (
+                {name: Case(case.op, {**case, **changes}, case.optional) for name, changes in record[key].items()}
+                for key in ("below", "above")
+            )
+            if all(name in case and space.settle(other) == other for name, other in (*below.items(), *above.items())):
+                return Trigger(below, above, complete=True)
+        except (KeyError, TypeError, AttributeError, ValueError):
+            pass
+        return Trigger()
+
 
 def study(space: Space, case: Case, shows: Shows) -> Trigger:
     trigger = Trigger()
@@ -37,7 +62,7 @@ def study(space: Space, case: Case, shows: Shows) -> Trigger:
             simpler = list(_simpler(space, case, name))
             if cure := next((each for each in simpler if shows(each) is False), None):
                 trigger.essential[name] = cure
-            elif not simpler and len(space.domains[name]) > 1:
+            elif not simpler and _can_vary(space, case, name):
                 free.append(name)
         for name in trigger.essential:
             if cure := next((each for each in _larger(space, case, name) if shows(each) is False), None):
@@ -50,6 +75,12 @@ def study(space: Space, case: Case, shows: Shows) -> Trigger:
 def _changed(space: Space, case: Case, changes: dict[str, Any]) -> Iterator[Case]:
     if (other := space.settle({**case, **changes})) is not None and other != case:
         yield other
+
+
+def _can_vary(space: Space, case: Case, name: str) -> bool:
+    """Not if its domain, or a rule, leaves it one value."""
+    others = ({name: _other_value(space, case, name, round)} for round in range(3))
+    return any(other for changes in others for other in _changed(space, case, changes))
 
 
 def _with_longest(space: Space, case: Case, name: str, value: Any) -> Any:
@@ -105,8 +136,9 @@ def _other_value(space: Space, case: Case, name: str, round: int) -> Any:
     value = domain[min(round + 1, len(domain) - 1)]
     if domain.numbers and round:
         # An odd size, then a whole tile.
-        wanted = 3 if round == 1 else case[field.tile] * 16 if field.tile else 1 << field.usual.bit_length() - 1
+        whole_tile = lcm(case[field.tile], 16) if field.tile else 1 << field.usual.bit_length() - 1
+        wanted = 3 if round == 1 else whole_tile
         value = domain.ceil(wanted) if domain.ceil(wanted) is not None else domain.numbers[-1]
-    elif field.role is Role.ARRANGEMENT:
-        value = domain[(2 * round + 1) % len(domain)]
+    elif len(domain) > 4:
+        value = domain[min(2 * round + 1, len(domain) - 1)]
     return [value] * len(case[name]) if field.per else value

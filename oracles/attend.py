@@ -110,7 +110,7 @@ class Attention:
         # Whatever the scores, the result is an average of the values.
         hull = v_size.max(-2, keepdims=True) + out_size
         bound = np.where(weights.hopeless, hull, np.minimum(bound / least_sum, hull))
-        size_bound = size + bound
+        from_scores, size_bound = bound.copy(), size + bound
 
         # Weights are rounded before they meet v. The denominator may sum either kind.
         roundoff = extra(arithmetic.input) + extra(operands)
@@ -132,7 +132,7 @@ class Attention:
             overflows = v_size.max((-1, -2), keepdims=True) > operands.largest
         for format in arithmetic.narrow_sums:
             # Once for the numerator, once for the denominator, and a few times to merge and divide.
-            rest = (without_largest + (1 - largest) * size) / largest + 2 * bound
+            rest = (without_largest + (1 - largest) * size) / largest + 2 * from_scores
             bound += 2 * narrow_sum_error(format, count + 2, size_bound, rest) + (count + 2) * format.underflow
         if arithmetic.accumulator.largest < 2.0**100:
             total = np.maximum(v_size.sum(-2, keepdims=True).max(-1, keepdims=True), count)

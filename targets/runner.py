@@ -115,7 +115,7 @@ class Runner:
             cause = f"returned {reply['not_an_array']}. Return the result, or name `out` and fill it"
             outcome.stop = Failure(Kind.WRONG_SHAPE, "out", cause)
         else:
-            outputs = _returned(reply, payload) | staged.outputs()
+            outputs = _returned(reply, payload) | staged.outputs()  # "out" comes first either way
             outcome.outputs = {name: self._to_op_order(name, array) for name, array in outputs.items()}
         return outcome
 

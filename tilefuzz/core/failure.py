@@ -29,7 +29,6 @@ class Failure:
     # Wrong even when all memory around the inputs is zero. One fault of this sort can take several
     # kinds: reading the wrong page is `reads-dead-memory` if that page is dead, else `wrong-value`.
     wrong_result: bool = False
-    also_wrong: tuple[str, ...] = ()  # other outputs
     non_finite: bool = False
     row: int = 0  # the worst element's first index
     costly: bool = False  # every repeat takes a timeout, or gigabytes
