@@ -52,7 +52,8 @@ def _report(lab: Lab, witness: Witness, reruns: str) -> Report:
     failure, trigger = witness.failure, witness.trigger
     cures = []
     for name in witness.case:
-        passing = [each[name][name] for each in (trigger.essential, trigger.passes_above) if name in each]
+        near = [each[name] for each in (trigger.essential, trigger.passes_above) if name in each]
+        passing = [each[name] for each in near if each not in trigger.failing_otherwise]
         if passing:
             cures.append(f"{name}={' or '.join(map(value_text, passing))}")
     neighbours = [

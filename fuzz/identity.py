@@ -98,10 +98,11 @@ def _views(space: Space, witness: Witness, case: Case, row: int) -> list[Values]
 
 def _at_work(prober: Prober, witness: Witness, views: list[Values], thorough: bool) -> bool:
     space, trigger = prober.space, witness.trigger
-    tiles = {name for name in trigger.relevant if any(each.tile == name for each in space.fields.values())}
+    # A length means little without its page size.
+    tiles = {tile for name in trigger.relevant if (tile := space.fields[name].tile)}
     # Fields that merely can switch the fault off might also switch another one on, so the fault has to
     # show without them too.
-    for names in dict.fromkeys([frozenset({*trigger.essential, *tiles}), frozenset(trigger.relevant)]):
+    for names in dict.fromkeys([frozenset({*trigger.essential, *tiles}), frozenset(trigger.relevant | tiles)]):
         moved = [each for each in _projections(space, witness, views, names) if not _is_quiet(prober, witness, each)]
         contents = _contents(space, witness, views[0]) if thorough else [{}]
         if not any(_fires(prober, witness, each, values) for values in contents for each in moved):
@@ -155,7 +156,7 @@ def _needs_rarer_values(prober: Prober, witness: Witness, case: Case, views: lis
     contents = [("normal", 0), (case["values"], case["seed"]), ("normal", 1), ("normal", 2)]
     if any(wrong(each, *values) for values in contents for each in projections):
         return False
-    return wrong(case, "normal", case["seed"])
+    return wrong(case, "normal", 0) and wrong(case, "normal", 1)
 
 
 def _is_quiet(prober: Prober, witness: Witness, case: Case) -> bool:
@@ -215,6 +216,8 @@ def related(prober: Prober, old: Witness, new: Witness) -> bool:
     shared = old.trigger.essential.keys() & new.trigger.essential.keys()
     if any(space.fields[name].feature for name in shared):
         return True
+    if old.trigger.relevant & new.trigger.relevant & set(space.named(Role.ARRANGEMENT)):
+        return True  # both follow where pages lie, and a fault in addressing has many smallest cases
     if a.place != b.place:
         # A wrong score shows in the lse with one key, and in the result only with two.
         smaller = min(old, new, key=lambda each: each.failure.place == "out").trigger.essential.keys()

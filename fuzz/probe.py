@@ -61,6 +61,9 @@ class Prober:
         finally:
             self.deadline = outer
 
+    def remembered(self, case: Case, method: Method) -> list[Failure]:
+        return self._seen.get((case, method), [])
+
     def failures(self, case: Case, method: Method = PLAIN) -> list[Failure] | None:
         """None if the case cannot run on this target. Raises OutOfBudget once the deadline has passed."""
         key = (case, method)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from math import lcm
 from typing import Any
 
@@ -21,6 +22,8 @@ class Trigger:
     essential: dict[str, Case] = field(default_factory=dict)
     # Fields for which some larger or other value passes.
     passes_above: dict[str, Case] = field(default_factory=dict)
+    # Of those neighbours, the ones that fail in some other way.
+    failing_otherwise: list[Case] = field(default_factory=list)
     no_effect: list[str] = field(default_factory=list)
     complete: bool = False
 
@@ -59,20 +62,29 @@ def study(space: Space, case: Case, shows: Shows) -> Trigger:
     with contextlib.suppress(OutOfBudget):
         free = []
         for name in space.structure:
-            simpler = list(_simpler(space, case, name))
-            if cure := next((each for each in simpler if shows(each) is False), None):
+            if cure := next((each for each in _simpler(space, case, name) if shows(each) is False), None):
                 trigger.essential[name] = cure
-            elif not simpler and _can_vary(space, case, name):
+            elif _can_vary(space, case, name):
                 free.append(name)
         for name in trigger.essential:
-            if cure := next((each for each in _larger(space, case, name) if shows(each) is False), None):
+            if cure := next((each for each in _larger(space, case, name) if _absent(space, each, shows)), None):
                 trigger.passes_above[name] = cure
         _vary(space, case, shows, free, trigger)
         trigger.complete = True
     return trigger
 
 
+def _absent(space: Space, case: Case, shows: Shows) -> bool:
+    """Whether the fault is gone, and not just too faint to see on these values."""
+    louder = _changed(space, case, {"values": "spike"}) if case["values"] == "normal" else ()
+    return shows(case) is False and not any(map(shows, louder))
+
+
 def _changed(space: Space, case: Case, changes: dict[str, Any]) -> Iterator[Case]:
+    if "batch" in changes:  # more of the same sequences
+        changes = changes | {
+            name: list(islice(cycle(changes.get(name, case[name])), changes["batch"])) for name in space.batched
+        }
     if (other := space.settle({**case, **changes})) is not None and other != case:
         yield other
 
@@ -116,17 +128,14 @@ def _vary(space: Space, case: Case, shows: Shows, free: list[str], trigger: Trig
     varied: set[str] = set()
     for round in range(3):
         changes = {name: _other_value(space, case, name, round) for name in free if name not in trigger.relevant}
-        if "batch" in changes:
-            copies = changes["batch"]
-            changes |= {name: changes.get(name, case[name]) * copies for name in case if space.fields[name].per}
         if all(shows(other) for other in _changed(space, case, changes)):
             varied |= set(changes)
             continue
         for name in [name for name in free if name in changes]:
             for other in _changed(space, case, {name: changes[name]}):
-                if (verdict := shows(other)) is False:
+                if _absent(space, other, shows):
                     trigger.passes_above[name] = other
-                elif verdict:
+                elif shows(other):
                     varied.add(name)
     trigger.no_effect = [name for name in free if name in varied - trigger.relevant]
 
