@@ -19,13 +19,11 @@ from tilefuzz.core.space import Space
 from tilefuzz.fuzz.probe import PLAIN, Method, OutOfBudget, Prober
 from tilefuzz.fuzz.reduce import suspects
 from tilefuzz.fuzz.trigger import Trigger, largest
-from tilefuzz.strategies.structure import CEILING
 
 Values = Mapping[str, Any]
 
 # The line that raised, or the tensor that was written, says which fault it is.
 _KNOWN_BY_PLACE = {Kind.EXCEPTION, Kind.INPUT_MODIFIED, Kind.OUT_OF_BOUNDS, Kind.WRONG_SHAPE}
-_MEMORY_KINDS = {Kind.OUT_OF_BOUNDS, Kind.UNWRITTEN_OUTPUT, Kind.INPUT_MODIFIED}
 _PLAIN_RECIPES = ("ones", "normal")
 # Sizes tried in a row when looking for a fault's period, and the seconds that this may take.
 _SCAN, _SCAN_SECONDS = 96, 5.0
@@ -103,7 +101,7 @@ def _at_work(prober: Prober, witness: Witness, views: list[Values], thorough: bo
     # Fields that merely can switch the fault off might also switch another one on, so the fault has to
     # show without them too.
     for names in dict.fromkeys([frozenset({*trigger.essential, *tiles}), frozenset(trigger.relevant | tiles)]):
-        moved = [each for each in _projections(space, witness, views, names) if not _is_quiet(prober, witness, each)]
+        moved = [each for each in _projections(space, witness, views, names) if not is_quiet(prober, witness, each)]
         contents = _contents(space, witness, views[0]) if thorough else [{}]
         if not any(_fires(prober, witness, each, values) for values in contents for each in moved):
             return False
@@ -159,7 +157,7 @@ def _needs_rarer_values(prober: Prober, witness: Witness, case: Case, views: lis
     return wrong(case, "normal", 0) and wrong(case, "normal", 1)
 
 
-def _is_quiet(prober: Prober, witness: Witness, case: Case) -> bool:
+def is_quiet(prober: Prober, witness: Witness, case: Case) -> bool:
     """Whether the case has a size at which the witness's fault is known to be absent."""
     if witness.quiet is None:
         witness.quiet = []
@@ -195,65 +193,3 @@ def _scan(prober: Prober, witness: Witness) -> Iterator[tuple[str, int, set[int]
         period = 64  # a lone stretch, which may come back at a multiple of a larger tile
     if period and None not in pattern:
         yield name, period, {(first + offset) % period for offset in range(period) if not pattern[offset]}
-
-
-def related(prober: Prober, old: Witness, new: Witness) -> bool:
-    """Whether two shrunk failures, the new one not explained by the old, are one fault after all."""
-    space, a, b = prober.space, old.failure, new.failure
-    if old.method != PLAIN or new.method != PLAIN:
-        return same_symptom(a, b) and bool(old.method.before) == bool(new.method.before)
-    alike = (same_symptom(a, b) or same_symptom(b, a)) and (a.kind is Kind.PRECISION) == (b.kind is Kind.PRECISION)
-    if all(old.case[name] == new.case[name] for name in space.structure):
-        # One stray index can overrun a buffer, leave part of it unwritten and spoil the result.
-        stray = {a.kind, b.kind} & _MEMORY_KINDS and not {a.kind, b.kind} & {
-            Kind.CRASH,
-            Kind.HANG,
-            Kind.EXCEPTION,
-        }
-        return alike or bool(stray and old.trigger.essential)
-    if not alike:
-        return False
-    shared = old.trigger.essential.keys() & new.trigger.essential.keys()
-    if any(space.fields[name].feature for name in shared):
-        return True
-    if old.trigger.relevant & new.trigger.relevant & set(space.named(Role.ARRANGEMENT)):
-        return True  # both follow where pages lie, and a fault in addressing has many smallest cases
-    if a.place != b.place:
-        # A wrong score shows in the lse with one key, and in the result only with two.
-        smaller = min(old, new, key=lambda each: each.failure.place == "out").trigger.essential.keys()
-        return bool(smaller) and smaller <= shared and all(old.case[name] == new.case[name] for name in shared)
-    with contextlib.suppress(OutOfBudget):
-        within = new.trigger.essential.keys() <= old.trigger.relevant and at_least(space, new.case, old)
-        if within and not _is_quiet(prober, old, new.case):
-            return True
-        return (not within and explains(prober, new, old.case, a)) or _add_up(prober, old, new)
-    return True
-
-
-def _add_up(prober: Prober, old: Witness, new: Witness) -> bool:
-    """Whether two triggers trade off, as rows and columns do when the fault is in their product.
-
-    Just short of both triggers at once, two separate faults are both absent, and one shared fault is not.
-    """
-    space = prober.space
-
-    def cures(own: Witness, other: Witness) -> Iterator[Case]:
-        for name, cure in own.trigger.essential.items():
-            needed, rival = largest(space, own.case, name), largest(space, other.case, name)
-            if is_integer(needed) and is_integer(rival) and rival < needed:
-                yield cure
-
-    for first in cures(old, new):
-        for second in cures(new, old):
-            joint = space.settle({name: _higher(space, name, first, second) for name in space.structure} | {
-                name: old.case[name] for name in space.named(Role.CONTENT)
-            })  # fmt: skip
-            if joint and space.op.work(joint) <= 4 * CEILING:
-                return bool(shows(prober, joint, old.failure))
-    return False
-
-
-def _higher(space: Space, name: str, a: Case, b: Case) -> Any:
-    if space.fields[name].per:
-        return [max(*a[name], *b[name])] * max(len(a[name]), len(b[name]))
-    return max(a[name], b[name], key=space.domains[name].index)

@@ -13,8 +13,9 @@ from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.field import Role
 from tilefuzz.corpus.store import Corpus, Entry
 from tilefuzz.fuzz import describe, isolate
-from tilefuzz.fuzz.identity import Witness, at_least, explains, related, same_symptom
+from tilefuzz.fuzz.identity import Witness, at_least, explains, same_symptom
 from tilefuzz.fuzz.isolate import FLAKY, OnlySlow, Shrunk
+from tilefuzz.fuzz.kinship import EMPTY_LOOP_KINDS, related
 from tilefuzz.fuzz.lab import RECIPES, Subject
 from tilefuzz.fuzz.probe import PLAIN, Method, Prober
 from tilefuzz.fuzz.replay import method_for, saved_failure
@@ -165,8 +166,11 @@ class Triage:
             if any(related(self.prober, old, witness) for old in bucket.witnesses):
                 self._count_for(bucket)
                 first = bucket.witnesses[0]
-                simpler = shrunk.complete and space.rank(witness.case) < space.rank(first.case)
-                if bucket.new and simpler and same_symptom(witness.failure, first.failure):
+                if same_symptom(witness.failure, first.failure):
+                    better = space.rank(witness.case) < space.rank(first.case)
+                else:  # a silently wrong result is the side of a fault that matters most
+                    better = witness.failure.wrong_result and first.failure.kind in EMPTY_LOOP_KINDS
+                if bucket.new and shrunk.complete and better:
                     old, bucket.entry = bucket.entry, self._save(shrunk).entry
                     bucket.witnesses.insert(0, witness)
                     old.remove()

@@ -45,7 +45,7 @@ def compare(name: str, axes: Sequence[str], got: Array, expected: Expected, rati
     if np.isfinite(wanted):
         worst += f", allowed ±{expected.bound[index]:.2g}"
     if np.isfinite(ratio[index]):
-        worst += f" ({ratio[index]:.3g}×)"
+        worst += f" ({float(f'{ratio[index]:.3g}'):,g}×)"
     non_finite = bool(np.isinf(ratio).any())
     return Mismatch(describe_elements(name, axes, wrong), worst, float(ratio[index]), non_finite, index)
 

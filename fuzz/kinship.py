@@ -1,0 +1,100 @@
+"""Whether two shrunk failures, neither of which explains the other, are one fault after all."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.domain import is_integer
+from tilefuzz.core.failure import Kind
+from tilefuzz.core.field import Role
+from tilefuzz.core.space import Space
+from tilefuzz.fuzz.identity import Witness, at_least, explains, is_quiet, same_symptom, shows
+from tilefuzz.fuzz.probe import PLAIN, OutOfBudget, Prober
+from tilefuzz.fuzz.trigger import largest
+from tilefuzz.strategies.structure import CEILING
+
+_MEMORY_KINDS = {Kind.OUT_OF_BOUNDS, Kind.UNWRITTEN_OUTPUT, Kind.INPUT_MODIFIED}
+EMPTY_LOOP_KINDS = {Kind.EXCEPTION, Kind.UNWRITTEN_OUTPUT}
+
+
+def related(prober: Prober, old: Witness, new: Witness) -> bool:
+    space, a, b = prober.space, old.failure, new.failure
+    if old.method != PLAIN or new.method != PLAIN:
+        return same_symptom(a, b) and bool(old.method.before) == bool(new.method.before)
+    alike = (same_symptom(a, b) or same_symptom(b, a)) and (a.kind is Kind.PRECISION) == (b.kind is Kind.PRECISION)
+    if all(old.case[name] == new.case[name] for name in space.structure):
+        # One stray index can overrun a buffer, leave part of it unwritten and spoil the result.
+        stray = {a.kind, b.kind} & _MEMORY_KINDS and not {a.kind, b.kind} & {
+            Kind.CRASH,
+            Kind.HANG,
+            Kind.EXCEPTION,
+        }
+        return alike or bool(stray and old.trigger.essential)
+    if not alike:
+        return _is_empty_loop(prober, old, new) or _is_empty_loop(prober, new, old)
+    shared = old.trigger.essential.keys() & new.trigger.essential.keys()
+    if any(space.fields[name].feature for name in shared):
+        return True
+    if old.trigger.relevant & new.trigger.relevant & set(space.named(Role.ARRANGEMENT)):
+        return True  # both follow where pages lie, and a fault in addressing has many smallest cases
+    if a.place != b.place:
+        # A wrong score shows in the lse with one key, and in the result only with two.
+        smaller = min(old, new, key=lambda each: each.failure.place == "out").trigger.essential.keys()
+        return bool(smaller) and smaller <= shared and all(old.case[name] == new.case[name] for name in shared)
+    with contextlib.suppress(OutOfBudget):
+        within = new.trigger.essential.keys() <= old.trigger.relevant and at_least(space, new.case, old)
+        if within and not is_quiet(prober, old, new.case):
+            return True
+        return (not within and explains(prober, new, old.case, a)) or _add_up(prober, old, new)
+    return True
+
+
+def _is_empty_loop(prober: Prober, short: Witness, long: Witness) -> bool:
+    """Whether `short` is `long`'s fault at sizes so small that nothing is left to compute.
+
+    A loop that stops early gives a wrong value, but raises or writes nothing when it never runs. The second
+    symptom then covers every size from the least up to where the first begins.
+    """
+    space = prober.space
+    differing = [name for name in space.structure if short.case[name] != long.case[name]]
+    if short.failure.kind not in EMPTY_LOOP_KINDS or not long.failure.wrong_result:
+        return False
+    if len(differing) != 1 or not space.fields[name := differing[0]].usual or largest(space, short.case, name) != 1:
+        return False
+    end = largest(space, long.case, name)
+    between = [
+        space.settle({**short.case, name: [size] if space.fields[name].per else size}) for size in (end // 2, end - 2)
+    ]
+    with contextlib.suppress(OutOfBudget):
+        return all(each and shows(prober, each, short.failure) for each in between)
+    return False
+
+
+def _add_up(prober: Prober, old: Witness, new: Witness) -> bool:
+    """Whether two triggers trade off, as rows and columns do when the fault is in their product.
+
+    Just short of both triggers at once, two separate faults are both absent, and one shared fault is not.
+    """
+    space = prober.space
+
+    def cures(own: Witness, other: Witness) -> Iterator[Case]:
+        for name, cure in own.trigger.essential.items():
+            needed, rival = largest(space, own.case, name), largest(space, other.case, name)
+            if is_integer(needed) and is_integer(rival) and rival < needed:
+                yield cure
+
+    for first in cures(old, new):
+        for second in cures(new, old):
+            joint = space.settle({name: _higher(space, name, first, second) for name in space.structure} | {
+                name: old.case[name] for name in space.named(Role.CONTENT)
+            })  # fmt: skip
+            if joint and space.op.work(joint) <= 4 * CEILING:
+                return bool(shows(prober, joint, old.failure))
+    return False
+
+
+def _higher(space: Space, name: str, a: Case, b: Case) -> Any:
+    if space.fields[name].per:
+        return [max(*a[name], *b[name])] * max(len(a[name]), len(b[name]))
+    return max(a[name], b[name], key=space.domains[name].index)

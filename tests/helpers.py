@@ -1,0 +1,102 @@
+"""Running tilefuzz as its users do: a real process in a folder of their own."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilefuzz.core.ops import OPS
+from tilefuzz.core.space import Space
+from tilefuzz.strategies.stream import stream
+
+KERNELS = Path(__file__).parent / "kernels"
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+PREAMBLE = """\
+import ctypes, os, sys, time
+import numpy as np
+import tilefuzz
+
+def softmax(x):
+    weights = np.exp(x.astype(np.float32) - x.astype(np.float32).max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+"""
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+    json: dict | None
+
+    @property
+    def target(self):
+        (only,) = self.json["targets"]
+        return only
+
+    @property
+    def finding(self):
+        assert len(self.target["findings"]) == 1, self.out
+        return self.target["findings"][0]
+
+    def assert_refused(self, *phrases):
+        assert self.status == 2, self.out + self.err
+        assert self.err.count("error:") == 1 and "Traceback" not in self.out + self.err, self.err
+        for phrase in phrases:
+            assert phrase in self.err
+
+
+@dataclass
+class Project:
+    folder: Path
+
+    def write(self, source, name="k.py"):
+        (self.folder / name).write_text(PREAMBLE + textwrap.dedent(source))
+
+    def softmax(self, body, declaration="", parameters="x", name="k.py"):
+        """A softmax target named `kernel`. `body` may change `y`, and sees `rows` and `cols`."""
+        lines = ["y = softmax(x)", "rows, cols = x.shape", textwrap.dedent(body), "return y"]
+        head = f'@tilefuzz.target("softmax", {declaration})\ndef kernel({parameters}):\n'
+        self.write(head + textwrap.indent("\n".join(lines), "    ") + "\n", name)
+
+    def start(self, *arguments, **options):
+        command = [sys.executable, "-m", "tilefuzz", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, cwd=self.folder, text=True, **{"env": ENVIRONMENT} | pipes | options)
+
+    def cli(self, *arguments, **options):
+        record = self.folder / "result.json"
+        record.unlink(missing_ok=True)
+        with_json = arguments[0] in ("run", "replay", "list") and "--json" not in arguments
+        process = self.start(*arguments, *["--json", record] * with_json, **options)
+        try:
+            out, err = process.communicate(timeout=400)
+        finally:
+            process.kill()
+        return Result(process.returncode, out, err, json.loads(record.read_text()) if record.exists() else None)
+
+    def run(self, *arguments, target="k.py", cases=100):
+        return self.cli("run", target, "--cases", cases, "--seed", 1, *arguments)
+
+    def files(self):
+        corpus = self.folder / "tilefuzz-corpus"
+        return {path: path.read_bytes() for path in corpus.rglob("*") if path.is_file()}
+
+
+def campaign_cases(op, count, *, where=None, optional=None, compiles=False):
+    space = Space.of(OPS[op], OPS[op].optional if optional is None else optional).where(where)
+    return list(itertools.islice(stream(space, "tests", compiles=compiles), count))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)

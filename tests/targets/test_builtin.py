@@ -1,0 +1,47 @@
+import pytest
+
+from tilefuzz.corpus.store import SHIPPED
+
+
+def test_the_real_torch_kernels_are_clean(project):
+    result = project.run(target="torch.*", cases=150)
+    assert result.status == 0 and [each["cases"] for each in result.json["targets"]] == [150, 150]
+
+
+@pytest.mark.parametrize("kernel", ["tpu", "gpu"])
+def test_pallas_kernels_show_only_their_known_faults(project, kernel):
+    name = f"pallas.{kernel}_paged_attention"
+    result = project.run("--where", "batch=1,2", target=name, cases=16)
+    assert result.status == 0 and "interpreter" in result.target["ran_on"] and "KNOWN" in result.out
+    assert {each["id"] for each in result.target["findings"]} == {each.name for each in SHIPPED.folders(name)}
+    assert not project.files()
+
+
+def test_the_known_torch_fault_replays(project):
+    (folder,) = SHIPPED.folders("torch.sdpa")
+    result = project.cli("replay", folder.name)
+    assert (
+        result.status == 0 and result.json["cases"][0] | {"status": "failing", "known": True} == result.json["cases"][0]
+    )
+
+
+def test_models_are_clean_on_their_own_domains_and_say_what_they_are(project):
+    result = project.run(target="model.*", cases=80)
+    assert result.status == 0 and len(result.json["targets"]) == 4
+    assert all("model" in each["ran_on"] and each["cases"] == 80 for each in result.json["targets"])
+
+
+@pytest.mark.parametrize(
+    ("model", "forced", "smallest"),
+    [
+        ("imm_scalar", "table=high,identity,same_pages", {"batch": 1, "table": "high"}),
+        ("imm_scalar", "seq_len=1..256", {"batch": 2, "seq_len": [1, 2]}),
+        ("manual_unroll", "seq_len=1..1024", {"block_size": 16, "seq_len": [17]}),
+        ("high_throughput", "seq_len=1..1024", {"block_size": 128, "seq_len": [129]}),
+    ],
+)
+def test_restricted_models_are_caught_outside_their_domains(project, model, forced, smallest):
+    finding = project.run("--force-where", forced, target=f"model.pypto_mla_{model}", cases=60).finding
+    case = finding["case"] | {"seq_len": sorted(finding["case"]["seq_len"])}
+    assert case | smallest == case
+    assert project.cli("replay", finding["id"]).json["cases"][0]["status"] == "failing"
