@@ -14,13 +14,14 @@ FORMAT = 1
 
 @dataclass
 class Report:
-    """What a person reads. Each entry is one line of the printed finding, or empty."""
+    """What a person reads. Any entry may be empty."""
 
     smallest: str = ""
     cause: str = ""
     where: str = ""
     worst: str = ""
     passes_if: str = ""
+    no_effect: str = ""
     memory: str = ""
     ran_on: str = ""
     log: str = ""

@@ -47,11 +47,13 @@ def run_campaign(selection: Selection, jobs: list[Job], plan: Plan, emit: Callab
     """Fills in each job's `run`, which holds whatever was found even if this is interrupted."""
     end = time.monotonic() + (plan.seconds or math.inf)
     # A failure found at the last moment still deserves some shrinking.
-    last_probe = end + max(8.0, (plan.seconds or 0) / 10)
+    grace = max(8.0, (plan.seconds or 0) / 10)
     for position, job in enumerate(jobs):
         began = time.monotonic()
         if not job.run.skipped:
             share = (end - began) / sum(not each.run.skipped for each in jobs[position:])
+            # Shrinking may borrow from later targets, but leaves them half of what remains.
+            last_probe = min(end, began + max(share, (end - began) / 2)) + grace
             try:
                 _Fuzzer(selection, job, plan, emit, last_probe).fuzz(began + share)
             finally:

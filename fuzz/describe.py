@@ -52,7 +52,7 @@ def _report(lab: Lab, witness: Witness, reruns: str) -> Report:
     failure, trigger = witness.failure, witness.trigger
     cures = []
     for name in witness.case:
-        near = [each[name] for each in (trigger.essential, trigger.passes_above) if name in each]
+        near = [each[name] for each in (trigger.essential, trigger.passes_above, trigger.contents) if name in each]
         passing = [each[name] for each in near if each not in trigger.failing_otherwise]
         if passing:
             cures.append(f"{name}={' or '.join(map(value_text, passing))}")
@@ -68,7 +68,8 @@ def _report(lab: Lab, witness: Witness, reruns: str) -> Report:
         cause=cause,
         where=failure.where,
         worst=failure.worst,
-        passes_if=";  ".join(filter(None, [neighbours[0] or "nothing tried" * bool(neighbours[1]), neighbours[1]])),
+        passes_if=", or ".join(cures),
+        no_effect=", ".join(trigger.no_effect),
         memory=reruns,
         ran_on=f"{lab.ran_on}, {lab.version}",
         log=failure.log,

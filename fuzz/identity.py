@@ -65,6 +65,12 @@ def at_least(space: Space, case: Values, witness: Witness) -> bool:
     return True
 
 
+def is_structural_nan(space: Space, witness: Witness) -> bool:
+    """Whether the result is not finite even on the plainest values, so that no overflow is to blame."""
+    plainest = witness.case["values"] == space.domains["values"][0]
+    return witness.failure.wrong_result and witness.failure.non_finite and plainest
+
+
 def explains(prober: Prober, witness: Witness, case: Case, failure: Failure, *, thorough: bool = True) -> bool:
     """Unless `thorough`, it may say no where other values would have shown the witness's fault."""
     known = witness.failure
@@ -79,6 +85,8 @@ def explains(prober: Prober, witness: Witness, case: Case, failure: Failure, *, 
     views = [each for each in _views(prober.space, witness, case, failure.row) if at_least(prober.space, each, witness)]
     if known.costly or not views:
         return bool(views)
+    # A NaN that needs no special values shows on the witness's own, wherever its fault is at work.
+    thorough &= not (failure.non_finite and is_structural_nan(prober.space, witness))
     try:
         return _at_work(prober, witness, views, thorough) and not _needs_rarer_values(
             prober, witness, case, views, failure

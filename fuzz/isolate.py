@@ -119,7 +119,7 @@ def witness_for(prober: Prober, case: Case, failure: Failure, method: Method, *,
     trigger = Trigger()
     if study_it and not method.before:
         trigger = study(prober.space, case, lambda other: shows(prober, other, failure, method))
-        neighbours = [*trigger.essential.values(), *trigger.passes_above.values()]
+        neighbours = [*trigger.essential.values(), *trigger.passes_above.values(), *trigger.contents.values()]
         trigger.failing_otherwise = [each for each in neighbours if prober.remembered(each, method)]
     return Witness(case, failure, method, trigger)
 

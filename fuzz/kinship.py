@@ -9,7 +9,7 @@ from tilefuzz.core.domain import is_integer
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.field import Role
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz.identity import Witness, at_least, explains, is_quiet, same_symptom, shows
+from tilefuzz.fuzz.identity import Witness, at_least, explains, is_quiet, is_structural_nan, same_symptom, shows
 from tilefuzz.fuzz.probe import PLAIN, OutOfBudget, Prober
 from tilefuzz.fuzz.trigger import largest
 from tilefuzz.strategies.structure import CEILING
@@ -33,6 +33,12 @@ def related(prober: Prober, old: Witness, new: Witness) -> bool:
         return alike or bool(stray and old.trigger.essential)
     if not alike:
         return _is_empty_loop(prober, old, new) or _is_empty_loop(prober, new, old)
+    if a.kind is b.kind is Kind.READS_DEAD_MEMORY and not (a.wrong_result or b.wrong_result):
+        # A missing mask shows wherever a tile happens to overhang. Only an option can make a second one.
+        options = {name for name, each in space.fields.items() if each.feature} - set(space.knobs)
+        return old.trigger.essential.keys() & options == new.trigger.essential.keys() & options
+    if a.non_finite and b.non_finite and is_structural_nan(space, old) != is_structural_nan(space, new):
+        return False
     shared = old.trigger.essential.keys() & new.trigger.essential.keys()
     if any(space.fields[name].feature for name in shared):
         return True

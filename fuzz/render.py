@@ -39,6 +39,7 @@ def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: P
         finding.id,
     ]
     heading.append(f"seen {count(seen, 'time')} in {count(cases, 'case')}" if seen else "its saved case still fails")
+    no_effect = f";  no effect: {report.no_effect}" if report.no_effect else ""
     options = ["--target", source] * bool(source) + ["--corpus", str(corpus)] * bool(corpus)
     changes = [
         " ".join(f"{name}={value_text(each[name])}" for name in each if each[name] != finding.case[name])
@@ -53,7 +54,7 @@ def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: P
         ("cause", report.cause),
         ("where", report.where),
         ("worst", report.worst),
-        ("passes if", report.passes_if),
+        ("passes if", report.passes_if + no_effect) if report.passes_if else ("no effect", report.no_effect),
         ("flaky", "does not fail the same way on every call" * finding.flaky),
         ("memory", report.memory),
         ("stderr", _tail(report.log)),

@@ -22,6 +22,8 @@ class Trigger:
     essential: dict[str, Case] = field(default_factory=dict)
     # Fields for which some larger or other value passes.
     passes_above: dict[str, Case] = field(default_factory=dict)
+    # The same for the contents. They are shown, but say nothing of which fault it is.
+    contents: dict[str, Case] = field(default_factory=dict)
     # Of those neighbours, the ones that fail in some other way.
     failing_otherwise: list[Case] = field(default_factory=list)
     no_effect: list[str] = field(default_factory=list)
@@ -70,6 +72,9 @@ def study(space: Space, case: Case, shows: Shows) -> Trigger:
             if cure := next((each for each in _larger(space, case, name) if _absent(space, each, shows)), None):
                 trigger.passes_above[name] = cure
         _vary(space, case, shows, free, trigger)
+        for name in ("values", "poison"):
+            if name in case:
+                trigger.contents |= {name: each for each in _simpler(space, case, name) if shows(each) is False}
         trigger.complete = True
     return trigger
 

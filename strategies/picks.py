@@ -1,8 +1,8 @@
 """How one field's value is drawn.
 
 Everything here is written against `pick(n)`, a number below n, so that Hypothesis and a plain seeded
-generator give the same distribution. A pick of 0 always means "leave the raw number alone": that is what
-lets Hypothesis shrink a size across tiers to its true minimum.
+generator can share it. A size is one raw number, folded into the wanted part of its domain. No fold makes a
+raw number larger, which is what lets Hypothesis shrink a size across those parts to its true minimum.
 """
 
 from collections.abc import Callable
@@ -52,7 +52,7 @@ class Mood:
 
 
 def _mood(*, popular: int, medium: int, rest: Reach = Reach.USUAL, budget: int = 300_000) -> Mood:
-    lots = [Reach.ANY, Reach.TOP] + [Reach.POPULAR] * popular + [Reach.MEDIUM] * medium
+    lots = [Reach.ANY, Reach.TOP, Reach.TOP] + [Reach.POPULAR] * popular + [Reach.MEDIUM] * medium
     return Mood((*lots, *[rest] * (64 - len(lots))), budget)
 
 
@@ -65,6 +65,7 @@ _MOODS = (
 
 # A domain this short is a list of things that the user wants tried, so each gets an equal share.
 _FEW = 16
+_WIDE = 2**62
 
 
 def pick_mood(pick: Pick) -> Mood:
@@ -85,12 +86,12 @@ def pick_size(pick: Pick, field: Field, domain: Domain, reach: Reach, tile: int 
     numbers = domain.numbers
     if not numbers or (domain.named and pick(5) < 2):
         return domain.named[pick(len(domain.named))]
-    raw = pick(len(numbers))
     if len(numbers) <= _FEW:
-        return numbers[raw]
-    popular = [size for size in field.popular if size in domain]
+        return numbers[pick(len(numbers))]
+    popular = [numbers.index(size) for size in field.popular if size in numbers]
+    raw = pick(_WIDE if reach is Reach.TOP or (reach is Reach.POPULAR and popular) else len(numbers))
     if reach is Reach.POPULAR and popular:
-        return popular[pick(len(popular))]
+        return numbers[min(raw, popular[pick(len(popular))])]
     size = numbers[_fold(raw, domain, field.usual, reach)]
     near_edge = _near_tile_edge(pick, size, tile)
     if near_edge in domain:
@@ -105,7 +106,7 @@ def _fold(raw: int, domain: Domain, usual: int, reach: Reach) -> int:
     if reach is Reach.ANY:
         return raw
     if reach is Reach.TOP:
-        return count - 1 - raw * 2 // 3
+        return raw if raw < count else count - 1 - raw * 40503 % (count * 2 // 3)
     span = {Reach.TINY: 3, Reach.USUAL: usual}.get(reach, 10 * usual)
     within = domain.index(domain.numbers[0] + span) - len(domain.named)
     return raw % min(count, max(within, min(span, 3)))

@@ -71,11 +71,11 @@ def _pick_lengths(pick: Pick, space: Space, field: Field, reach: Reach, drawn: d
 
 
 def _within_budget(space: Space, case: Case, reaches: dict[str, Reach], budget: int) -> Case:
-    ordinary = {
-        name: 8.0 if reach is Reach.POPULAR and space.fields[name].popular else 1.0
-        for name, reach in reaches.items()
-        if reach not in (Reach.ANY, Reach.TOP)
-    }
+    ordinary = {name: 1.0 for name, reach in reaches.items() if reach not in (Reach.ANY, Reach.TOP)}
+    for name in ordinary:
+        # A model's sizes are cut only once its batch and lengths are down to half the usual.
+        if reaches[name] is Reach.POPULAR and case[name] in space.fields[name].popular and name != "batch":
+            ordinary[name] = 2 * case[name] / space.fields[name].usual
     case = _cut(space, case, ordinary, budget, keep=0.25)
     return _cut(space, case, dict.fromkeys(reaches, 1.0), CEILING, keep=0.0)
 

@@ -48,7 +48,7 @@ def _tpu_or_interpreter() -> Iterator[None]:
         "batch": range(1, 5),
         "kv_heads": [1, 2],
         "group": range(1, 33),
-        "seq_len": range(1, 513),
+        "seq_len": range(513),
         "spare_columns": range(9),
         "spare_pages": range(65),
     },
@@ -80,9 +80,11 @@ def tpu_paged_attention(
     runs_as=lambda: None if _on("gpu") else "Pallas interpreter",
     where={
         # Triton's tiles are powers of two, at least 16 a side in a product. There is no softmax scale.
+        # Both kernels have code for empty sequences, so they get them.
         "head_dim": [16, 32, 64, 128, 256],
         "block_size": [16, 32, 64, 128],
         "scale": 1.0,
+        "seq_len": range(65_537),
     },
     knobs={"splits": [1, 2, 4, 16], "pages_per_block": [1, 2, 8]},
     layout=_HEADS_FIRST,

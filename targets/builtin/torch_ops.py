@@ -2,10 +2,18 @@
 
 from typing import Any
 
+from tilefuzz.core.ops.attention import SCALE, VALUES
 from tilefuzz.targets.declare import target
 
 
-@target("attention", name="torch.sdpa", framework="torch", conventions={"causal_alignment": "start"})
+# Its documentation sets no limit on the scale or on the values, so it gets the opt-in ones too.
+@target(
+    "attention",
+    name="torch.sdpa",
+    framework="torch",
+    where={field.name: [*field.default, *field.opt_in] for field in (SCALE, VALUES)},
+    conventions={"causal_alignment": "start"},
+)
 def sdpa(q: Any, k: Any, v: Any, scale: float, causal: bool) -> Any:
     """torch.nn.functional.scaled_dot_product_attention with is_causal"""
     from torch.nn.functional import scaled_dot_product_attention

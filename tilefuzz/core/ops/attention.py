@@ -64,12 +64,12 @@ ATTENTION = Op(
         GROUP,
         HEAD_DIM,
         size(
-            "seq_len", "the number of keys, as a list of one", 65_536, usual=48, per=1, opt_in=(0,),
+            "seq_len", "the number of keys, as a list of one", 65_536, usual=64, per=1, opt_in=(0,),
             popular=(64, 128, 256, 512), headline=True,
         ),
         size(
-            "q_len", "the number of queries, as a list of one", 8192, usual=12, per=1, follows="seq_len",
-            popular=(1, 16, 64, 128),
+            "q_len", "the number of queries, as a list of one", 8192, usual=24, per=1, follows="seq_len",
+            popular=(1, 64, 128, 256),
         ),
         SCALE,
         choice(
