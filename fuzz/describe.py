@@ -56,10 +56,6 @@ def _report(lab: Lab, witness: Witness, reruns: str) -> Report:
         passing = [each[name] for each in near if each not in trigger.failing_otherwise]
         if passing:
             cures.append(f"{name}={' or '.join(map(value_text, passing))}")
-    neighbours = [
-        ", or ".join(cures),
-        f"no effect: {', '.join(trigger.no_effect)}" if trigger.no_effect else "",
-    ]
     cause = failure.cause
     if failure.kind is Kind.PRECISION:
         cause = "weaker arithmetic than declared would explain it. If that is by design, declare it with precision="

@@ -72,9 +72,9 @@ def study(space: Space, case: Case, shows: Shows) -> Trigger:
             if cure := next((each for each in _larger(space, case, name) if _absent(space, each, shows)), None):
                 trigger.passes_above[name] = cure
         _vary(space, case, shows, free, trigger)
-        for name in ("values", "poison"):
-            if name in case:
-                trigger.contents |= {name: each for each in _simpler(space, case, name) if shows(each) is False}
+        for name in sorted({"values", "poison"} & case.keys()):
+            if cure := next((each for each in _simpler(space, case, name) if shows(each) is False), None):
+                trigger.contents[name] = cure
         trigger.complete = True
     return trigger
 

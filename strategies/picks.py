@@ -89,7 +89,9 @@ def pick_size(pick: Pick, field: Field, domain: Domain, reach: Reach, tile: int 
     if len(numbers) <= _FEW:
         return numbers[pick(len(numbers))]
     popular = [numbers.index(size) for size in field.popular if size in numbers]
-    raw = pick(_WIDE if reach is Reach.TOP or (reach is Reach.POPULAR and popular) else len(numbers))
+    # Hypothesis favours small numbers even in a wide range. The largest of a few is nearly always large.
+    wide = reach is Reach.TOP or (reach is Reach.POPULAR and popular)
+    raw = max(pick(_WIDE) for _ in range(6 if reach is Reach.TOP else 3)) if wide else pick(len(numbers))
     if reach is Reach.POPULAR and popular:
         return numbers[min(raw, popular[pick(len(popular))])]
     size = numbers[_fold(raw, domain, field.usual, reach)]

@@ -3,9 +3,9 @@ import pytest
 from tilefuzz.corpus.store import SHIPPED
 
 
-def test_the_real_torch_kernels_are_clean(project):
-    result = project.run(target="torch.*", cases=150)
-    assert result.status == 0 and [each["cases"] for each in result.json["targets"]] == [150, 150]
+def test_the_torch_kernels_show_only_their_known_faults(project):
+    result = project.run(target="torch.*", cases=200)
+    assert result.status == 0 and [len(each["findings"]) for each in result.json["targets"]] == [2, 0]
 
 
 @pytest.mark.parametrize("kernel", ["tpu", "gpu"])
@@ -17,12 +17,10 @@ def test_pallas_kernels_show_only_their_known_faults(project, kernel):
     assert not project.files()
 
 
-def test_the_known_torch_fault_replays(project):
-    (folder,) = SHIPPED.folders("torch.sdpa")
-    result = project.cli("replay", folder.name)
-    assert (
-        result.status == 0 and result.json["cases"][0] | {"status": "failing", "known": True} == result.json["cases"][0]
-    )
+def test_a_shipped_finding_replays_by_its_id(project):
+    result = project.cli("replay", SHIPPED.folders("torch.sdpa")[0].name)
+    (case,) = result.json["cases"]
+    assert (result.status, case["status"], case["known"]) == (0, "failing", True)
 
 
 def test_models_are_clean_on_their_own_domains_and_say_what_they_are(project):

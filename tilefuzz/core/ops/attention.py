@@ -19,7 +19,7 @@ RECIPES = (
 VALUES = values(RECIPES, opt_in=("nan",))
 KV_HEADS = size("kv_heads", "the number of KV heads", 128, usual=3, popular=(1, 2, 4, 8))
 GROUP = size("group", "query heads per KV head", 128, usual=4, popular=(4, 6, 7, 8, 16))
-HEAD_DIM = size("head_dim", "the size of a head", 576, usual=20, popular=(32, 64, 80, 96, 128, 192, 256))
+HEAD_DIM = size("head_dim", "the size of a head", 576, usual=20, popular=(32, 64, 64, 80, 96, 128, 128, 128, 192, 256))
 SCALE = choice(
     "scale", 'multiplies the scores; "default" is 1/√(size of a key)', ("default", 1.0, 0.3, 0.02, 2.5),
     Role.SETTING, type="real", favour=("default", "default"), opt_in=(0.0, -0.5), feature=True,
