@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 from tilefuzz.core.case import Case
-from tilefuzz.core.domain import Domain
+from tilefuzz.core.domain import Domain, is_integer
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.fuzz.identity import Witness, same_symptom, shows
@@ -68,6 +69,8 @@ def after_earlier_calls(lab: Lab, subject: Subject, method: Method) -> Failure |
     prepare(lab, method)
     with contextlib.suppress(Unsupported):
         seen = lab.observe(subject)
+        if seen.failure and seen.failure.kind is Kind.PRECISION:  # no rounding depends on earlier calls
+            return replace(seen.failure, kind=Kind.WRONG_VALUE)
         return seen.failure or next(iter(seen.outcome.damage), None)
     return None
 
@@ -167,10 +170,13 @@ def _shrink_with_history(prober: Prober, case: Case, failure: Failure, method: M
             last, Method(fresh_worker=True)
         )
 
-    def in_step(last: Case) -> tuple[Case, ...]:
+    def in_step(last: Case, keep_distance: bool) -> tuple[Case, ...]:
         """The earlier calls, changed as the last one was wherever they had agreed with it."""
-        moved = [{name: last[name] if each[name] == case[name] else each[name] for name in each} for each in before]
+        moved = ({name: _follow(each[name], case[name], last[name], keep_distance) for name in each} for each in before)
         return tuple(space.settle(values) or each for values, each in zip(moved, before, strict=True))
+
+    def fails_in_step(keep_distance: bool, last: Case) -> bool:
+        return fails(last, in_step(last, keep_distance))
 
     def replaced(at: int, earlier: Case) -> tuple[Case, ...]:
         return (*before[:at], earlier, *before[at + 1 :])
@@ -187,10 +193,20 @@ def _shrink_with_history(prober: Prober, case: Case, failure: Failure, method: M
         start = None
         while start != (case, before):
             start = case, before
-            small, complete = reduce(space, case, lambda last: fails(last, in_step(last)), failure.row)
-            case, before = small, in_step(small)
+            for keep_distance in (True, False):
+                small, complete = reduce(space, case, partial(fails_in_step, keep_distance), failure.row)
+                case, before = small, in_step(small, keep_distance)
             for at in range(len(before) if len(before) <= 4 else 0):
                 before = replaced(at, reduce(space, before[at], partial(fails_after, at))[0])
     method = Method(before=before)
     final = after_earlier_calls(prober.lab, prober.lab.subject(case), method) or failure
     return Shrunk(Witness(case, final, method, Trigger()), complete, prober.lab.calls - calls)
+
+
+def _follow(own: Any, old: Any, new: Any, keep_distance: bool) -> Any:
+    """A field of an earlier call, once the last call's has gone from `old` to `new`."""
+    if isinstance(own, list) and len(own) == len(old) == len(new):
+        return [_follow(*values, keep_distance) for values in zip(own, old, new, strict=True)]
+    if keep_distance and all(map(is_integer, (own, old, new))):
+        return own + new - old
+    return new if own == old else own

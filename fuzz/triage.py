@@ -34,6 +34,7 @@ class Bucket:
     new: bool = True
     seen: int = 1
     found_at_case: int = 0  # 0 if only its saved case failed
+    last_seen_at: int = 0
     shrink_calls: int = 0
     suspects_passed: int = 0  # for a costly finding, the cases that might have repeated it and did not
 
@@ -157,7 +158,8 @@ class Triage:
         return bucket is not None
 
     def _count_for(self, bucket: Bucket) -> None:
-        bucket.seen += 1
+        bucket.seen += bucket.last_seen_at != self.case_number
+        bucket.last_seen_at = self.case_number
         bucket.found_at_case = bucket.found_at_case or self.case_number
 
     def _file(self, shrunk: Shrunk) -> None:
@@ -184,7 +186,9 @@ class Triage:
         finding = describe.finding(self.prober.lab, shrunk, self.source, self.forced)
         finding.cases = finding.found_at_case = self.case_number
         entry = self.corpus.add(finding, RECIPES.build(witness.case), RECIPES)
-        return Bucket(entry, [witness], found_at_case=self.case_number, shrink_calls=shrunk.calls)
+        return Bucket(
+            entry, [witness], found_at_case=self.case_number, last_seen_at=self.case_number, shrink_calls=shrunk.calls
+        )
 
     def costly_suspect(self, case: Case) -> Bucket | None:
         """A hang or a runaway that this case may well repeat."""

@@ -17,6 +17,7 @@ import warnings
 from pathlib import Path
 
 from tilefuzz.core.errors import UsageError
+from tilefuzz.core.formats import register_dtypes
 from tilefuzz.targets import fresh_memory, sources, wire
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.serve import serve
@@ -49,6 +50,7 @@ def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
         os.set_inheritable(descriptor, False)
     control = socket.socket(fileno=control_fd)
     sys.argv = [source]
+    register_dtypes()
     fresh_memory.keep_freed_memory()
     fresh_memory.cover_numpy()
     try:
@@ -63,8 +65,7 @@ def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
         channel.set_inheritable(False)
         target = targets[wire.receive(channel)[0]["target"]]
         with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
-            for module in ("ml_dtypes", FRAMEWORKS[target.spec.framework].module):
-                importlib.import_module(module)
+            importlib.import_module(FRAMEWORKS[target.spec.framework].module)
         if not _can_fork():
             _when_parent_dies(parent, signal.SIGKILL)
             serve(target, channel, arena_fd)

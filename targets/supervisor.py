@@ -17,6 +17,7 @@ from typing import Any
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.formats import register_dtypes
 from tilefuzz.targets import wire
 from tilefuzz.targets.arena import Arena
 from tilefuzz.targets.spec import Spec
@@ -77,6 +78,7 @@ class Supervisor:
                     start_new_session=True,  # Ctrl-C is for the fuzzer, which then ends the whole group
                 )  # fmt: skip
             self._host = process, control
+            register_dtypes()  # while the host does the same
             reply = self._start_up_reply(control, f"importing {self.source}")
             self._specs = [Spec.from_json(record) for record in reply["specs"]]
         return self._specs

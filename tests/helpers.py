@@ -15,7 +15,8 @@ from tilefuzz.core.space import Space
 from tilefuzz.strategies.stream import stream
 
 KERNELS = Path(__file__).parent / "kernels"
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# Hundreds of processes start here: one thread each, and compiled modules kept.
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
 
 PREAMBLE = """\
 import ctypes, os, sys, time

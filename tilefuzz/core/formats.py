@@ -61,10 +61,13 @@ _ALIASES = {
 }  # fmt: skip
 
 
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    # Importing ml_dtypes registers its names with numpy. It can take a second, which `--help` should not pay.
+def register_dtypes() -> None:
+    """Teaches numpy the names of bfloat16 and float8. It can take a second, which `--help` should not pay."""
     import ml_dtypes  # noqa: F401
 
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    register_dtypes()
     return np.dtype(name)
 
 
