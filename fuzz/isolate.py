@@ -49,7 +49,10 @@ def reproduce(prober: Prober, subject: Subject, history: list[Case] | None) -> t
     With no `history`, only a plain rerun is tried.
     """
     if found := in_fresh_worker(prober, subject, PLAIN):
-        return (FLAKY if any(each.kind is Kind.NONDETERMINISTIC for each in found) else PLAIN), found
+        if not any(each.kind is Kind.NONDETERMINISTIC for each in found):
+            return PLAIN, found
+        second = _only_on_second_call(prober.lab, subject)
+        return (Method(before=(subject.case,)), [second]) if second else (FLAKY, found)
     if history is None:
         return PLAIN, []
     with contextlib.suppress(OutOfBudget), prober.budget(SHRINK_SECONDS):
@@ -62,6 +65,17 @@ def reproduce(prober: Prober, subject: Subject, history: list[Case] | None) -> t
                 return method, [after_earlier_calls(prober.lab, subject, method) or found[0]]
             length *= 2
     return FLAKY, []
+
+
+def _only_on_second_call(lab: Lab, subject: Subject) -> Failure | None:
+    """Reruns also differ when the first call leaves state behind. Chance would not keep that order six times."""
+    second = None
+    for _ in range(6):
+        if after_earlier_calls(lab, subject, Method(fresh_worker=True)):
+            return None
+        if not (second := after_earlier_calls(lab, subject, PLAIN)):
+            return None
+    return second
 
 
 def after_earlier_calls(lab: Lab, subject: Subject, method: Method) -> Failure | None:
@@ -108,7 +122,7 @@ def shrink(
                     FLAKY if erratic or method != PLAIN else Method(fresh_worker=True),
                 )
                 continue
-            if final.kind is Kind.PRECISION and is_gross_on_other_values(prober, small):
+            if final.kind is Kind.PRECISION and gross_on_other_values(prober, small):
                 final = replace(final, kind=Kind.WRONG_VALUE)
             if final.kind is Kind.PRECISION and failure.kind is not Kind.PRECISION and complete:
                 keep_kind = True  # it slid from a gross error into a subtle one
@@ -144,8 +158,8 @@ def _confirm(prober: Prober, case: Case, failure: Failure, method: Method) -> li
     return [failure] if seen.outcome.stop else []
 
 
-def is_gross_on_other_values(prober: Prober, case: Case) -> bool:
-    """Whether weak arithmetic stops being an excuse once the same shape holds louder values.
+def gross_on_other_values(prober: Prober, case: Case) -> tuple[Case, Failure] | None:
+    """The same shape with louder values, on which weak arithmetic stops being an excuse.
 
     One dominant score is the hardest to excuse, so that recipe gets the most tries.
     """
@@ -155,9 +169,9 @@ def is_gross_on_other_values(prober: Prober, case: Case) -> bool:
         for recipe, seed in [*product(recipes, seeds[:2]), *product(recipes & Domain(("spike",)), seeds[2:12])]:
             other = space.settle({**case, "values": recipe, "seed": seed})
             for each in (other and prober.failures(other)) or ():
-                if each.wrong_result and each.kind is not Kind.PRECISION and not each.non_finite:
-                    return True
-    return False
+                if other and each.wrong_result and each.kind is not Kind.PRECISION and not each.non_finite:
+                    return other, each
+    return None
 
 
 def _shrink_with_history(prober: Prober, case: Case, failure: Failure, method: Method) -> Shrunk:
@@ -166,8 +180,12 @@ def _shrink_with_history(prober: Prober, case: Case, failure: Failure, method: M
     complete = False
 
     def fails(last: Case, earlier: tuple[Case, ...]) -> bool:
-        return bool(prober.failures(last, Method(before=earlier))) and not prober.failures(
-            last, Method(fresh_worker=True)
+        if not prober.failures(last, Method(before=earlier)):
+            return False
+        alone, after = Method(fresh_worker=True), Method(before=earlier)
+        subject = prober.lab.subject(last)
+        return not after_earlier_calls(prober.lab, subject, alone) and bool(
+            after_earlier_calls(prober.lab, subject, after)
         )
 
     def in_step(last: Case, keep_distance: bool) -> tuple[Case, ...]:
@@ -196,6 +214,7 @@ def _shrink_with_history(prober: Prober, case: Case, failure: Failure, method: M
             for keep_distance in (True, False):
                 small, complete = reduce(space, case, partial(fails_in_step, keep_distance), failure.row)
                 case, before = small, in_step(small, keep_distance)
+            case = reduce(space, case, partial(fails, earlier=before), failure.row)[0]
             for at in range(len(before) if len(before) <= 4 else 0):
                 before = replaced(at, reduce(space, before[at], partial(fails_after, at))[0])
     method = Method(before=before)

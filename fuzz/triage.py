@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
@@ -107,8 +107,9 @@ class Triage:
                 self._pursue(case, failure, method)
 
     def _pursue(self, case: Case, failure: Failure, method: Method) -> None:
-        if failure.kind is Kind.PRECISION and isolate.is_gross_on_other_values(self.prober, case):
-            failure = replace(failure, kind=Kind.WRONG_VALUE)
+        if failure.kind is Kind.PRECISION and method == PLAIN:
+            # The faint side of a gross fault comes and goes with the values, and so shrinks badly.
+            case, failure = isolate.gross_on_other_values(self.prober, case) or (case, failure)
         if not method.before and self._count(case, failure):
             return
         # Shrinking may slide into a simpler fault. Once that one is known, a second go steers clear of it.

@@ -64,7 +64,8 @@ _MOODS = (
 )
 
 # A domain this short is a list of things that the user wants tried, so each gets an equal share.
-_FEW = 16
+FEW = 16
+_MANY_SIZES = 9
 _WIDE = 2**62
 
 
@@ -72,8 +73,11 @@ def pick_mood(pick: Pick) -> Mood:
     return _MOODS[pick(len(_MOODS))]
 
 
-def pick_reach(pick: Pick, mood: Mood) -> Reach:
-    return mood.lots[pick(len(mood.lots))]
+def pick_reach(pick: Pick, mood: Mood, sizes: int = _MANY_SIZES) -> Reach:
+    """With fewer `sizes` in a case, each can afford to be larger more often."""
+    lot = pick(len(mood.lots))
+    promoted = lot - mood.lots.index(mood.lots[-1]) < len(mood.lots) * (1 / sizes - 1 / _MANY_SIZES)
+    return Reach.MEDIUM if mood.lots[lot] is Reach.USUAL and promoted else mood.lots[lot]
 
 
 def pick_choice(pick: Pick, field: Field, domain: Domain) -> Any:
@@ -86,7 +90,7 @@ def pick_size(pick: Pick, field: Field, domain: Domain, reach: Reach, tile: int 
     numbers = domain.numbers
     if not numbers or (domain.named and pick(5) < 2):
         return domain.named[pick(len(domain.named))]
-    if len(numbers) <= _FEW:
+    if len(numbers) <= FEW:
         return numbers[pick(len(numbers))]
     popular = [numbers.index(size) for size in field.popular if size in numbers]
     # Hypothesis favours small numbers even in a wide range. The largest of a few is nearly always large.
@@ -109,6 +113,8 @@ def _fold(raw: int, domain: Domain, usual: int, reach: Reach) -> int:
         return raw
     if reach is Reach.TOP:
         return raw if raw < count else count - 1 - raw * 40503 % (count * 2 // 3)
+    # Up to twice its least, one size of a domain costs about as much as another.
+    usual = max(usual, domain.numbers[0])
     span = {Reach.TINY: 3, Reach.USUAL: usual}.get(reach, 10 * usual)
     within = domain.index(domain.numbers[0] + span) - len(domain.named)
     return raw % min(count, max(within, min(span, 3)))
@@ -116,7 +122,7 @@ def _fold(raw: int, domain: Domain, usual: int, reach: Reach) -> int:
 
 def _near_tile_edge(pick: Pick, size: int, own_tile: int | None) -> int:
     """The size itself, or a nearby multiple of a tile, give or take one."""
-    lot = pick(54) - 30
+    lot = pick(60) - 36
     if lot < 0:
         return size
     which, step = divmod(lot, 3)

@@ -2,12 +2,14 @@
 
 import contextlib
 import random
+from collections import defaultdict
 from collections.abc import Iterator
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
 
 from tilefuzz.core.case import Case
+from tilefuzz.core.domain import is_integer
 from tilefuzz.core.field import Role
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.paged import other_lengths
@@ -17,12 +19,15 @@ from tilefuzz.strategies.structure import CEILING, cases_in
 _EPOCH = 32
 # Where a new shape is cheap, a run opens with this many different ones, since most faults show at once.
 _OPENING = 16
+_NUDGE = 6
 
 
 def stream(space: Space, run_seed: str, *, compiles: bool) -> Iterator[Case]:
     """Cases in runs that share their shapes. The runs are longer for a kernel that `compiles`."""
     rng = random.Random(run_seed)
     opening = 0 if compiles else _OPENING
+    # Each dtype meets every recipe once before it meets any twice.
+    decks: defaultdict[str, Iterator[str]] = defaultdict(lambda: _dealt(list(space.domains["values"]), rng))
     while True:
         structures = _epoch(space, rng.getrandbits(64))
         if opening:
@@ -34,7 +39,24 @@ def stream(space: Space, run_seed: str, *, compiles: bool) -> Iterator[Case]:
             if opening:
                 opening, repeats = opening - 1, 1
             for turn in range(repeats):
-                yield _variant(space, case, rng, first=turn == 0, last=turn == repeats - 1)
+                variant = _variant(space, case, rng, first=turn == 0, last=turn == repeats - 1)
+                if not compiles and turn == 2:
+                    variant = _nudged(space, variant, rng)
+                yield Case(variant.op, {**variant, "values": next(decks[variant["dtype"]])}, variant.optional)
+
+
+def _dealt(cards: list[str], rng: random.Random) -> Iterator[str]:
+    while True:
+        yield from rng.sample(cards, len(cards))
+
+
+def _nudged(space: Space, case: Case, rng: random.Random) -> Case:
+    """Half the time, the largest size moves a little, which fills in the residues between tile edges."""
+    sizes = [name for name in space.named(Role.SHAPE) if is_integer(case[name]) and case[name] > 2 * _NUDGE]
+    if not sizes or rng.random() < 0.5:
+        return case
+    name = max(sizes, key=lambda each: case[each])
+    return space.settle({**case, name: case[name] + rng.randint(-_NUDGE, _NUDGE)}) or case
 
 
 class _EpochDone(BaseException):

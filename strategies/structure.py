@@ -10,7 +10,7 @@ from tilefuzz.core.case import Case
 from tilefuzz.core.field import Field, Role
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.space import Space
-from tilefuzz.strategies.picks import Pick, Reach, pick_choice, pick_mood, pick_reach, pick_size, picks_from
+from tilefuzz.strategies.picks import FEW, Pick, Reach, pick_choice, pick_mood, pick_reach, pick_size, picks_from
 
 # In units of `Op.work`. A case over its mood's budget gives up its ordinary axes first, so that the one axis
 # that was drawn large stays large, up to the ceiling.
@@ -40,12 +40,15 @@ def cases_in(draw: st.DrawFn, space: Space) -> Case:
     mood = pick_mood(pick)
     values: dict[str, Any] = {}
     reaches: dict[str, Reach] = {}
+    sizes = sum(bool(field.usual) for field in space.op.fields)
     for name, field in space.fields.items():
         domain = space.domains[name]
         if field.role is Role.CONTENT or not domain.numbers:
             values[name] = pick_choice(pick, field, domain)
             continue
-        reach = reaches[name] = pick_reach(pick, mood)
+        reach = reaches[name] = pick_reach(pick, mood, sizes)
+        if len(domain) <= FEW and reach in (Reach.MEDIUM, Reach.POPULAR):
+            reaches[name] = Reach.ANY  # a listed size has to run now and then, whatever the mood's budget
         if field.per is None:
             values[name] = pick_size(pick, field, domain, reach)
         else:

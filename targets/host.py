@@ -17,7 +17,6 @@ import warnings
 from pathlib import Path
 
 from tilefuzz.core.errors import UsageError
-from tilefuzz.core.formats import register_dtypes
 from tilefuzz.targets import fresh_memory, sources, wire
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.serve import serve
@@ -50,7 +49,6 @@ def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
         os.set_inheritable(descriptor, False)
     control = socket.socket(fileno=control_fd)
     sys.argv = [source]
-    register_dtypes()
     fresh_memory.keep_freed_memory()
     fresh_memory.cover_numpy()
     try:
@@ -64,6 +62,7 @@ def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
         channel = socket.socket(fileno=channel_fd)
         channel.set_inheritable(False)
         target = targets[wire.receive(channel)[0]["target"]]
+        target.spec.load_dtypes()
         with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
             importlib.import_module(FRAMEWORKS[target.spec.framework].module)
         if not _can_fork():

@@ -1,9 +1,11 @@
 """Everything about a target except its code. The fuzzing process sees only this."""
 
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any
 
 from tilefuzz.core.domain import Domain
+from tilefuzz.core.formats import FORMATS, numpy_dtype
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
@@ -25,11 +27,18 @@ class Spec:
     atomics: bool
     filters: bool  # has a `requires`
 
-    @property
+    @cached_property
     def space(self) -> Space:
         op = OPS[self.op]
         optional = [name for name in op.optional if name in self.parameters]
         return Space.of(op, optional, self.knobs).where(self.where)
+
+    def load_dtypes(self) -> None:
+        """Once for all workers, since it can take a second, and only if this target has a use for it."""
+        for name, field in self.space.fields.items():
+            for dtype in self.space.domains[name] if field.type == "dtype" else ():
+                if dtype in FORMATS:
+                    numpy_dtype(dtype)
 
     def to_json(self) -> dict[str, Any]:
         record = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -17,7 +17,6 @@ from typing import Any
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.formats import register_dtypes
 from tilefuzz.targets import wire
 from tilefuzz.targets.arena import Arena
 from tilefuzz.targets.spec import Spec
@@ -78,7 +77,6 @@ class Supervisor:
                     start_new_session=True,  # Ctrl-C is for the fuzzer, which then ends the whole group
                 )  # fmt: skip
             self._host = process, control
-            register_dtypes()  # while the host does the same
             reply = self._start_up_reply(control, f"importing {self.source}")
             self._specs = [Spec.from_json(record) for record in reply["specs"]]
         return self._specs
@@ -88,13 +86,15 @@ class Supervisor:
         self.stop()
         if self._host and self._host[0].poll() is not None:
             self._stop_host()
-        if target not in [spec.name for spec in self.specs()]:
+        spec = next((each for each in self.specs() if each.name == target), None)
+        if spec is None:
             raise UsageError(f"{self.source} no longer declares the target {target}.")
         assert self._host is not None
         channel, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._host[1], [b"w"], [theirs.fileno()])
         wire.send(channel, {"target": target})
+        spec.load_dtypes()  # while the host does the same
         self.greeting = self._start_up_reply(channel, f"starting {target}")
         self._channel = channel
         self._statm = Path(f"/proc/{self.greeting['pid']}/statm")

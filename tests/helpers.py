@@ -49,7 +49,7 @@ class Result:
 
     def assert_refused(self, *phrases):
         assert self.status == 2, self.out + self.err
-        assert self.err.count("error:") == 1 and "Traceback" not in self.out + self.err, self.err
+        assert f"\n{self.err}".count("\nerror:") == 1 and "Traceback" not in self.out + self.err, self.err
         for phrase in phrases:
             assert phrase in self.err
 
@@ -64,6 +64,8 @@ class Project:
     def softmax(self, body, declaration="", parameters="x", name="k.py"):
         """A softmax target named `kernel`. `body` may change `y`, and sees `rows` and `cols`."""
         lines = ["y = softmax(x)", "rows, cols = x.shape", textwrap.dedent(body), "return y"]
+        if "where" not in declaration:  # without bfloat16 a run starts in a third of the time
+            declaration = f'where={{"dtype": ["float16", "float32"]}}, {declaration}'
         head = f'@tilefuzz.target("softmax", {declaration})\ndef kernel({parameters}):\n'
         self.write(head + textwrap.indent("\n".join(lines), "    ") + "\n", name)
 

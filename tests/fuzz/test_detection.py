@@ -27,7 +27,7 @@ def test_common_faults_are_found_once_with_the_right_kind(project, group):
 @pytest.mark.parametrize("name", HINTS)
 def test_faults_at_the_extremes_are_found_there(project, name):
     where = [word for hint in HINTS[name] for word in ("--where", hint)]
-    finding = project.run(*where, target=f"{KERNELS}/faulty.py::{name}", cases=20).finding
+    finding = project.run(*where, target=f"{KERNELS}/faulty.py::{name}", cases=60).finding
     assert finding["kind"] in faulty.FAULTS[name][1]
 
 

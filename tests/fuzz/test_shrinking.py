@@ -60,7 +60,7 @@ def test_a_finding_reads_well(project):
 FAIL kernel · softmax · wrong-value · {finding["id"]} · seen {finding["seen"]} times in 100 cases
 smallest    dtype=float16 rows=1 cols=17 values=ones
 where       out[row=0, col=16]: 1 of 17 elements
-worst       got 0.0, expected 0.05882, allowed ±1.5e-05 (3,800×)
+worst       got 0.0, expected 0.05882, allowed ±1.6e-05 (3,740×)
 passes if   cols=16 or 32;  no effect: dtype, rows
 memory      guards intact, inputs unchanged, same result 3 of 3 times
 ran on      cpu, {result.target["framework"]}

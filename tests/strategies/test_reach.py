@@ -63,7 +63,7 @@ def test_regions_are_reached_and_the_median_case_is_small(op):
     assert [name for name, holds in REGIONS[op].items() if not any(map(holds, cases))] == []
     for field in OPS[op].fields:
         assert {case[field.name] for case in cases if not field.per} >= set(field.default.named), field.name
-    elements = [sum(getattr(value, "size", 0) for value in materialise(case).values()) for case in cases[::10]]
+    elements = [sum(getattr(value, "size", 0) for value in materialise(case).values()) for case in cases[::5]]
     assert statistics.median(elements) < 16_000
 
 

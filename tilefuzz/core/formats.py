@@ -61,13 +61,10 @@ _ALIASES = {
 }  # fmt: skip
 
 
-def register_dtypes() -> None:
-    """Teaches numpy the names of bfloat16 and float8. It can take a second, which `--help` should not pay."""
-    import ml_dtypes  # noqa: F401
-
-
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    register_dtypes()
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401  (it can take a second, so only those who need it wait)
+
     return np.dtype(name)
 
 
