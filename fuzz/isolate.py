@@ -122,7 +122,8 @@ def shrink(
                     FLAKY if erratic or method != PLAIN else Method(fresh_worker=True),
                 )
                 continue
-            if final.kind is Kind.PRECISION and gross_on_other_values(prober, small):
+            gross = gross_on_other_values(prober, small) if final.kind is Kind.PRECISION else None
+            if gross and not is_known(*gross):
                 final = replace(final, kind=Kind.WRONG_VALUE)
             if final.kind is Kind.PRECISION and failure.kind is not Kind.PRECISION and complete:
                 keep_kind = True  # it slid from a gross error into a subtle one

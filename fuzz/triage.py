@@ -98,9 +98,10 @@ class Triage:
                 return
         stateful = next((each for each in self.buckets if each.witnesses[0].method.before), None)
         method, failures = isolate.reproduce(self.prober, subject, None if stateful else history)
-        if not failures and stateful:
+        if stateful and (method.before or not failures):
             self._count_for(stateful)
-        elif not failures:
+            return
+        if not failures:
             self._file(Shrunk(Witness(case, seen[0], FLAKY, Trigger()), False, 0))
         for failure in failures:
             if not any(same_symptom(each, failure) for each in counted):
