@@ -3,11 +3,11 @@ SEED ?= 1
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: fuzz test lint bench
+.PHONY: fuzz test lint bench docs
 
-# Fuzzes the built-in real kernels for a minute.
+# Fuzzes the default set of real kernels for a minute.
 fuzz: $(READY)
-	$(BIN)/tilefuzz run 'torch.*' 'pallas.*' --time 60 --seed $(SEED)
+	$(BIN)/tilefuzz run --time 60 --seed $(SEED)
 
 test: $(READY)
 	$(BIN)/pytest -n auto
@@ -22,6 +22,9 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/false_alarms.py
 	$(BIN)/python benchmarks/detection.py
+
+docs: $(READY)
+	$(BIN)/python -m tilefuzz.fuzz.reference > docs/reference.md
 
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("tilefuzz needs Python 3.11 or later. Name one with make PYTHON=python3.11")'

@@ -7,6 +7,7 @@ from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.ops import find_op
+from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space, refuse_if_too_large
 
 FORMAT = 1
@@ -45,6 +46,10 @@ class Finding:
     found_at_case: int = 0
     shrink_calls: int = 0
     neighbours: dict[str, Any] | None = None  # the nearest cases that passed, which spares finding them again
+    # The target's, so that an export has the bounds by which the case was judged.
+    precision: Precision = field(default_factory=Precision)
+    conventions: dict[str, str] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
     report: Report = field(default_factory=Report)
 
     def to_json(self) -> dict[str, Any]:
@@ -53,6 +58,7 @@ class Finding:
             "case": dict(self.case),
             "before": [dict(case) for case in self.before],
             "forced": {name: domain.to_json() for name, domain in self.forced.items()},
+            "precision": asdict(self.precision),
             "report": asdict(self.report),
         }  # fmt: skip
 
@@ -66,7 +72,11 @@ class Finding:
         case, *before = (_valid_case(record, each) for each in (record["case"], *record["before"]))
         forced = {name: Domain.from_json(domain) for name, domain in record["forced"].items()}
         report = Report(**{each.name: str(record["report"].get(each.name, "")) for each in fields(Report)})
-        return Finding(case=case, before=before, forced=forced, report=report, **plain)
+        return Finding(
+            case=case, before=before, forced=forced, report=report, precision=Precision(**record.get("precision", {})),
+            conventions=find_op(case.op).resolve_conventions(record.get("conventions")),
+            metrics={name: float(value) for name, value in record.get("metrics", {}).items()}, **plain,
+        )  # fmt: skip
 
 
 _PLAIN_TYPES: dict[str, Any] = {
@@ -79,9 +89,8 @@ _PLAIN_TYPES: dict[str, Any] = {
 def _valid_case(record: dict[str, Any], values: dict[str, Any]) -> Case:
     op = find_op(record["op"])
     space = Space.of(op, record["optional"], {name: Domain.of([values[name]]) for name in record["knobs"]})
-    only = {name: values[name] if each.per else [values[name]] for name, each in space.fields.items()}
     case = Case(op.name, values, space.optional)
-    if space.where(only).settle(values) != case:
+    if space.holding(values).settle(values) != case:
         raise UsageError("its fields do not describe a valid case")
     refuse_if_too_large(op, case, "its case")
     return case

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import tempfile
-import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +15,12 @@ from urllib.parse import quote
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import UsageError
 from tilefuzz.corpus import tensors
+from tilefuzz.corpus.files import Newer, read_bytes, reading, write_atomically
 from tilefuzz.corpus.finding import FORMAT, Finding
 
 CASE_FILE, INPUTS_FILE = "case.json", "inputs.safetensors"
 # Larger inputs are rebuilt from the case, so that a corpus stays small enough to commit.
 _LARGEST_STORED = 10**6
-_LARGEST_FILE = 2**26
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,10 @@ class Entry:
     @staticmethod
     def read(folder: Path) -> "Entry":
         path = folder / CASE_FILE
-        with _reading(path):
-            record = json.loads(_bytes(path))
+        with reading(path):
+            record = json.loads(read_bytes(path))
             if record["format"] > FORMAT:
-                raise _Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
+                raise Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
             saved = record["inputs"]
             inputs = {key: saved[key] for key in ("recipe", "sha256", "stored")} | {"scalars": dict(saved["scalars"])}
             return Entry(folder, Finding.from_json(record), inputs)
@@ -93,11 +92,11 @@ class Entry:
         """The very bits that the finding was saved with."""
         record = self.inputs_record
         path = self.folder / (INPUTS_FILE if record["stored"] else CASE_FILE)
-        with _reading(path):
+        with reading(path):
             if (self.finding.before or not record["stored"]) and record["recipe"] > recipes.version:
-                raise _Newer(f"value recipes {record['recipe']}, and this tilefuzz has up to {recipes.version}")
+                raise Newer(f"value recipes {record['recipe']}, and this tilefuzz has up to {recipes.version}")
             if record["stored"]:
-                inputs: Inputs = tensors.decode(_bytes(path)) | record["scalars"]
+                inputs: Inputs = tensors.decode(read_bytes(path)) | record["scalars"]
             else:
                 inputs = recipes.build(self.finding.case)
             if tensors.digest(inputs) != record["sha256"]:
@@ -143,43 +142,6 @@ class Corpus:
 
 
 SHIPPED = Corpus(Path(__file__).parent.resolve() / "cases")
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def _bytes(path: Path) -> bytes:
-    if path.stat().st_size > _LARGEST_FILE:
-        raise ValueError(f"it is larger than the limit of {_LARGEST_FILE // 2**20} MiB")
-    return path.read_bytes()
-
-
-class _Newer(Exception):
-    pass
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except _Newer as newer:
-        raise UsageError(f"{path} comes from a newer release: it uses {newer}. Upgrade tilefuzz.") from None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}.") from None
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
-        problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        if isinstance(error, json.JSONDecodeError):
-            problem = f"it is not complete JSON, at line {error.lineno}"
-        raise UsageError(f"{path} is damaged: {problem}. Restore it, or delete its folder.") from None
 
 
 @contextlib.contextmanager

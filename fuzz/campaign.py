@@ -56,6 +56,8 @@ def run_campaign(selection: Selection, jobs: list[Job], plan: Plan, emit: Callab
             last_probe = min(end, began + max(share, (end - began) / 2)) + grace
             try:
                 _Fuzzer(selection, job, plan, emit, last_probe).fuzz(began + share)
+            except UsageError as problem:  # the other targets may be in working order
+                job.run.problems.append(str(problem))
             finally:
                 job.run.seconds = time.monotonic() - began
         emit(Finished(job.run))

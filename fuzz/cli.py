@@ -13,7 +13,7 @@ from tilefuzz import __version__
 from tilefuzz.core.errors import UsageError
 from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz.commands import PROBLEM
-from tilefuzz.fuzz.settings import parse_memory, parse_time, parse_where, read_settings
+from tilefuzz.fuzz.settings import parse_memory, parse_pairs, parse_time, parse_where, read_settings
 from tilefuzz.targets.fresh_memory import keep_freed_memory
 from tilefuzz.targets.runner import Limits
 
@@ -45,6 +45,14 @@ Targets = Annotated[
         help="Kernels to use, named as for `run`. [default: the built-ins, and targets in pyproject.toml]",
     ),
 ]  # fmt: skip
+PrecisionOption = Annotated[
+    list[str] | None,
+    typer.Option("--precision", metavar="PART=VALUE", help="As in tilefuzz.Precision, such as scores=bfloat16."),
+]
+Convention = Annotated[
+    list[str] | None,
+    typer.Option("--convention", metavar="NAME=VALUE", help="Pin a convention; `tilefuzz list OP` shows them."),
+]
 _TIMEOUT = f"{Limits.timeout:g}s"
 
 
@@ -77,7 +85,7 @@ def run(
         typer.Argument(
             metavar="[TARGET]...",
             help="kernels.py, kernels.py::name, a module, or a built-in name or glob such as 'pallas.*'. "
-            "[default: targets in pyproject.toml, else the built-in real kernels]",
+            "[default: targets in pyproject.toml, else a few built-in real kernels]",
         ),
     ] = None,
     time: Annotated[
@@ -191,6 +199,62 @@ def known(
     if clear == bool(reason and reason.strip()):
         raise UsageError("give either a reason, or --clear to remove the mark.")
     raise typer.Exit(saved.mark_known(_corpus(corpus), finding, None if clear else reason))
+
+
+@app.command()
+def export(
+    what: Annotated[str, typer.Argument(metavar="ID or OP", help="A saved finding, or an op for a new case.")],
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="DIR", help="A new folder. [default: golden-ID or golden-OP]")
+    ] = None,
+    preset: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Start from a named case; `tilefuzz list OP` shows them.")
+    ] = None,
+    fields: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="FIELD=VALUE", help="A field of the new case. Others are at their simplest."),
+    ] = None,
+    optional: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="An optional argument for the new case to have.")
+    ] = None,
+    nz: Annotated[bool, typer.Option("--nz", help="Also write each matrix in Ascend's FRACTAL_NZ layout.")] = False,
+    names: Annotated[
+        str, typer.Option(metavar="plain|pypto", help="pypto writes the files that PyPTO's C++ tests read.")
+    ] = "plain",
+    precision: PrecisionOption = None,
+    convention: Convention = None,
+    corpus: CorpusDir = None,
+) -> None:
+    """Write a case as raw .bin inputs, expected outputs and bounds, with a JSON manifest.
+
+    \b
+    Examples:
+      tilefuzz export paged_mla --set seq_len=17,300 --set block_size=128 --nz
+      tilefuzz export nsa_block_scores --preset 4k1 --names pypto
+    """
+    from tilefuzz.fuzz.commands import golden
+
+    fresh = golden.Fresh(preset, parse_where(fields or [], "--set"), optional or [])
+    rules = golden.Rules(parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention"))
+    raise typer.Exit(golden.export(what, _corpus(corpus), fresh, rules, out, names, nz))
+
+
+@app.command()
+def check(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `export` wrote, with out.bin added.")],
+    result: Annotated[Path | None, typer.Option(metavar="FILE", help="Read this instead of DIR/out.bin.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The result's dtype. [default: as in the manifest]")
+    ] = None,
+    precision: PrecisionOption = None,
+    convention: Convention = None,
+    json: JsonFile = None,
+) -> None:
+    """Judge .bin outputs that another program computed from exported inputs."""
+    from tilefuzz.fuzz.commands import golden
+
+    rules = golden.Rules(parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention"))
+    raise typer.Exit(golden.check(folder, result, dtype, rules, json))
 
 
 def main() -> None:

@@ -51,8 +51,9 @@ class Reporter(ExitStack):
         run = event.run
         if isinstance(event, Found):
             finding = event.bucket.entry.finding
-            origin = "found" if event.bucket.new else "still has the saved"
-            say(f"{run.spec.name}: {origin} {finding.kind} {finding.id}", self._console)
+            # A new finding's id changes if a smaller case of it turns up, so it waits for the report.
+            news = f"found {finding.kind}" if event.bucket.new else f"still has the saved {finding.kind} {finding.id}"
+            say(f"{run.spec.name}: {news}", self._console)
         elif isinstance(event, Finished):
             for bucket in run.buckets:
                 seen = bucket.seen if bucket.new else bucket.seen - 1

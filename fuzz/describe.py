@@ -26,8 +26,8 @@ def value_text(value: Any) -> str:
 
 def case_text(space: Space, case: Case, also: Iterable[str] = ()) -> str:
     """The fields that are not at their plainest."""
-    plainest = Space.of(space.op, space.optional).settle({"dtype": case["dtype"], "batch": case.get("batch", 1)})
-    assert plainest is not None
+    default = Space.of(space.op, space.optional)
+    plainest = default.settle({"dtype": case["dtype"], "batch": case.get("batch", 1)}) or default.simplest()
     shown = [
         name for name, field in space.fields.items()
         if field.headline or name in also or name not in plainest or case[name] != plainest[name]
@@ -44,6 +44,7 @@ def finding(lab: Lab, shrunk: Shrunk, source: str, forced: dict[str, Domain]) ->
         id="", target=lab.spec.name, kind=witness.failure.kind, case=witness.case, knobs=lab.space.knobs,
         before=list(witness.method.before), source=source, forced=forced, shrunk=shrunk.complete,
         flaky=erratic or witness.method.repeats > 1, cases=1, shrink_calls=shrunk.calls,
+        precision=lab.spec.precision, conventions=lab.spec.conventions, metrics=witness.failure.metrics,
         neighbours=witness.trigger.to_json(witness.case), report=_report(lab, witness, reruns),
     )  # fmt: skip
 

@@ -27,7 +27,7 @@ class TargetRun:
     not_tried: list[str] = field(default_factory=list)
     buckets: list[Bucket] = field(default_factory=list)
     now_passing: list[str] = field(default_factory=list)  # ids of saved findings
-    problems: list[str] = field(default_factory=list)  # saved findings that could not be read
+    problems: list[str] = field(default_factory=list)  # saved findings that could not be read, or a broken set-up
 
     @property
     def failed(self) -> bool:

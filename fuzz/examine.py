@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.formats import decoded
 from tilefuzz.fuzz.lab import CALM, Lab, Level, Observation, Subject, differences
 from tilefuzz.oracles.compare import describe_elements
 
@@ -107,7 +108,7 @@ def _change(a: Observation, b: Observation, when: str) -> Failure:
         if (differ := differences(first, second)).any():
             index = np.unravel_index(differ.argmax(), differ.shape)
             where = describe_elements(name, subject.judge.op.axes(name, subject.case.optional), differ)
-            worst = f"got {float(first[index]):.9g}, but {float(second[index]):.9g} {when}"
-            return Failure(Kind.NONDETERMINISTIC, where=where, worst=worst, row=int(index[0]))
+            worst = f"got {decoded(first)[index]:.9g}, but {decoded(second)[index]:.9g} {when}"
+            return Failure(Kind.NONDETERMINISTIC, where=where, worst=worst, index=tuple(map(int, index)))
     other = a.failure or b.failure
     return Failure(Kind.NONDETERMINISTIC, worst=other.cause if other else "the results differ in dtype")

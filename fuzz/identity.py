@@ -17,14 +17,14 @@ from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.field import Role
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.probe import PLAIN, Method, OutOfBudget, Prober
-from tilefuzz.fuzz.reduce import suspects
+from tilefuzz.fuzz.reduce import focused, suspects
 from tilefuzz.fuzz.trigger import Trigger, largest
 
 Values = Mapping[str, Any]
 
 # The line that raised, or the tensor that was written, says which fault it is.
 _KNOWN_BY_PLACE = {Kind.EXCEPTION, Kind.INPUT_MODIFIED, Kind.OUT_OF_BOUNDS, Kind.WRONG_SHAPE}
-_PLAIN_RECIPES = ("ones", "normal")
+_PLAIN_RECIPES = ("ones", "normal", "integers", "counting")
 # Sizes tried in a row when looking for a fault's period, and the seconds that this may take.
 _SCAN, _SCAN_SECONDS = 96, 5.0
 
@@ -82,7 +82,11 @@ def explains(prober: Prober, witness: Witness, case: Case, failure: Failure, *, 
         return failure.kind is Kind.PRECISION
     if known.kind in _KNOWN_BY_PLACE or witness.method != PLAIN or not witness.trigger.complete:
         return True
-    views = [each for each in _views(prober.space, witness, case, failure.row) if at_least(prober.space, each, witness)]
+    with contextlib.suppress(OutOfBudget):
+        case, failure = _narrowed(prober, case, failure)
+    views = [
+        each for each in _views(prober.space, witness, case, failure.index) if at_least(prober.space, each, witness)
+    ]
     if known.costly or not views:
         return bool(views)
     # A NaN that needs no special values shows on the witness's own, wherever its fault is at work.
@@ -95,17 +99,29 @@ def explains(prober: Prober, witness: Witness, case: Case, failure: Failure, *, 
         return True
 
 
-def _views(space: Space, witness: Witness, case: Case, row: int) -> list[Values]:
+def _narrowed(prober: Prober, case: Case, failure: Failure) -> tuple[Case, Failure]:
+    """The part of a case that fails on its own. The rest would only make it look like something new."""
+    for part in focused(prober.space, case, failure.index):
+        for found in prober.failures(part) or ():
+            if same_symptom(failure, found):
+                return part, found
+    return case, failure
+
+
+def _views(space: Space, witness: Witness, case: Case, index: tuple[int, ...]) -> list[Values]:
     """The case as the witness's fault would meet it: one sequence at a time, unless the batch matters."""
     if not space.batched or "batch" in witness.trigger.relevant:
         return [case]
-    return [space.op.keep_shapes(case, space.only(case, [seq])) for seq in suspects(case, row)]
+    return [space.op.keep_shapes(case, space.only(case, [seq])) for seq in suspects(case, index)]
 
 
 def _at_work(prober: Prober, witness: Witness, views: list[Values], thorough: bool) -> bool:
     space, trigger = prober.space, witness.trigger
-    # A length means little without its page size.
-    tiles = {tile for name in trigger.relevant if (tile := space.fields[name].tile)}
+    # A length means little without its page size, and a part little without its whole.
+    fields = [space.fields[name] for name in trigger.relevant]
+    tiles = {
+        name for each in fields for name in (each.tile, each.within, each.within and each.per) if isinstance(name, str)
+    }
     # Fields that merely can switch the fault off might also switch another one on, so the fault has to
     # show without them too.
     for names in dict.fromkeys([frozenset({*trigger.essential, *tiles}), frozenset(trigger.relevant | tiles)]):
@@ -154,15 +170,17 @@ def _needs_rarer_values(prober: Prober, witness: Witness, case: Case, views: lis
     if not failure.wrong_result or witness.case["values"] == "normal" or "normal" not in space.domains["values"]:
         return False
 
-    def wrong(other: Case, recipe: str, seed: int) -> bool:
+    def wrong(other: Case, recipe: str, seed: int, *, grossly: bool = False) -> bool:
         settled = space.settle({**other, "values": recipe, "seed": seed, "dtype": case["dtype"]})
-        return any(each.wrong_result for each in (settled and prober.failures(settled)) or ())
+        found = (settled and prober.failures(settled)) or ()
+        return any(each.wrong_result and not (grossly and each.kind is Kind.PRECISION) for each in found)
 
     projections = _projections(space, witness, views, witness.trigger.relevant)
     contents = [("normal", 0), (case["values"], case["seed"]), ("normal", 1), ("normal", 2)]
     if any(wrong(each, *values) for values in contents for each in projections):
         return False
-    return wrong(case, "normal", 0) and wrong(case, "normal", 1)
+    # A faint error on ordinary values may be one more symptom of the known fault.
+    return all(wrong(case, "normal", seed, grossly=failure.kind is not Kind.PRECISION) for seed in (0, 1))
 
 
 def is_quiet(prober: Prober, witness: Witness, case: Case) -> bool:
@@ -188,7 +206,7 @@ def _scan(prober: Prober, witness: Witness) -> Iterator[tuple[str, int, set[int]
     if len(sizes) != 1 or (name := sizes[0]) not in witness.trigger.passes_above or prober.lab.framework.compiles:
         return
     first = largest(space, start, name)
-    if start["values"] not in _PLAIN_RECIPES or not is_integer(first):
+    if start["values"] not in _PLAIN_RECIPES or witness.trigger.by_chance or not is_integer(first):
         return
     pattern = []
     for size in range(first, first + _SCAN):

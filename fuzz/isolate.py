@@ -109,7 +109,7 @@ def shrink(
             return _shrink_with_history(prober, case, failure, method)
         for _ in range(3):
             before = prober.lab.calls
-            small, complete = reduce(prober.space, case, fails, failure.row)
+            small, complete = reduce(prober.space, case, fails, failure.index)
             calls += prober.lab.calls - before
             if not complete and small == case:
                 break
@@ -213,9 +213,9 @@ def _shrink_with_history(prober: Prober, case: Case, failure: Failure, method: M
         while start != (case, before):
             start = case, before
             for keep_distance in (True, False):
-                small, complete = reduce(space, case, partial(fails_in_step, keep_distance), failure.row)
+                small, complete = reduce(space, case, partial(fails_in_step, keep_distance), failure.index)
                 case, before = small, in_step(small, keep_distance)
-            case = reduce(space, case, partial(fails, earlier=before), failure.row)[0]
+            case = reduce(space, case, partial(fails, earlier=before), failure.index)[0]
             for at in range(len(before) if len(before) <= 4 else 0):
                 before = replaced(at, reduce(space, before[at], partial(fails_after, at))[0])
     method = Method(before=before)

@@ -14,11 +14,12 @@ from tilefuzz.fuzz.probe import PLAIN, OutOfBudget, Prober
 from tilefuzz.fuzz.trigger import largest
 from tilefuzz.strategies.structure import CEILING
 
-_MEMORY_KINDS = {Kind.OUT_OF_BOUNDS, Kind.UNWRITTEN_OUTPUT, Kind.INPUT_MODIFIED}
+_MEMORY_KINDS = {Kind.OUT_OF_BOUNDS, Kind.UNWRITTEN_OUTPUT, Kind.INPUT_MODIFIED, Kind.READS_DEAD_MEMORY}
 EMPTY_LOOP_KINDS = {Kind.EXCEPTION, Kind.UNWRITTEN_OUTPUT}
 
 
-def related(prober: Prober, old: Witness, new: Witness) -> bool:
+def related(prober: Prober, old: Witness, new: Witness, *, is_known: bool) -> bool:
+    """A finding that `is_known` fails no run, so it takes in nothing on a mere likelihood."""
     space, a, b = prober.space, old.failure, new.failure
     if old.method != PLAIN or new.method != PLAIN:
         return same_symptom(a, b) and bool(old.method.before) == bool(new.method.before)
@@ -39,11 +40,17 @@ def related(prober: Prober, old: Witness, new: Witness) -> bool:
         return old.trigger.essential.keys() & options == new.trigger.essential.keys() & options
     if a.non_finite and b.non_finite and is_structural_nan(space, old) != is_structural_nan(space, new):
         return False
+    for lucky, other in () if is_known else ((old, new), (new, old)):
+        if lucky.trigger.by_chance and at_least(space, lucky.case, other):
+            return True
     shared = old.trigger.essential.keys() & new.trigger.essential.keys()
     if any(space.fields[name].feature for name in shared):
         return True
     if old.trigger.relevant & new.trigger.relevant & set(space.named(Role.ARRANGEMENT)):
         return True  # both follow where pages lie, and a fault in addressing has many smallest cases
+    both = old.trigger.relevant & new.trigger.relevant
+    if not is_known and len(both) > 1 and old.trigger.passes_above.keys() & new.trigger.passes_above.keys():
+        return True  # a relation between the same sizes, such as a count of blocks, can be met in many ways
     if a.place != b.place:
         # A wrong score shows in the lse with one key, and in the result only with two.
         smaller = min(old, new, key=lambda each: each.failure.place == "out").trigger.essential.keys()
@@ -95,9 +102,17 @@ def _add_up(prober: Prober, old: Witness, new: Witness) -> bool:
             joint = space.settle({name: _higher(space, name, first, second) for name in space.structure} | {
                 name: old.case[name] for name in space.named(Role.CONTENT)
             })  # fmt: skip
-            if joint and space.op.work(joint) <= 4 * CEILING:
+            while joint and space.op.work(joint) > 4 * CEILING:
+                halves = {name: _halved(joint[name]) for name in old.trigger.essential | new.trigger.essential}
+                smaller = space.settle({**joint, **halves})
+                joint = None if smaller == joint else smaller
+            if joint:
                 return bool(shows(prober, joint, old.failure))
     return False
+
+
+def _halved(value: Any) -> Any:
+    return list(map(_halved, value)) if isinstance(value, list) else value // 2 if is_integer(value) else value
 
 
 def _higher(space: Space, name: str, a: Case, b: Case) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.formats import Array
+from tilefuzz.core.formats import Array, decoded
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.store import Recipes
 from tilefuzz.oracles.judge import Judge
@@ -81,15 +81,14 @@ class Observation:
                 kind = Kind.PRECISION if judge.weaker_arithmetic_explains(name, got, mismatch) else Kind.WRONG_VALUE
                 return Failure(
                     kind, name, where=mismatch.where, worst=mismatch.worst, wrong_result=True,
-                    non_finite=mismatch.non_finite, row=mismatch.index[0],
+                    non_finite=mismatch.non_finite, index=mismatch.index, metrics=mismatch.metrics,
                 )  # fmt: skip
         return None
 
 
 def differences(a: Array, b: Array) -> Array:
     """By value: zeros of either sign are equal, and so are all NaNs."""
-    with np.errstate(invalid="ignore"):
-        a, b = a.astype(np.float64), b.astype(np.float64)
+    a, b = decoded(a), decoded(b)
     differ: Array = (a != b) & ~(np.isnan(a) & np.isnan(b))
     return differ
 

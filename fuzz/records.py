@@ -1,5 +1,6 @@
 """Results as JSON."""
 
+import contextlib
 import json
 import os
 from dataclasses import asdict
@@ -21,6 +22,10 @@ def check_writable(path: Path | None) -> None:
     nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
     if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
         raise UsageError(f"cannot write --json {path}. Name a file in a writable folder.")
+    if path.is_file() and path.suffix != ".json":
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if file.read(1) not in (b"", b"{"):
+                raise UsageError(f"--json {path} would overwrite a file that is not JSON. Name another.")
 
 
 def write(path: Path | None, record: Record) -> None:
@@ -38,7 +43,8 @@ def finding_record(entry: Entry) -> Record:
     return {
         "id": finding.id, "target": finding.target, "op": finding.case.op, "kind": finding.kind,
         "known": finding.known, "shrunk": finding.shrunk, "flaky": finding.flaky, "case": dict(finding.case),
-        "earlier_calls": len(finding.before), "path": str(entry.folder), "report": asdict(finding.report),
+        "earlier_calls": len(finding.before), "path": str(entry.folder), "metrics": finding.metrics,
+        "report": asdict(finding.report),
     }  # fmt: skip
 
 

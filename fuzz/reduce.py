@@ -21,16 +21,23 @@ _SHORT_LIST = 8
 _EXHAUSTIVE = 320
 
 
-def reduce(space: Space, case: Case, fails: Callable[[Case], bool], row: int = 0) -> tuple[Case, bool]:
+def reduce(space: Space, case: Case, fails: Callable[[Case], bool], index: tuple[int, ...] = ()) -> tuple[Case, bool]:
     """The simplest failing case found, and whether the search ran to its end.
 
-    `row` hints at the sequence that went wrong.
+    `index` hints at the element that went wrong.
     """
-    reducer = _Reducer(space, case, fails, row)
+    reducer = _Reducer(space, case, fails, index)
     with contextlib.suppress(OutOfBudget):
         reducer.run()
         return reducer.best, True
     return reducer.best, False
+
+
+def focused(space: Space, case: Case, index: tuple[int, ...]) -> Iterator[Case]:
+    """Simpler cases that keep what went into the result at `index`."""
+    for changes in space.op.focus(case, index) if index else ():
+        if (other := space.settle({**case, **changes})) and space.rank(other) < space.rank(case):
+            yield other
 
 
 def slots(space: Space, case: Case, names: Iterable[str]) -> list[Slot]:
@@ -61,12 +68,13 @@ def _least(space: Space, slot: Slot) -> int:
 
 
 class _Reducer:
-    def __init__(self, space: Space, case: Case, fails: Callable[[Case], bool], row: int) -> None:
-        self.space, self.best, self._fails, self._row = space, case, fails, row
+    def __init__(self, space: Space, case: Case, fails: Callable[[Case], bool], index: tuple[int, ...]) -> None:
+        self.space, self.best, self._fails, self._index = space, case, fails, index
         # A smaller page can mean a much longer loop.
         self._most_work = max(2 * space.op.work(case), CEILING / 4)
 
     def run(self) -> None:
+        any(self._try(dict(each)) for each in focused(self.space, self.best, self._index))
         self._reset(self.space.structure)
         self._keep_one_sequence()
         while True:
@@ -109,7 +117,7 @@ class _Reducer:
 
     def _keep_one_sequence(self) -> None:
         if self.space.batched:
-            any(self._keep([at]) for at in suspects(self.best, self._row))
+            any(self._keep([at]) for at in suspects(self.best, self._index))
 
     def _drop_sequences(self) -> None:
         """Cutting from the end is `batch`'s own shrinking; this drops from anywhere."""
@@ -235,8 +243,9 @@ class _Reducer:
                     return
 
 
-def suspects(case: Case, row: int, most: int = 6) -> list[int]:
-    """The sequences of a batch most likely to be at fault: the one holding result row `row`, first."""
+def suspects(case: Case, index: tuple[int, ...], most: int = 6) -> list[int]:
+    """The sequences of a batch most likely to be at fault: the one holding the result at `index`, first."""
+    row = index[0] if index else 0
     lengths, holder = case["seq_len"], row
     for seq, queries in enumerate(case.get("q_len") or ()):
         holder, row = (seq, row - queries) if row >= 0 else (holder, row)

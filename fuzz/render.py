@@ -26,6 +26,10 @@ def lines(heading: str, rows: list[tuple[str, str]]) -> str:
     return "\n".join([heading, *indented])
 
 
+def metrics_text(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.3g}" for name, value in metrics.items())
+
+
 def _tail(log: str) -> str:
     return "\n".join(line[:300] for line in log.splitlines()[-_LOG_LINES:] if line.strip())
 
@@ -54,6 +58,7 @@ def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: P
         ("cause", report.cause),
         ("where", report.where),
         ("worst", report.worst),
+        ("errors", metrics_text(finding.metrics)),
         ("passes if", report.passes_if + no_effect) if report.passes_if else ("no effect", report.no_effect),
         ("flaky", "does not fail the same way on every call" * finding.flaky),
         ("memory", report.memory),
@@ -97,7 +102,7 @@ def replayed_text(result: Replayed) -> str:
         ("case", finding.report.smallest),
         *([
             ("cause", failure.cause), ("where", failure.where), ("worst", failure.worst),
-            ("stderr", _tail(failure.log)),
+            ("errors", metrics_text(failure.metrics)),            ("stderr", _tail(failure.log)),
         ] if failure else []),
         ("ran on", result.ran_on * (result.status is not Status.COULD_NOT_RUN)),
     ])  # fmt: skip

@@ -77,6 +77,8 @@ def adapt(lab: Lab, case: Case, inputs: Inputs, knobs: list[str]) -> Subject:
         name = argument.name
         if name in space.optional and name not in inputs:
             inputs[name] = argument.neutral(inputs)
+            if argument.axes and inputs[name] is None:
+                raise Unsupported(f"this target needs the argument {name}, which the case lacks")
         elif name in inputs and argument.optional and name not in space.optional:
             if not _same(inputs[name], argument.neutral(inputs)):
                 raise Unsupported(f"the case needs the argument {name}, which this target does not take")

@@ -13,8 +13,10 @@ from tilefuzz.targets.sources import is_file
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.supervisor import Supervisor
 
-# What `run` fuzzes when nothing is named: the built-ins that are real kernels, not models.
-REAL_KERNELS = ("torch.*", "pallas.*")
+# What `run` fuzzes when nothing is named: real kernels, and few enough for each to get a share of a minute.
+DEFAULT_TARGETS = (
+    "torch.sdpa*", "torch.grouped_mm", "torch.scaled_mm", "torch.layer_norm", "torch.gelu", "pallas.*_paged_attention",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,16 @@ def parse_where(options: list[str], option: str) -> dict[str, Any]:
     return domains
 
 
+def parse_pairs(options: list[str], option: str) -> dict[str, Any]:
+    """NAME=VALUE, given once for each name or joined by commas."""
+    pairs = [each.partition("=") for text in options for each in text.split(",")]
+    if not all(name.strip() and value.strip() for name, _, value in pairs):
+        raise UsageError(f"{option} takes NAME=VALUE, not {' '.join(options)!r}.")
+    return {
+        name.strip(): value.strip() if option == "--convention" else _value(value.strip()) for name, _, value in pairs
+    }
+
+
 def _value(text: str) -> Any:
     words = {"none": None, "null": None, "true": True, "false": False}
     if text.lower() in words:

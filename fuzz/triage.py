@@ -167,7 +167,8 @@ class Triage:
     def _file(self, shrunk: Shrunk) -> None:
         witness, space = shrunk.witness, self.prober.space
         for bucket in self.buckets:
-            if any(related(self.prober, old, witness) for old in bucket.witnesses):
+            is_known = bool(bucket.entry.finding.known)
+            if any(related(self.prober, old, witness, is_known=is_known) for old in bucket.witnesses):
                 self._count_for(bucket)
                 first = bucket.witnesses[0]
                 if same_symptom(witness.failure, first.failure):

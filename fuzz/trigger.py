@@ -12,6 +12,9 @@ from tilefuzz.core.domain import is_integer
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.probe import OutOfBudget
 
+# With "ones" the seed changes nothing. With the others it moves the one value that matters.
+_PLACED_BY_SEED = ("ones", "spike", "marked")
+
 # True if the case fails as the finding does, False if not, None if it cannot run.
 Shows = Callable[[Case], bool | None]
 
@@ -27,6 +30,8 @@ class Trigger:
     # Of those neighbours, the ones that fail in some other way.
     failing_otherwise: list[Case] = field(default_factory=list)
     no_effect: list[str] = field(default_factory=list)
+    # Whether other draws of the same values pass. Its sizes may then only have given it more chances.
+    by_chance: bool = False
     complete: bool = False
 
     @property
@@ -75,6 +80,9 @@ def study(space: Space, case: Case, shows: Shows) -> Trigger:
         for name in sorted({"values", "poison"} & case.keys()):
             if cure := next((each for each in _simpler(space, case, name) if shows(each) is False), None):
                 trigger.contents[name] = cure
+        if case["values"] not in _PLACED_BY_SEED:
+            others = (each for seed in range(1, 6) for each in _changed(space, case, {"seed": case["seed"] + seed}))
+            trigger.by_chance = any(shows(each) is False for each in others)
         trigger.complete = True
     return trigger
 
@@ -148,7 +156,7 @@ def _vary(space: Space, case: Case, shows: Shows, free: list[str], trigger: Trig
 def _other_value(space: Space, case: Case, name: str, round: int) -> Any:
     domain, field = space.domains[name], space.fields[name]
     value = domain[min(round + 1, len(domain) - 1)]
-    if domain.numbers and round:
+    if field.usual and domain.numbers and round:
         # An odd size, then a whole tile.
         whole_tile = lcm(case[field.tile], 16) if field.tile else 1 << field.usual.bit_length() - 1
         wanted = 3 if round == 1 else whole_tile

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilefuzz.core.formats import FLOAT32, FORMATS, Array, Format
-from tilefuzz.core.precision import Precision
+from tilefuzz.core.precision import DEVICE_ULPS, Precision
 from tilefuzz.oracles.expected import EPSILON
 
 # What "weaker arithmetic would explain it" means: everything in one 16-bit format, with crude functions.
@@ -24,22 +24,51 @@ class Arithmetic:
     operands: Format
     accumulator: Format
     partials: Format
-    function_error: float  # relative
+    precision: Precision
 
     @staticmethod
     def of(precision: Precision, input: Format) -> "Arithmetic":
         names = (precision.scores, precision.operands, precision.accumulator, precision.partials)
         scores, operands, accumulator, partials = (FORMATS.get(name, input) for name in names)
-        return Arithmetic(input, scores, operands, accumulator, partials, 2 * EPSILON * precision.ulps)
+        return Arithmetic(input, scores, operands, accumulator, partials, precision)
+
+    def error_of(self, *functions: str) -> float:
+        """The relative error of the worst of these float32 functions."""
+        published = DEVICE_ULPS[self.precision.device]
+        return 2 * EPSILON * max(self.precision.ulps, *(published[name] for name in functions))
+
+    @property
+    def function_error(self) -> float:
+        """Of the functions in a softmax."""
+        return self.error_of("exp", "reciprocal")
+
+    @property
+    def _declared(self) -> tuple[Format, ...]:
+        return self.scores, self.operands, self.accumulator, self.partials
 
     @property
     def narrow_sums(self) -> list[Format]:
         return [each for each in dict.fromkeys([self.accumulator, self.partials]) if each is not FLOAT32]
 
     @property
+    def roundoff(self) -> float:
+        """What the coarsest of the declared formats adds to a float32 rounding."""
+        return max(map(extra, self._declared))
+
+    @property
     def underflow(self) -> float:
         """The absolute error of a weight that passes through any of the declared formats."""
-        return max(each.underflow for each in (self.scores, self.operands, self.accumulator, self.partials))
+        return max(each.underflow for each in self._declared)
+
+    @property
+    def largest(self) -> float:
+        return min(each.largest for each in self._declared)
+
+    def sum_error(self, terms: Array | int) -> Array:
+        """Of a sum in any order, relative to the sum of its terms' magnitudes."""
+        roundoff = EPSILON + sum(each.roundoff for each in self.narrow_sums)
+        error: Array = np.expm1(np.minimum(terms * roundoff, 30.0))
+        return error
 
 
 def narrow_sum_error(format: Format, terms: Array, total: Array, rest: Array) -> Array:

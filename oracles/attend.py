@@ -22,6 +22,7 @@ class Operand:
     value: Array
     relative: float = 0.0
     absolute: float = FLUSH
+    error: Array | None = None  # for each element, if the kernel computed the matrix itself
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,16 @@ class Attention:
     ) -> tuple[Expected, Expected]:
         """The result and the log-sum-exp for q [... row dim] over k and v [... key dim]."""
         arithmetic = self.arithmetic
-        scores, score_error, overflows = self._scores(q, k, bias)
-        if visible is not None:
-            scores = np.where(visible, scores, -np.inf)
-        exp_error = max(arithmetic.function_error, _FAST_EXP_ERROR if arithmetic.input.bits < 24 else 0.0)
-        weights = Weights.of(scores, score_error, exp_error + extra(arithmetic.scores) / 2, arithmetic)
+        weights, score_error, overflows = self._weights(q, k, visible, bias)
+        exp_error = self.exp_error
         # What all weights of a row may be off by together: the denominator's sum, the division, and
         # weights that come from a log-sum-exp and are not normalised again.
         shared = (weights.count + 4) * EPSILON + 2 * exp_error + 2 * extra(arithmetic.scores)
-        shared += 4 * EPSILON * np.abs(weights.largest) + weights.log_sum * arithmetic.function_error
-        out, out_overflows = self._result(weights, v, shared)
-        lse = self._lse(weights, score_error, shared)
+        shared += weights.log_sum * arithmetic.error_of("exp", "log")
+        # However coarse the log-sum-exp is, it is no less than any score.
+        of_lse = 4 * EPSILON * np.abs(weights.largest)
+        out, out_overflows = self._result(weights, v, shared + np.minimum(of_lse, 1 + np.log1p(weights.count)))
+        lse = self._lse(weights, score_error, shared + of_lse)
         # 0 × NaN may or may not reach a result, so non-finite keys and values decide nothing.
         tainted = ~np.isfinite(k.value.sum((-1, -2), keepdims=True) + v.value.sum((-1, -2), keepdims=True))
         undecided = overflows | weights.overflows | out_overflows | tainted
@@ -57,6 +57,27 @@ class Attention:
         if not weights.count.all():
             self.apply_empty_rows(out, lse, weights.count[..., 0] == 0)
         return out, lse
+
+    def probabilities(self, q: Array, k: Operand, visible: Array) -> Expected:
+        """The normalised weights, which may have been rounded as they are for the result."""
+        weights, _, overflows = self._weights(q, k, visible, None)
+        exact, input = weights.expected(self.arithmetic, self.exp_error), self.arithmetic.input
+        bound = np.maximum(exact.bound, exact.bound if exact.under is None else exact.under)
+        bound += 3 * extra(input) * (weights.p + bound) + input.underflow * (2 + weights.count * weights.p)
+        return Expected(weights.p, np.where(visible, np.where(overflows, np.inf, bound), 0.0), weights.p)
+
+    @property
+    def exp_error(self) -> float:
+        return max(self.arithmetic.function_error, _FAST_EXP_ERROR if self.arithmetic.input.bits < 24 else 0.0)
+
+    def _weights(
+        self, q: Array, k: Operand, visible: Array | None, bias: Array | None
+    ) -> tuple[Weights, Array, Array | bool]:
+        scores, score_error, overflows = self._scores(q, k, bias)
+        if visible is not None:
+            scores = np.where(visible, scores, -np.inf)
+        exp_error = self.exp_error + extra(self.arithmetic.scores) / 2
+        return Weights.of(scores, score_error, exp_error, self.arithmetic), score_error, overflows
 
     def apply_empty_rows(self, out: Expected, lse: Expected, empty: Array | slice) -> None:
         rows, lse_rule = self.conventions["empty_rows"], self.conventions.get("empty_lse", "any")
@@ -77,6 +98,8 @@ class Attention:
         error = np.expm1(min(relative, 30.0)) * scale * products + dim * accumulator.underflow * max(scale, 1.0)
         error += flushed * k_size.sum(-2, keepdims=True)
         error += (flushed + k.absolute * scale) * q_size.sum(-1, keepdims=True)
+        if k.error is not None:
+            error += scale * (1 + relative) * (q_size @ k.error.mT)
         overflows: Array | bool = False
         if (room := min(arithmetic.scores.largest, accumulator.largest)) < 2.0**100:
             overflows = products.max(-1, keepdims=True) * max(scale, 1.0) > room
@@ -88,7 +111,7 @@ class Attention:
         if cap := self.softcap:
             # tanh flattens errors. Kernels build it from exp, so its own error is absolute.
             steepest = 1 - np.tanh(np.maximum(np.abs(scores) - error, 0.0) / cap) ** 2
-            error = error * steepest + cap * (arithmetic.function_error + 2 * EPSILON)
+            error = error * steepest + cap * (arithmetic.error_of("exp", "tanh") + 2 * EPSILON)
             scores = cap * np.tanh(scores / cap)
         return scores if bias is None else scores + bias, error, overflows
 
@@ -110,6 +133,9 @@ class Attention:
         # Whatever the scores, the result is an average of the values.
         hull = v_size.max(-2, keepdims=True) + out_size
         bound = np.where(weights.hopeless, hull, np.minimum(bound / least_sum, hull))
+        if v.error is not None:
+            carried = np.minimum((p + moved) / least_sum, 1.0) @ v.error
+            bound += np.where(weights.hopeless, v.error.max(-2, keepdims=True), carried)
         from_scores, size_bound = bound.copy(), size + bound
 
         # Weights are rounded before they meet v. The denominator may sum either kind.

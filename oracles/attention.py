@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import UsageError
-from tilefuzz.core.formats import FLUSH, Array, Format, format_of
+from tilefuzz.core.formats import FLUSH, Array, Format, decoded, format_of
 from tilefuzz.core.ops.paged import live_slots, live_spans
 from tilefuzz.core.signature import Conventions
 from tilefuzz.oracles.arithmetic import Arithmetic, extra
@@ -21,7 +21,7 @@ _BLOCK = 2**16
 
 def _dequantised(cache: Array, scale: float, query: Format) -> Operand:
     """A kernel may round cache × scale to the query's dtype, which is exact if the bits fit."""
-    value = cache.astype(np.float64)
+    value = decoded(cache)
     stored = format_of(cache.dtype)
     if scale == 1 and stored is query:
         return Operand(value)

@@ -8,7 +8,7 @@ import numpy as np
 from tilefuzz.core.arrays import to_numpy
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import UsageError, unknown
-from tilefuzz.core.formats import FORMATS, WIDE_FLOATS
+from tilefuzz.core.formats import FORMATS, dtype_name, stored_name
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.signature import Argument, Conventions, Op
@@ -25,10 +25,13 @@ def assert_correct(
 ) -> None:
     """Raises AssertionError unless sound arithmetic could give `result` for these inputs.
 
+    Where such arithmetic could give almost anything, as when rounding decides the largest score, almost
+    anything passes.
+
     Args:
         op: the name of the operation.
         inputs: its arguments by name, as numpy, torch or jax arrays and Python scalars.
-            If there is an `lse` buffer among them, it is checked as well.
+            An optional buffer among them, such as `lse`, is checked as well.
         result: what the kernel returned.
         precision: the kernel's arithmetic, if weaker than the default.
         conventions: pins points on which correct kernels differ.
@@ -39,7 +42,7 @@ def assert_correct(
     optional = [name for name in signature.optional if name in given]
     outputs = {"out": result} | {each.name: given.pop(each.name) for each in signature.outputs if each.name in given}
     pinned = signature.resolve_conventions(conventions)
-    judge = Judge(signature, _read(signature, given), optional, precision or Precision(), pinned)
+    judge = Judge(signature, read_inputs(signature, given), optional, precision or Precision(), pinned)
     for name, output in outputs.items():
         got = to_numpy(output)
         if problem := judge.misshapen(name, got):
@@ -49,7 +52,7 @@ def assert_correct(
             raise AssertionError(f"{op}: {kind}\nwhere  {mismatch.where}\nworst  {mismatch.worst}")
 
 
-def _read(op: Op, given: Mapping[str, Any]) -> Inputs:
+def read_inputs(op: Op, given: Mapping[str, Any]) -> Inputs:
     arguments = {argument.name: argument for argument in op.arguments}
     for name in given:
         if name not in arguments:
@@ -57,19 +60,27 @@ def _read(op: Op, given: Mapping[str, Any]) -> Inputs:
     if missing := [name for name, each in arguments.items() if not each.optional and name not in given]:
         raise UsageError(f"the inputs of {op.name} lack {', '.join(missing)}.")
     inputs = {name: _read_argument(arguments[name], value) for name, value in given.items()}
-    if op.input_format(inputs).name not in WIDE_FLOATS:
-        raise UsageError(f"{op.arguments[0].name} must be one of {', '.join(WIDE_FLOATS)}.")
+    dtype = next(field for field in op.fields if field.name == "dtype")
+    if op.input_format(inputs).name not in (valid := (*dtype.default, *dtype.opt_in)):
+        raise UsageError(f"{op.input_name} must be one of {', '.join(valid)}.")
+    for name in inputs.keys() & {"window", "softcap"}:
+        if not inputs[name] > 0:
+            raise UsageError(f"{name}={inputs[name]} must be positive. For no {name}, pass None.")
     return inputs
 
 
 def _read_argument(argument: Argument, value: object) -> Any:
+    if argument.name == "to":
+        return dtype_name(value)
     array = to_numpy(value)
     if not argument.axes:
-        if array.size != 1:
-            raise UsageError(f"{argument.name} must be a scalar, but has shape {array.shape}.")
+        if array.size != 1 or array.dtype.kind in "OUS" or (argument.integer and array.dtype.kind not in "iu"):
+            raise UsageError(
+                f"{argument.name} must be {'an integer' if argument.integer else 'a scalar'}, not {value!r}."
+            )
         return array.item()
     if argument.integer and not np.issubdtype(array.dtype, np.integer):
         raise UsageError(f"{argument.name} must hold integers, not {array.dtype}.")
-    if not argument.integer and array.dtype.name not in FORMATS:
+    if not argument.integer and stored_name(array.dtype) not in FORMATS:
         raise UsageError(f"{argument.name} has dtype {array.dtype}. Cast it to one of {', '.join(FORMATS)}.")
     return array

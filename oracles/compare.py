@@ -1,11 +1,11 @@
 """Comparing one output with what the oracle expects."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from tilefuzz.core.formats import Array, Format
+from tilefuzz.core.formats import Array, Format, decoded, raw
 from tilefuzz.oracles.expected import Expected
 
 
@@ -13,24 +13,52 @@ from tilefuzz.oracles.expected import Expected
 class Mismatch:
     where: str
     worst: str
-    ratio: float  # of the worst error to its bound
-    non_finite: bool  # some result is not finite where the truth is, or the other way round
     index: tuple[int, ...]  # of the worst element
+    non_finite: bool = False  # some result is not finite where the truth is, or the other way round
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
-def error_ratio(got: Array, expected: Expected, format: Format) -> Array:
-    """Each element's error over its bound. Above 1 is wrong; never NaN."""
-    value, bound = expected.value, expected.bound
+def error_ratio(got: Array, expected: Expected, format: Format, float8_overflow: str) -> Array:
+    """Each element's error over its bound. Above 1 is wrong; never NaN. `format` is what may overflow."""
+    if expected.bits is not None:
+        return np.where(_same_bits(got, expected.bits), 0.0, np.inf)
+    numbers = decoded(got)
     with np.errstate(all="ignore"):
-        got = got.astype(np.float64)
-        ratio: Array = np.abs(got - value) / bound
-        if np.isfinite(ratio).all():
-            return ratio
-        overflowed = np.isinf(got) & (np.sign(got) * value + bound > format.largest)
-        sign_is_free = expected.either_sign & np.isinf(value) & np.isinf(got)
-        both_lost = np.isnan(value) & ~np.isfinite(got)
-        accepted = (got == value) | (bound == np.inf) | overflowed | sign_is_free | both_lost
-        return np.where(accepted, 0.0, np.nan_to_num(ratio, nan=np.inf, posinf=np.inf))
+        ratio = _ratio(numbers, expected, format, float8_overflow)
+        for other in expected.others:
+            ratio = np.minimum(ratio, _ratio(numbers, other, format, float8_overflow))
+    return ratio
+
+
+def _same_bits(got: Array, wanted: Array) -> Array:
+    if got.dtype == wanted.dtype:
+        return np.asarray(raw(got) == raw(wanted))
+    # Widening keeps every number and the sign of zero, but need not keep a NaN's payload.
+    got, wanted = decoded(got), decoded(wanted)
+    return np.asarray((raw(got) == raw(wanted)) | (np.isnan(got) & np.isnan(wanted)))
+
+
+def _allowed(got: Array, expected: Expected) -> Array:
+    return expected.bound if expected.under is None else np.where(got < expected.value, expected.under, expected.bound)
+
+
+def _ratio(got: Array, expected: Expected, format: Format, float8_overflow: str) -> Array:
+    value, bound = expected.value, expected.bound
+    ratio: Array = np.abs(got - value) / _allowed(got, expected)
+    is_float8 = format.dtype.itemsize == 1
+    if np.isfinite(ratio).all() and not is_float8:
+        return ratio
+    overflows = np.sign(got) * value + bound > format.largest
+    overflowed = np.isinf(got) & overflows
+    if not format.has_infinity:
+        overflowed = np.isnan(got) & (np.abs(value) + bound > format.largest)
+    if is_float8:
+        saturated = (np.abs(got) == format.largest) & overflows
+        overflowed = {"nan": overflowed, "saturate": saturated}.get(float8_overflow, overflowed | saturated)
+    sign_is_free = expected.either_sign & np.isinf(value) & np.isinf(got)
+    both_lost = np.isnan(value) & (np.isnan(got) if expected.only_nan else ~np.isfinite(got))
+    accepted = (got == value) | (bound == np.inf) | overflowed | sign_is_free | both_lost
+    return np.where(accepted, 0.0, np.nan_to_num(ratio, nan=np.inf, posinf=np.inf))
 
 
 def compare(name: str, axes: Sequence[str], got: Array, expected: Expected, ratio: Array) -> Mismatch | None:
@@ -38,16 +66,32 @@ def compare(name: str, axes: Sequence[str], got: Array, expected: Expected, rati
     if not wrong.any():
         return None
     index = tuple(int(each) for each in np.unravel_index(ratio.argmax(), ratio.shape))
-    found, wanted = float(got[index]), float(expected.value[index])
+    numbers = decoded(got)
+    found, wanted = float(numbers[index]), float(expected.value[index])
     # Enough digits to show the difference, and no more.
     digits = next((n for n in range(4, 17) if f"{found:.{n - 1}g}" != f"{wanted:.{n - 1}g}"), 17)
     worst = f"got {float(f'{found:.{digits}g}')}, expected {float(f'{wanted:.{digits}g}')}"
-    if np.isfinite(wanted):
-        worst += f", allowed ±{expected.bound[index]:.2g}"
+    if expected.bits is not None:
+        worst += f" (bits {int(raw(got)[index]):#x} for {int(raw(expected.bits)[index]):#x})"
+    elif np.isfinite(wanted) and (allowed := _allowed(numbers, expected)[index]):
+        worst += f", allowed ±{allowed:.2g}"
     if np.isfinite(ratio[index]):
         worst += f" ({float(f'{ratio[index]:.3g}'):,g}×)"
-    non_finite = bool(np.isinf(ratio).any())
-    return Mismatch(describe_elements(name, axes, wrong), worst, float(ratio[index]), non_finite, index)
+    worst += "".join(f", {key}={operand[index]:.9g}" for key, operand in expected.operands.items())
+    non_finite = bool((wrong & ~(np.isfinite(numbers) & np.isfinite(expected.value))).any())
+    return Mismatch(describe_elements(name, axes, wrong), worst, index, non_finite, ascend_metrics(numbers, expected))
+
+
+def ascend_metrics(got: Array, expected: Expected) -> dict[str, float]:
+    """Mean and largest relative error, and root mean squared error, where both sides are finite and judged."""
+    counted = np.isfinite(got) & np.isfinite(expected.value) & (expected.bound < np.inf)
+    if not counted.any():
+        return {}
+    error = np.abs(got[counted] - expected.value[counted])
+    relative = error / (np.abs(expected.value[counted]) + 1e-7)
+    # Scaled, since the truth can be too large to square.
+    rms = error.max() * np.sqrt(np.mean(np.square(error / (error.max() or 1.0))))
+    return {"MERE": float(relative.mean()), "MARE": float(relative.max()), "RMSE": float(rms)}
 
 
 def describe_elements(name: str, axes: Sequence[str], marked: Array) -> str:

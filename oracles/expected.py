@@ -1,6 +1,6 @@
 """What an oracle says about one output."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,16 +14,27 @@ class Expected:
     """float64 arrays of the output's shape.
 
     Attributes:
-        value: the exact result. NaN asks for any non-finite value.
+        value: the exact result. NaN asks for any non-finite value, unless `only_nan`.
         bound: how far a sound kernel may be from it. Infinity accepts anything.
         size: the magnitude of the terms behind each element, against which a bound counts as wide.
+        under: a tighter bound for results below the value.
+        others: further answers, any of which an element may match instead.
+        operands: for a finding to show, the inputs behind each element.
+        bits: the very array that a result of the same dtype must equal.
         either_sign: whether an infinite value may come with the other sign.
+        final: whether the rounding of the result is already accounted for.
     """
 
     value: Array
     bound: Array
     size: Array
+    under: Array | None = None
+    others: list["Expected"] = field(default_factory=list)
+    operands: dict[str, Array] = field(default_factory=dict)
+    bits: Array | None = None
     either_sign: bool = False
+    only_nan: bool = False
+    final: bool = False
 
     @staticmethod
     def zeros(shape: tuple[int, ...]) -> "Expected":
@@ -35,14 +46,21 @@ class Expected:
 
     def reshaped(self, shape: tuple[int, ...]) -> "Expected":
         value, bound, size = (array.reshape(shape) for array in self.arrays)
-        return Expected(value, bound, size, self.either_sign)
+        under = None if self.under is None else self.under.reshape(shape)
+        others = [each.reshaped(shape) for each in self.others]
+        return replace(self, value=value, bound=bound, size=size, under=under, others=others)
 
     def rounded_to(self, format: Format) -> "Expected":
         """With room for rounding the result to nearest."""
-        finite = np.nan_to_num(np.abs(self.value) + self.bound, nan=0.0, posinf=0.0)
-        return Expected(self.value, self.bound + format.rounding_error(finite), self.size, self.either_sign)
+        if self.final:
+            return self
+        room = format.rounding_error(np.nan_to_num(np.abs(self.value) + self.bound, nan=0.0, posinf=0.0))
+        under = None if self.under is None else self.under + room
+        others = [each.rounded_to(format) for each in self.others]
+        return replace(self, bound=self.bound + room, under=under, others=others)
 
     def is_vacuous(self, format: Format) -> bool:
         """Whether every bound is so wide that a plainly wrong answer would pass."""
-        decisive = self.bound <= np.maximum(self.size / 4, 16 * format.underflow)
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            decisive = self.bound <= np.maximum(self.size / 4, 16 * format.underflow)
         return self.bound.size > 0 and not (decisive | (np.isnan(self.value) & (self.bound < np.inf))).any()

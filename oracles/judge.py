@@ -1,25 +1,49 @@
 """The verdict on a kernel's outputs for one set of inputs."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.formats import FLOAT32, Array, Format, format_of
+from tilefuzz.core.formats import Array, Format, format_of, stored_name
+from tilefuzz.core.ops.elementwise import BINARY, UNARY
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.signature import Conventions, Op
-from tilefuzz.oracles import attention, rows
+from tilefuzz.oracles import attention, elementwise, matmul, nsa, nsa_whole, rows
 from tilefuzz.oracles.arithmetic import WEAK, Arithmetic
+from tilefuzz.oracles.choice import Choice
 from tilefuzz.oracles.compare import Mismatch, compare, error_ratio
 from tilefuzz.oracles.expected import Expected
 
-_ORACLES: dict[str, Callable[[Inputs, Arithmetic, Conventions], dict[str, Expected]]] = {
+Answers = Mapping[str, Expected | Choice]
+
+_ORACLES: dict[str, Callable[[Inputs, Arithmetic, Conventions], Answers]] = {
     "paged_attention": attention.paged,
     "paged_mla": attention.paged_mla,
     "attention": attention.dense,
+    "grouped_matmul": matmul.grouped,
+    "add_quant_gmm": matmul.add_quant,
     "softmax": rows.softmax,
+    "log_softmax": rows.log_softmax,
+    "rms_norm": rows.norm,
+    "layer_norm": rows.norm,
+    "topk": rows.topk,
+    "slice_copy": rows.slice_copy,
+    **{name: partial(elementwise.function, name) for name in (*BINARY, *UNARY)},
+    "cast": elementwise.cast,
+    "nsa_compress": nsa.compress,
+    "nsa_compress_mlp": nsa.compress_mlp,
+    "nsa_compressed_attention": nsa.compressed_attention,
+    "nsa_block_scores": nsa.block_scores,
+    "nsa_select": nsa.select,
+    "nsa_selected_attention": nsa.selected_attention,
+    "nsa_window_attention": nsa.window_attention,
+    "nsa_gate": nsa.gate,
+    "nsa_gate_simple": nsa.gate,
+    "nsa_combine": nsa.combine,
+    "nsa": nsa_whole.whole,
 }
 
 
@@ -32,53 +56,66 @@ class Judge:
     conventions: Conventions
     closest: float = 0.0  # the largest error over bound among the outputs that passed
 
-    def _expect(self, precision: Precision) -> dict[str, Expected]:
+    def _answers(self, precision: Precision) -> Answers:
         arithmetic = Arithmetic.of(precision, self.op.input_format(self.inputs))
+        assert self.specs  # which refuses inputs that no oracle could make sense of
         with np.errstate(all="ignore"):
-            outputs = _ORACLES[self.op.name](self.inputs, arithmetic, self.conventions)
-            return {name: outputs[name].rounded_to(self._format(name)) for name in self._specs}
+            return _ORACLES[self.op.name](self.inputs, arithmetic, self.conventions)
 
     @cached_property
-    def _specs(self) -> dict[str, tuple[tuple[int, ...], np.dtype[np.generic]]]:
+    def specs(self) -> dict[str, tuple[tuple[int, ...], np.dtype[np.generic]]]:
         return self.op.output_specs(self.inputs, self.optional)
 
-    def _format(self, name: str) -> Format:
-        # A float32 result may have been rounded to the input dtype on the way, so it gets the same room.
-        return format_of(self._specs[name][1])
-
     @cached_property
-    def expected(self) -> dict[str, Expected]:
-        return self._expect(self.precision)
+    def answers(self) -> Answers:
+        """Without room for rounding the result, which depends on the dtype that it comes in."""
+        return self._answers(self.precision)
+
+    def result_format(self, name: str, dtype: np.dtype[np.generic]) -> Format:
+        # A float32 result may have been rounded to the input dtype on the way, so it gets the same room.
+        return min(format_of(self.specs[name][1]), format_of(dtype), key=lambda format: format.bits)
 
     @property
     def vacuous(self) -> bool:
-        return self.expected["out"].is_vacuous(self._format("out"))
+        answer = self.answers["out"]
+        return isinstance(answer, Expected) and answer.is_vacuous(format_of(self.specs["out"][1]))
 
     def misshapen(self, name: str, got: Array) -> str | None:
         """What is wrong with the shape or dtype of an output, if anything."""
-        shape, dtype = self._specs[name]
+        shape, allowed = self.specs[name][0], self.op.output_dtypes(name, self.inputs)
         if got.shape != shape:
             axes = " ".join(self.op.axes(name, self.optional))
             return f"{name} has shape {got.shape}, expected {shape} [{axes}]"
-        if got.dtype not in (dtype, FLOAT32.dtype):
-            allowed = " or ".join(dict.fromkeys([str(dtype), FLOAT32.name]))
-            return f"{name} has dtype {got.dtype}, expected {allowed}"
+        if stored_name(got.dtype) not in allowed:
+            return f"{name} has dtype {got.dtype}, expected {' or '.join(allowed)}"
         return None
 
     def mismatch(self, name: str, got: Array) -> Mismatch | None:
-        ratio = error_ratio(got, self.expected[name], format_of(got.dtype))
-        found = compare(name, self.op.axes(name, self.optional), got, self.expected[name], ratio)
+        found, ratio = self._compare(name, got, self.answers[name])
         if found is None:
-            self.closest = max(self.closest, float(ratio.max(initial=0.0)))
+            self.closest = max(self.closest, ratio)
         return found
+
+    def _compare(self, name: str, got: Array, answer: Expected | Choice) -> tuple[Mismatch | None, float]:
+        axes = self.op.axes(name, self.optional)
+        if isinstance(answer, Choice):
+            return answer.mismatch(name, axes, got), 0.0
+        format = self.result_format(name, got.dtype)
+        with np.errstate(all="ignore"):
+            expected = answer.rounded_to(format)
+            ratio = error_ratio(got, expected, format, self.conventions.get("float8_overflow", "either"))
+            return compare(name, axes, got, expected, ratio), float(ratio.max(initial=0.0))
 
     def weaker_arithmetic_explains(self, name: str, got: Array, mismatch: Mismatch) -> bool:
         if mismatch.non_finite:
             return False
         for precision in WEAK:
-            weak = self._expect(precision)[name]
-            # An overflow would have shown as a non-finite result, so it excuses nothing here.
-            weak.bound = np.where(weak.bound == np.inf, self.expected[name].bound, weak.bound)
-            if (error_ratio(got, weak, format_of(got.dtype)) <= 1).all():
+            weak, declared = self._answers(precision)[name], self.answers[name]
+            if isinstance(weak, Expected) and isinstance(declared, Expected):
+                # An overflow would have shown as a non-finite result, so it excuses nothing here.
+                bound = np.where(weak.bound == np.inf, declared.bound, weak.bound)
+                under = None if weak.under is None else np.minimum(weak.under, bound)
+                weak = replace(weak, bound=bound, under=under)
+            if self._compare(name, got, weak)[0] is None:
                 return True
         return False

@@ -1,39 +1,102 @@
 """Oracles for ops over the rows of a matrix. docs/bounds.md derives the bounds."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.formats import FLUSH
+from tilefuzz.core.formats import FLUSH, Array, decoded
 from tilefuzz.core.signature import Conventions
 from tilefuzz.oracles.arithmetic import Arithmetic, extra, narrow_sum_error
+from tilefuzz.oracles.choice import Choice
 from tilefuzz.oracles.expected import EPSILON, Expected
 from tilefuzz.oracles.weights import Weights
 
 
-def softmax(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
-    """exp(x - max x) / Σ exp(x - max x) along each row."""
-    x = inputs["x"].astype(np.float64)
-    if x.size == 0:
-        return {"out": Expected.zeros(x.shape)}
+def _weights(x: Array, arithmetic: Arithmetic) -> Weights:
     operands = arithmetic.operands
     rounding = extra(operands) * np.nan_to_num(np.abs(x), posinf=0.0) + operands.underflow
     # With narrow scores or operands, the exponentials are narrow too.
     exp_error = arithmetic.function_error + (extra(arithmetic.scores) + extra(operands)) / 2
     weights = Weights.of(x, rounding, exp_error, arithmetic)
-    p, count = weights.p, weights.count
-    growth, least_sum = weights.growth()
-    # The sum in any order with a rescale at each step, then the division, or else exp(x - lse).
-    lse_error = np.minimum(2 * EPSILON * np.abs(weights.largest), weights.log_sum)
-    shared = (2 * count + 4) * EPSILON + (3 + weights.log_sum) * arithmetic.function_error + lse_error
-    floor = 2 * (FLUSH + arithmetic.underflow)
-    overflows = weights.overflows | (np.abs(x) > operands.largest).any(-1, keepdims=True, where=p > 0)
-    for format in arithmetic.narrow_sums:
-        rest = 1 / p.max(-1, keepdims=True) - 1
-        shared = shared + narrow_sum_error(format, 2 * count, np.ones_like(rest), rest) + format.roundoff
-    overflows |= count > arithmetic.accumulator.largest
-    bound = p * ((1 + growth) / least_sum * np.exp(np.minimum(shared, 30.0)) - 1) + floor
-    # Whatever the errors, a weight that can matter lies between 0 and 1.
-    bound = np.where(weights.hopeless & (weights.error > 0), 1.0, np.minimum(bound, 1.0 + count))
+    too_large = (np.abs(x) > operands.largest).any(-1, keepdims=True, where=weights.p > 0)
     # A row of -inf has no softmax, and kernels differ on it.
-    bound = np.where(overflows | (count == 0), np.inf, np.nan_to_num(bound))
-    return {"out": Expected(p, bound, p)}
+    undecided = too_large | (weights.count > arithmetic.accumulator.largest) | (weights.count == 0)
+    return replace(weights, overflows=weights.overflows | undecided)
+
+
+def softmax(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    x = decoded(inputs["x"])
+    if x.size == 0:
+        return {"out": Expected.zeros(x.shape)}
+    return {"out": _weights(x, arithmetic).expected(arithmetic, arithmetic.function_error)}
+
+
+def log_softmax(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    x = decoded(inputs["x"])
+    if x.size == 0:
+        return {"out": Expected.zeros(x.shape)}
+    weights = _weights(x, arithmetic)
+    value = x - weights.largest - weights.log_sum
+    magnitude = np.nan_to_num(np.abs(x), posinf=0.0) + np.abs(weights.largest) + weights.log_sum
+    own = (4 * EPSILON + 3 * arithmetic.roundoff) * magnitude + 2 * arithmetic.underflow
+    log_error = arithmetic.error_of("log") * (1 + weights.log_sum)
+    # The log of the sum is off by no more than the sum is, and lies between 0 and the log of the count.
+    of_sum = np.log1p((weights.p * weights.growth()[0]).sum(-1, keepdims=True))
+    of_sum = np.where(weights.hopeless, np.log(weights.count) + own.max(-1, keepdims=True), of_sum)
+    bound = own + of_sum + weights.sum_error(arithmetic) + 3 * arithmetic.function_error + log_error
+    undecided = weights.overflows | (np.isfinite(x) & (magnitude > arithmetic.largest))
+    return {"out": Expected(value, np.where(undecided, np.inf, np.nan_to_num(bound)), np.abs(value) + 1)}
+
+
+def _mean_error(terms: Array, arithmetic: Arithmetic) -> Array:
+    """Of the mean of these magnitudes, taken in any order."""
+    count, mean = terms.shape[-1], terms.mean(-1, keepdims=True)
+    error: Array = np.expm1((count + 4) * EPSILON) * mean + 2 * arithmetic.underflow
+    for format in arithmetic.narrow_sums:
+        rest = mean - terms.max(-1, keepdims=True) / count
+        error += narrow_sum_error(format, np.asarray(count + 2), mean, rest) + count * format.underflow
+    return error
+
+
+def norm(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    """`layer_norm` if there is a bias, else `rms_norm`."""
+    x, weight = decoded(inputs["x"]), decoded(inputs["weight"])
+    if x.size == 0:
+        return {"out": Expected.zeros(x.shape)}
+    step, is_centred = EPSILON + arithmetic.roundoff, "bias" in inputs
+    bias = decoded(inputs["bias"]) if is_centred else 0.0
+    mean = x.mean(-1, keepdims=True) if is_centred else 0.0
+    shift = _mean_error(np.abs(x), arithmetic) + step * np.abs(x).mean(-1, keepdims=True) if is_centred else 0.0
+    centred = x - mean
+    squares = np.square(centred)
+    variance = squares.mean(-1, keepdims=True)
+    # A wrong mean adds its square. Welford's running form is first order in that error, so it gets 2·σ more.
+    spread = variance + inputs["eps"]
+    spread_error = _mean_error(squares, arithmetic) + 6 * step * spread + shift * (shift + 2 * np.sqrt(variance))
+    root = 1 / np.sqrt(spread)
+    least_spread = np.maximum(spread - spread_error, inputs["eps"] * (1 - step) - arithmetic.underflow)
+    root_functions = arithmetic.error_of("sqrt", "rsqrt") + arithmetic.error_of("reciprocal")
+    most_root = (1 + root_functions + 2 * step) / np.sqrt(least_spread)
+    root_error = np.maximum(most_root - root, root - 1 / np.sqrt(spread + spread_error))
+    normalised = centred * root
+    # x·root − mean·root rounds both products before they cancel.
+    error = np.abs(centred) * root_error + (shift + 3 * step * (np.abs(x) + np.abs(mean))) * most_root
+    error += arithmetic.underflow * most_root
+    error += extra(arithmetic.input) * (np.abs(normalised) + error) + arithmetic.input.underflow
+    scaled = np.abs(normalised * weight)
+    bound = error * np.abs(weight) + 2 * step * (scaled + np.abs(bias))
+    bound += FLUSH * (most_root + np.abs(x)) + arithmetic.underflow * (np.abs(normalised) + 2)
+    overflows = ~(squares.sum(-1, keepdims=True) + np.abs(x).sum(-1, keepdims=True) <= arithmetic.largest)
+    size = scaled + np.abs(weight) * is_centred + np.abs(bias)
+    return {"out": Expected(normalised * weight + bias, np.where(overflows | np.isnan(bound), np.inf, bound), size)}
+
+
+def topk(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Choice]:
+    return {"out": Choice.among(decoded(inputs["x"]), inputs["k"], arithmetic, np.array(True), np.array(False))}
+
+
+def slice_copy(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    bits = inputs["x"][:, inputs["start"] : inputs["stop"]]
+    value = decoded(bits)
+    return {"out": Expected(value, np.zeros_like(value), np.abs(value), bits=bits, final=True)}

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilefuzz.core.formats import Array
-from tilefuzz.oracles.arithmetic import Arithmetic, extra
-from tilefuzz.oracles.expected import EPSILON
+from tilefuzz.core.formats import FLUSH, Array
+from tilefuzz.oracles.arithmetic import Arithmetic, extra, narrow_sum_error
+from tilefuzz.oracles.expected import EPSILON, Expected
 
 # A score this far below the largest, errors included, has no weight in float32.
 _NEGLIGIBLE = 120.0
@@ -57,3 +57,27 @@ class Weights:
         """How much each weight may grow, and the least that their sum may fall to."""
         growth = np.expm1(np.minimum(self.error, HOPELESS))
         return growth, np.maximum((self.p / (1 + growth)).sum(-1, keepdims=True), 1e-30)
+
+    def sum_error(self, arithmetic: Arithmetic) -> Array:
+        """The relative error of the denominator's sum, in any order and with a rescale at each step."""
+        error: Array = (2 * self.count + 4) * EPSILON
+        for format in arithmetic.narrow_sums:
+            rest = 1 / self.p.max(-1, keepdims=True) - 1
+            error = error + narrow_sum_error(format, 2 * self.count, np.ones_like(rest), rest) + format.roundoff
+        return error
+
+    def expected(self, arithmetic: Arithmetic, function_error: float) -> Expected:
+        """The weights themselves, as a result."""
+        p, (growth, least_sum) = self.p, self.growth()
+        # The sum, and then the division, or else exp(x - lse).
+        lse_error = np.minimum(2 * EPSILON * np.abs(self.largest), self.log_sum)
+        shared = np.exp(np.minimum(self.sum_error(arithmetic) + (3 + self.log_sum) * function_error + lse_error, 30.0))
+        most = p * (1 + growth) / least_sum * shared
+        least = p / ((1 + growth) * (p * (1 + growth)).sum(-1, keepdims=True) * shared)
+        # Whatever the errors in the scores, a weight that can matter lies between 0 and 1.
+        anything = self.hopeless & (self.error > 0)
+        most = np.where(anything, 2.0, np.minimum(most, shared * (1 + 2 * arithmetic.roundoff)))
+        floor = 2 * (FLUSH + arithmetic.underflow)
+        over, under = most - p + floor, np.where(anything, p, p - least) + floor
+        over, under = (np.where(self.overflows, np.inf, np.nan_to_num(each)) for each in (over, under))
+        return Expected(p, over, p, under)

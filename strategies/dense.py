@@ -28,7 +28,6 @@ def attention_inputs(case: Case) -> Inputs:
         "v": heads_first(problem.store(values(problem)), keys),
         "scale": problem.scale,
     }
-    inputs |= {name: case[name] for name in ("causal", "window") if name in case.optional}
     if "bias" in case.optional:
         bias = _bias(case["bias"], problem.noise, batch, case["kv_heads"] * case["group"], queries, keys)
         inputs["bias"] = bias.astype(np.float32, copy=False).astype(problem.format.dtype)

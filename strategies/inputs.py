@@ -6,14 +6,14 @@ import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import UsageError
-from tilefuzz.core.formats import Array, format_of
-from tilefuzz.core.ops import OPS
+from tilefuzz.core.formats import E8M0, Array, format_of, raw
+from tilefuzz.core.ops import FAMILIES, OPS
 from tilefuzz.core.space import refuse_if_too_large
 from tilefuzz.core.strides import place, style_for
+from tilefuzz.strategies import elementwise, matmul, nsa, rows
 from tilefuzz.strategies.dense import attention_inputs
 from tilefuzz.strategies.noise import Noise
 from tilefuzz.strategies.paged import paged_attention_inputs, paged_mla_inputs
-from tilefuzz.strategies.rows import softmax_inputs
 
 # Large findings are saved as a case and a digest, so the bits that a case gives are part of the corpus
 # format. A change to them needs a new version here, with the old recipes kept for old findings.
@@ -23,14 +23,33 @@ _BUILDERS: dict[str, Callable[[Case], Inputs]] = {
     "paged_attention": paged_attention_inputs,
     "paged_mla": paged_mla_inputs,
     "attention": attention_inputs,
-    "softmax": softmax_inputs,
+    "grouped_matmul": matmul.grouped_inputs,
+    "add_quant_gmm": matmul.add_quant_inputs,
+    "softmax": rows.softmax_inputs,
+    "log_softmax": rows.softmax_inputs,
+    "rms_norm": rows.norm_inputs,
+    "layer_norm": rows.norm_inputs,
+    "topk": rows.topk_inputs,
+    "slice_copy": rows.slice_inputs,
+    **{op.name: elementwise.inputs for op in FAMILIES["Elementwise"]},
+    "nsa_compress": nsa.compress_inputs,
+    "nsa_compress_mlp": nsa.compress_mlp_inputs,
+    "nsa_compressed_attention": nsa.compressed_attention_inputs,
+    "nsa_block_scores": nsa.block_scores_inputs,
+    "nsa_select": nsa.select_inputs,
+    "nsa_selected_attention": nsa.selected_attention_inputs,
+    "nsa_window_attention": nsa.window_attention_inputs,
+    "nsa_gate": nsa.gate_inputs,
+    "nsa_gate_simple": nsa.gate_inputs,
+    "nsa_combine": nsa.combine_inputs,
+    "nsa": nsa.whole_inputs,
 }
 
 
 def materialise(case: Case) -> Inputs:
     """The arguments for a case, by name: numpy arrays and Python scalars.
 
-    Dead memory holds the case's poison. An `lse` buffer, if the case has one, holds NaN.
+    Dead memory holds the case's poison. An optional buffer such as `lse` holds NaN.
     """
     if not isinstance(case, Case):
         raise UsageError(f"materialise takes a case from tilefuzz.strategies.cases, not {type(case).__name__}.")
@@ -52,6 +71,10 @@ def build(case: Case) -> Inputs:
     op = OPS[case.op]
     refuse_if_too_large(op, case, "this case")
     inputs = _BUILDERS[case.op](case)
+    # A scalar that is also a field, and that the builder did not translate, is passed as it is.
+    for each in op.arguments:
+        if not each.axes and each.name in case:
+            inputs.setdefault(each.name, case[each.name])
     for name, mask in op.dead(inputs).items():
         fill_dead(inputs[name], mask, case["poison"])
     return inputs
@@ -59,13 +82,13 @@ def build(case: Case) -> Inputs:
 
 def fill_dead(array: Array, dead: Array, poison: str) -> None:
     """Overwrites the slots of `array` that `dead` marks."""
-    raw = array.view(f"u{array.itemsize}")  # numpy moves plain integers much faster than ml_dtypes
+    format, bits = format_of(array.dtype), raw(array)  # numpy moves plain integers much faster than ml_dtypes
     if poison in ("zeros", "nan"):
-        raw[dead] = 0 if poison == "zeros" else np.iinfo(raw.dtype).max >> 1
+        bits[dead] = 0 if poison == "zeros" else format.nan_code
         return
     count = int(dead.sum())
     pattern = Noise(0).normal("poison", min(count, 61), int(np.prod(array.shape[dead.ndim :])))
     if poison == "huge":
-        pattern = np.copysign(np.float32(format_of(array.dtype).largest), pattern)
-    rows = pattern.astype(array.dtype).view(raw.dtype).reshape(len(pattern), *array.shape[dead.ndim :])
-    raw[dead] = rows[np.arange(count) % len(rows)]
+        pattern = np.copysign(np.float32(format.largest), pattern)
+    slots = raw(format.encode(np.abs(pattern) if format is E8M0 else pattern))
+    bits[dead] = slots.reshape(len(slots), *array.shape[dead.ndim :])[np.arange(count) % len(slots)]

@@ -1,6 +1,5 @@
 """Block tables, and inputs for the paged ops."""
 
-import random
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +7,8 @@ import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.formats import Array
-from tilefuzz.core.ops.paged import keep_shapes, pages_needed, pool_size, table_width
-from tilefuzz.core.space import Space
+from tilefuzz.core.ops.paged import pages_needed, pool_size, table_width
 from tilefuzz.strategies.noise import Noise
-from tilefuzz.strategies.picks import Reach, pick_size
 from tilefuzz.strategies.qkv import Problem, queries_and_keys, values
 from tilefuzz.strategies.scores import Tokens
 
@@ -83,8 +80,7 @@ def paged_attention_inputs(case: Case) -> Inputs:
         "k_cache": problem.store(k, case.get("k_scale", 1.0)),
         "v_cache": problem.store(values(problem), case.get("v_scale", 1.0)),
     }
-    scalars = {name: case[name] for name in ("window", "softcap", "k_scale", "v_scale") if name in case}
-    return {"q": problem.store_queries(q), **_paged(problem, caches), **scalars}
+    return {"q": problem.store_queries(q), **_paged(problem, caches)}
 
 
 def paged_mla_inputs(case: Case) -> Inputs:
@@ -100,20 +96,3 @@ def paged_mla_inputs(case: Case) -> Inputs:
     if "v_cache" in case.optional:
         caches["v_cache"] = problem.store(v)[:, 0]
     return {"q_nope": q[..., :dim].copy(), "q_rope": q[..., dim:].copy(), **_paged(problem, caches)}
-
-
-def other_lengths(space: Space, case: Case, rng: random.Random) -> Case:
-    """New lengths inside the same table and pool, which a compiled kernel takes as run-time values."""
-    field, domain, block_size = space.fields["seq_len"], space.domains["seq_len"], case["block_size"]
-    anywhere = rng.random() < 0.4
-    lengths = []
-    for length, pages in zip(case["seq_len"], pages_needed(case), strict=True):
-        room = pages * block_size
-        if anywhere:
-            other = pick_size(rng.randrange, field, domain, Reach.USUAL, block_size)
-        else:
-            other = room - rng.choice((0, block_size - 1, rng.randrange(block_size), rng.randrange(block_size)))
-        lengths.append(other if other in domain and other <= room else length)
-    changed = keep_shapes(case, {**case, "seq_len": lengths})
-    settled = space.settle(changed)
-    return settled if settled is not None and settled == changed else case

@@ -40,7 +40,9 @@ class Problem:
 
     @property
     def tile(self) -> int:
-        return self.case.get("block_size") or self.noise.option("tile", (16, 32, 64, 128))
+        return (
+            self.case.get("block_size") or self.case.get("select_block") or self.noise.option("tile", (16, 32, 64, 128))
+        )
 
     def limit(self, cache_scale: float) -> float:
         """The largest dequantised key or value that fits both dtypes, with room to round up."""
@@ -50,7 +52,7 @@ class Problem:
         """Keys or values as the cache holds them."""
         limit = self.limit(cache_scale) / cache_scale
         quantised = x.astype(np.float32, copy=False) / np.float32(cache_scale)
-        return np.asarray(np.clip(quantised, -limit, limit), self.cache_format.dtype)
+        return self.cache_format.encode(np.clip(quantised, -limit, limit))
 
     def store_queries(self, q: Array) -> Array:
         """Queries as [token head dim], in the input dtype."""
@@ -122,7 +124,7 @@ def values(problem: Problem) -> Array:
         v = (4 + v / 2) * (problem.limit(problem.case.get("v_scale", 1.0)) / 6)
     elif recipe == "tiny":
         zero_blocks = noise.below("zeros", 3, keys.seq * 1_000_003 + keys.position // problem.tile) == 0
-        exponent = problem.cache_format.min_exponent + noise.option("depth", (-2, 3, 12))
+        exponent = min(problem.cache_format.min_exponent, 0) + noise.option("depth", (-2, 3, 12))
         v = np.ldexp(v * ~zero_blocks[:, None, None], exponent)
     elif recipe == "wild":
         reach = 6 if FLOAT16 is problem.format or problem.cache_format.dtype.itemsize == 1 else 30

@@ -4,27 +4,51 @@ import contextlib
 import random
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
 
 from tilefuzz.core.case import Case
-from tilefuzz.core.domain import is_integer
+from tilefuzz.core.domain import Domain, is_integer
 from tilefuzz.core.field import Role
 from tilefuzz.core.space import Space
-from tilefuzz.strategies.paged import other_lengths
+from tilefuzz.strategies.elementwise import sweeps
 from tilefuzz.strategies.picks import Reach, pick_choice, pick_size
-from tilefuzz.strategies.structure import CEILING, cases_in
+from tilefuzz.strategies.structure import CEILING, cases_in, pick_sizes
 
 _EPOCH = 32
 # Where a new shape is cheap, a run opens with this many different ones, since most faults show at once.
 _OPENING = 16
 _NUDGE = 6
+_BETWEEN_FIXED = 32
+_LARGEST_PRESET = 16 * CEILING
 
 
 def stream(space: Space, run_seed: str, *, compiles: bool) -> Iterator[Case]:
-    """Cases in runs that share their shapes. The runs are longer for a kernel that `compiles`."""
+    """Drawn cases, and early among them those that are too important to leave to chance."""
     rng = random.Random(run_seed)
+    drawn = _drawn(space, rng, compiles)
+    for group in chain(sweeps(space), _presets(space, rng)):
+        yield from islice(drawn, _BETWEEN_FIXED)
+        yield from group
+    yield from drawn
+
+
+def _presets(space: Space, rng: random.Random) -> Iterator[list[Case]]:
+    """Each with a few recipes, if the target takes it as it is."""
+    for preset in space.op.presets.values():
+        case = space.settle(preset)
+        wanted = preset.keys() & space.fields.keys() - {"dtype", "values"}
+        if case and all(case[name] == preset[name] for name in wanted) and space.op.work(case) <= _LARGEST_PRESET:
+            recipes = space.domains["values"] & Domain(("normal", "spike")) or space.domains["values"]
+            variants = ({**_variant(space, case, rng, first=False, last=False), **preset} for _ in range(2))
+            cases = (space.settle(each | {"values": recipe}) for each, recipe in zip(variants, recipes, strict=False))
+            yield [each for each in cases if each]
+
+
+def _drawn(space: Space, rng: random.Random, compiles: bool) -> Iterator[Case]:
+    """Cases in runs that share their shapes. The runs are longer for a kernel that `compiles`."""
     opening = 0 if compiles else _OPENING
     # Each dtype meets every recipe once before it meets any twice.
     decks: defaultdict[str, Iterator[str]] = defaultdict(lambda: _dealt(list(space.domains["values"]), rng))
@@ -51,12 +75,17 @@ def _dealt(cards: list[str], rng: random.Random) -> Iterator[str]:
 
 
 def _nudged(space: Space, case: Case, rng: random.Random) -> Case:
-    """Half the time, the largest size moves a little, which fills in the residues between tile edges."""
-    sizes = [name for name in space.named(Role.SHAPE) if is_integer(case[name]) and case[name] > 2 * _NUDGE]
-    if not sizes or rng.random() < 0.5:
-        return case
-    name = max(sizes, key=lambda each: case[each])
-    return space.settle({**case, name: case[name] + rng.randint(-_NUDGE, _NUDGE)}) or case
+    """Often the largest size moves a little, which fills in the residues between tile edges.
+
+    Now and then it takes another size's value, since kernels guess at layouts from shapes.
+    """
+    sizes = sorted((name for name in space.named(Role.SHAPE) if is_integer(case[name])), key=lambda name: -case[name])
+    lot, largest = rng.random(), case[sizes[0]]
+    if lot < 0.15:
+        largest = case[rng.choice(sizes[1:3])]
+    elif lot < 0.65 and largest > 2 * _NUDGE:
+        largest += rng.randint(-_NUDGE, _NUDGE)
+    return space.settle({**case, sizes[0]: largest}) or case
 
 
 class _EpochDone(BaseException):
@@ -95,9 +124,27 @@ def _variant(space: Space, case: Case, rng: random.Random, *, first: bool, last:
     values = dict(case)
     for name in redrawn:
         field, domain = space.fields[name], space.domains[name]
-        if field.usual:
-            values[name] = pick_size(rng.randrange, field, domain, Reach.USUAL)
+        if field.usual and domain.numbers:
+            values[name] = pick_sizes(rng.randrange, space, field, Reach.USUAL, values)
         else:
             values[name] = pick_choice(rng.randrange, field, domain)
     variant = space.settle(values) or case
-    return other_lengths(space, variant, rng) if "block_size" in case and not first else variant
+    ragged = "seq_len" in space.batched
+    return _other_lengths(space, variant, rng) if ragged and not first else variant
+
+
+def _other_lengths(space: Space, case: Case, rng: random.Random) -> Case:
+    """New lengths inside the same tensors, which a compiled kernel takes as run-time values."""
+    field, domain = space.fields["seq_len"], space.domains["seq_len"]
+    tile, anywhere = case[str(field.tile)], rng.random() < 0.4
+    lengths = []
+    for length in case["seq_len"]:
+        room = -(-length // tile) * tile
+        if anywhere:
+            other = pick_size(rng.randrange, field, domain, Reach.USUAL, tile)
+        else:
+            other = room - rng.choice((0, tile - 1, rng.randrange(tile), rng.randrange(tile)))
+        lengths.append(other if other in domain and other <= room else length)
+    changed = space.op.keep_shapes(case, {**case, "seq_len": lengths})
+    settled = space.settle(changed)
+    return settled if settled is not None and settled == changed else case

@@ -2,12 +2,14 @@
 
 import random
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 from hypothesis import strategies as st
 
 from tilefuzz.core.case import Case
-from tilefuzz.core.field import Field, Role
+from tilefuzz.core.domain import Domain
+from tilefuzz.core.field import Field
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.picks import FEW, Pick, Reach, pick_choice, pick_mood, pick_reach, pick_size, picks_from
@@ -27,11 +29,8 @@ def cases(op: str, *, where: Mapping[str, Any] | None = None, optional: Iterable
         where: replaces the domains of fields, each with one value, a list or a range.
         optional: the optional arguments to generate. Naming an argument's field in `where` also does.
     """
-    signature = find_op(op)
-    named = [optional] if isinstance(optional, str) else list(optional)
-    named += [field.needs for field in signature.fields if field.needs and field.name in (where or ())]
-    named += [each.needs for each in signature.arguments if each.needs and each.name in named]
-    return cases_in(Space.of(signature, named).where(where))
+    named = [optional] if isinstance(optional, str) else optional
+    return cases_in(Space.for_fields(find_op(op), named, where or ()).where(where))
 
 
 @st.composite
@@ -43,22 +42,45 @@ def cases_in(draw: st.DrawFn, space: Space) -> Case:
     sizes = sum(bool(field.usual) for field in space.op.fields)
     for name, field in space.fields.items():
         domain = space.domains[name]
-        if field.role is Role.CONTENT or not domain.numbers:
+        if not field.usual or not domain.numbers:
             values[name] = pick_choice(pick, field, domain)
             continue
         reach = reaches[name] = pick_reach(pick, mood, sizes)
         if len(domain) <= FEW and reach in (Reach.MEDIUM, Reach.POPULAR):
             reaches[name] = Reach.ANY  # a listed size has to run now and then, whatever the mood's budget
-        if field.per is None:
-            values[name] = pick_size(pick, field, domain, reach)
-        else:
-            values[name] = _pick_lengths(pick, space, field, reach, values)
+        values[name] = pick_sizes(pick, space, field, reach, values)
     return _within_budget(space, space.settle(values) or space.simplest(), reaches, mood.budget)
+
+
+def pick_sizes(pick: Pick, space: Space, field: Field, reach: Reach, drawn: dict[str, Any]) -> Any:
+    """A size, or a list of them, given the fields `drawn` so far."""
+    domain = space.domains[field.name]
+    if field.per:
+        return (_pick_parts if field.within else _pick_lengths)(pick, space, field, reach, drawn)
+    if field.within:
+        domain = domain & Domain.of(range(drawn[field.within] + 1)) or domain
+    return pick_size(pick, field, domain, reach)
+
+
+def _pick_parts(pick: Pick, space: Space, field: Field, reach: Reach, drawn: dict[str, Any]) -> list[int]:
+    """Cuts a total into parts: anywhere, at tile edges, or evenly, and with some left empty."""
+    count, total = drawn[str(field.per)], drawn[str(field.within)]
+    style, source = pick(4), random.Random(pick(1024))
+    if style == 3:
+        return [total // count] * count
+    cuts = [source.randint(0, total) for _ in range(count - 1)]
+    if style == 2:
+        tile = source.choice([each for each in (8, 16, 32, 64, 128) if each <= max(total, 8)])
+        cuts = [max(0, cut // tile * tile + source.choice((0, 0, 0, 1, -1))) for cut in cuts]
+    if style == 1:
+        cuts = [source.choice((cut, cut, 0, total, cuts[0])) for cut in cuts]
+    return [end - start for start, end in pairwise([0, *sorted(cuts), total])]
 
 
 def _pick_lengths(pick: Pick, space: Space, field: Field, reach: Reach, drawn: dict[str, Any]) -> list[int]:
     count = drawn[field.per] if isinstance(field.per, str) else field.per or 1
-    tile = drawn[field.tile] if field.tile else None
+    tiles = [drawn[name] for name in (field.tile, *field.edges) if name]
+    tile = tiles[pick(len(tiles))] if tiles else None
     lengths: list[int] = []
     source = pick
     for index in range(count):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.formats import Array, numpy_dtype
+from tilefuzz.core.formats import Array, numpy_dtype, raw
 from tilefuzz.core.strides import Placement, place
 
 _ALIGNMENT = 512  # as CUDA's allocator gives
@@ -49,17 +49,14 @@ class Slot:
 
 @dataclass(frozen=True)
 class Tensor:
-    """An input, or with no `data` a buffer for the kernel to fill."""
+    """An input, or with no `data` a buffer for the kernel to fill. An input that is updated in place is both."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     style: str
     guard_byte: int
     data: Array | None = None
-
-
-def _raw(array: Array) -> Array:
-    return array.view(f"u{array.itemsize}")
+    is_output: bool = True
 
 
 def _aligned(size: int) -> int:
@@ -85,7 +82,7 @@ class Arena:
             outer = max(placement.strides) * tensor.dtype.itemsize
             guard = _aligned(min(max(2 * outer, _SMALLEST_GUARD), _LARGEST_GUARD))
             begin, end = end, end + 2 * guard + _aligned(placement.span * tensor.dtype.itemsize)
-            slots.append(Slot(name, tensor.dtype, placement, begin, begin + guard, end, tensor.data is None))
+            slots.append(Slot(name, tensor.dtype, placement, begin, begin + guard, end, tensor.is_output))
         self._next = end - _LARGEST_GUARD if end < _RING else 0
         if end + _LARGEST_GUARD > len(self.memory):
             size = 1 << (end + _RING).bit_length()
@@ -98,7 +95,7 @@ class Arena:
             image[slot.begin - base : slot.start - base] = guard_byte
             image[slot.start + covered - base : slot.end - base] = guard_byte
             fresh = int.from_bytes(bytes([fresh_byte]) * slot.dtype.itemsize)
-            _raw(slot.view(image, base))[...] = fresh if tensor.data is None else _raw(tensor.data)
+            raw(slot.view(image, base))[...] = fresh if tensor.data is None else raw(tensor.data)
         self.memory[base:end] = image
         return Staged(slots, self.memory, image, base)
 
@@ -117,14 +114,14 @@ class Staged:
         """Every write outside the outputs."""
         for slot in self.slots:
             if slot.is_output:
-                _raw(slot.view(self.image, self.base))[...] = _raw(slot.view(self.memory))
+                raw(slot.view(self.image, self.base))[...] = raw(slot.view(self.memory))
         now = self.memory[self.base : self.base + len(self.image)]
         if np.array_equal(now.view(np.uint64), self.image.view(np.uint64)):
             return []
         changed = (now != self.image).view(np.uint8)
         modified, overrun = [], []
         for slot in self.slots:
-            elements = _raw(slot.view(changed, self.base))
+            elements = raw(slot.view(changed, self.base))
             if count := np.count_nonzero(elements):
                 first = [int(each) for each in np.unravel_index((elements != 0).argmax(), elements.shape)]
                 cause = f"changed {count} of the {elements.size} elements of {slot.name}, first {first}"

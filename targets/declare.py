@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.precision import Precision
-from tilefuzz.core.signature import Op
+from tilefuzz.core.signature import Op, indices
 from tilefuzz.core.space import Space
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.spec import Spec
@@ -47,6 +48,7 @@ def target(
     where: Mapping[str, Any] | None = None,
     requires: Callable[[Case], object] | None = None,
     layout: Mapping[str, str] | None = None,
+    inplace: str | None = None,
     knobs: Mapping[str, Any] | None = None,
     precision: Precision | None = None,
     conventions: Mapping[str, str] | None = None,
@@ -64,7 +66,9 @@ def target(
         name: replaces the function's name.
         where: replaces the domains of fields, each with one value, a list or a range.
         requires: a rule across fields. Cases for which it is false are not run.
-        layout: a new order for the named axes of an argument, or of "out".
+        layout: a new order for the named axes of an argument, or of "out". Ending it with "nz", or
+            giving only that, tiles the last two axes as Ascend's FRACTAL_NZ.
+        inplace: the argument that the function overwrites with the result.
         knobs: the kernel's own settings, each with its values. They must not change the right answer.
         precision: the kernel's arithmetic, if weaker than the default.
         conventions: pins points on which correct kernels differ.
@@ -78,7 +82,8 @@ def target(
     if not isinstance(framework, str) or framework not in FRAMEWORKS:
         raise unknown("framework", framework, FRAMEWORKS)
     for label, value, wanted in (
-        ("name", name, str), ("where", where, Mapping), ("layout", layout, Mapping), ("knobs", knobs, Mapping),
+        ("name", name, str), ("inplace", inplace, str),
+        ("where", where, Mapping), ("layout", layout, Mapping), ("knobs", knobs, Mapping),
         ("conventions", conventions, Mapping), ("precision", precision, Precision),
     ):  # fmt: skip
         if value is not None and not isinstance(value, wanted):
@@ -97,6 +102,7 @@ def target(
             space = Space.of(signature, [each for each in signature.optional if each in parameters], domains)
             narrowed = space.where(where)
             _check_omissions(narrowed, parameters, framework)
+            _check_inplace(narrowed, parameters, inplace, layout or {})
             spec = Spec(
                 name=title,
                 op=signature.name,
@@ -106,7 +112,8 @@ def target(
                 left_at_default=left,
                 where={field: narrowed.domains[field] for field in where or ()},
                 knobs=domains,
-                layout={key: _order(space, parameters, key, axes) for key, axes in (layout or {}).items()},
+                layout={key: _layout(space, parameters, key, axes) for key, axes in (layout or {}).items()},
+                inplace=inplace,
                 precision=precision or Precision(),
                 conventions=signature.resolve_conventions(conventions),
                 atomics=bool(atomics),
@@ -190,20 +197,39 @@ def _check_omissions(space: Space, parameters: list[str], framework: str) -> Non
         raise UsageError(f"{framework} arrays have no strides, so where cannot ask for them.")
 
 
-def _order(space: Space, parameters: list[str], name: str, written: object) -> list[int]:
+def _check_inplace(space: Space, parameters: list[str], name: str | None, layout: Mapping[str, str]) -> None:
+    op = space.op
+    if name is None:
+        return
+    # Only a result in the input dtype, or one that is always float32, fits an argument.
+    fits = op.outputs[0].dtypes is not indices and "to" not in space.fields
+    alike = [each.name for each in op.arguments if each.axes == op.outputs[0].axes and not each.optional and fits]
+    if name not in alike:
+        raise unknown(f"argument of {op.name} for inplace", name, alike)
+    if "out" in parameters or "out" in layout:
+        raise UsageError(f"with inplace={name!r} the result is {name}, so there is no `out`.")
+
+
+def _layout(space: Space, parameters: list[str], name: str, written: object) -> Layout:
     op = space.op
     tensors = [each.name for each in op.arguments if each.axes] + [each.name for each in op.outputs]
     tensors = [each for each in tensors if each in parameters or each == "out"]
     if name not in tensors:
         raise unknown("tensor in layout", name, tensors)
-    axes = op.axes(name, space.optional)
+    wanted = list(written) if isinstance(written, list | tuple) else str(written).replace(",", " ").split()
+    nz = bool(wanted) and str(wanted[-1]).lower() in ("nz", "fractal_nz")
+    wanted = wanted[:-1] if nz else wanted
+    if nz and not wanted:
+        wanted = op.forms(name, space.optional)[-1]
+    axes = op.axes(name, space.optional, len(wanted))
     # With q_lens the first axis counts tokens, but its usual name is as clear.
-    positions = {axis: index for names in (axes, op.axes(name, ())) for index, axis in enumerate(names)}
-    wanted = written if isinstance(written, list | tuple) else str(written).replace(",", " ").split()
+    positions = {axis: index for names in (axes, op.axes(name, (), len(wanted))) for index, axis in enumerate(names)}
     for axis in wanted:
         if axis not in positions:
             raise unknown(f"axis of {name}", axis, axes)
     order = [positions[axis] for axis in wanted]
     if sorted(order) != list(range(len(axes))):
         raise UsageError(f"the layout of {name} must name each of these once: {' '.join(axes)}.")
-    return order
+    if nz and len(order) < 2:
+        raise UsageError(f"nz tiles two axes, and {name} has one.")
+    return Layout(order, nz)

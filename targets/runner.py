@@ -11,11 +11,14 @@ from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import Array, numpy_dtype
+from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.strides import style_for
 from tilefuzz.targets.arena import Tensor
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.supervisor import Supervisor, WorkerLost
+
+Specs = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
 # A worker is replaced after this many calls, which bounds the history that a finding can depend on.
 _CALLS_PER_WORKER = 10_000
@@ -88,7 +91,8 @@ class Runner:
         """Raises Unsupported if the target declines the case."""
         if not self.supervisor.running:
             self.restart()
-        staged = self.supervisor.arena.stage(self._tensors(case, inputs, fills), fills.fresh)
+        specs = OPS[case.op].output_specs(inputs, case.optional)
+        staged = self.supervisor.arena.stage(self._tensors(case, inputs, specs, fills), fills.fresh)
         scalars = {name: case[name] for name in self.spec.knobs}
         scalars |= {name: value for name, value in inputs.items() if not isinstance(value, np.ndarray)}
         request = {
@@ -106,6 +110,8 @@ class Runner:
             # A write that runs off a tensor ends in a segfault once it has crossed the whole arena.
             overran = lost.failure.kind is Kind.CRASH and damage and damage[0].kind is Kind.OUT_OF_BOUNDS
             return Outcome(stop=damage[0] if overran else lost.failure)
+        if "error" in reply:
+            raise UsageError(reply["error"])
         if "declined" in reply:
             raise Unsupported(reply["declined"])
         outcome = Outcome(damage=staged.damage(), seconds=time.monotonic() - began)
@@ -115,26 +121,37 @@ class Runner:
             cause = f"returned {reply['not_an_array']}. Return the result, or name `out` and fill it"
             outcome.stop = Failure(Kind.WRONG_SHAPE, "out", cause)
         else:
-            outputs = _returned(reply, payload) | staged.outputs()  # "out" comes first either way
-            outcome.outputs = {name: self._to_op_order(name, array) for name, array in outputs.items()}
+            outputs = _returned(reply, payload) | staged.outputs()
+            self._collect(outcome, outputs, specs)
         return outcome
 
-    def _tensors(self, case: Case, inputs: Inputs, fills: Fills) -> dict[str, Tensor]:
+    def _layout(self, name: str) -> Layout:
+        return self.spec.layout.get(name, Layout())
+
+    def _tensors(self, case: Case, inputs: Inputs, specs: Specs, fills: Fills) -> dict[str, Tensor]:
         tensors = {}
         for name, value in inputs.items():
             if isinstance(value, np.ndarray):
-                data = value.transpose(self.spec.layout.get(name, range(value.ndim)))
+                data = self._layout(name).apply(value)
                 guard = fills.integer_guard if value.dtype.kind == "i" else fills.float_guard
-                tensors[name] = Tensor(data.shape, data.dtype, style_for(case, name), guard, data)
-        for name, (shape, dtype) in OPS[case.op].output_specs(inputs, case.optional).items():
+                style, is_output = style_for(case, name), name == self.spec.inplace
+                tensors[name] = Tensor(data.shape, data.dtype, style, guard, data, is_output)
+        for name, (shape, dtype) in specs.items():
             if name in self.spec.parameters:
-                laid_out = tuple(shape[axis] for axis in self.spec.layout.get(name, range(len(shape))))
-                tensors[name] = Tensor(laid_out, dtype, style_for(case, name), 0)
+                tensors[name] = Tensor(self._layout(name).shape(shape, dtype.itemsize), dtype, style_for(case, name), 0)
         return tensors
 
-    def _to_op_order(self, name: str, array: Array) -> Array:
-        order = self.spec.layout.get(name)
-        return array.transpose(np.argsort(order)) if order and len(order) == array.ndim else array
+    def _collect(self, outcome: Outcome, outputs: dict[str, Array], specs: Specs) -> None:
+        """In the op's own layout, with "out" first."""
+        for name, (shape, _) in specs.items():
+            holder = self.spec.inplace or name if name == "out" else name
+            array, layout = outputs[holder], self._layout(holder)
+            laid_out = layout.shape(shape, array.itemsize)
+            if layout.order and array.shape != laid_out:
+                cause = f"{name} has shape {array.shape}, expected {laid_out} for its layout"
+                outcome.outputs, outcome.stop = {}, Failure(Kind.WRONG_SHAPE, name, cause)
+                return
+            outcome.outputs[name] = layout.undo(array, shape)
 
 
 def _returned(reply: dict[str, Any], payload: bytearray) -> dict[str, Array]:

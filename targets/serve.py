@@ -91,9 +91,11 @@ def _call(target: Target, request: dict[str, Any], memory: Any) -> Reply:
         for slot in slots:
             if slot.is_output:
                 framework.read_back(arguments[slot.name], slot.view(memory))
-        return ({}, b"") if "out" in arguments else _result(result, len(memory))
+        return ({}, b"") if "out" in arguments or target.spec.inplace else _result(result, len(memory))
     except Unsupported as reason:
         return {"declined": str(reason) or "no reason given"}, b""
+    except ImportError as error:
+        return {"error": f"{target.spec.name} cannot run: {type(error).__name__}: {error}. Fix that import."}, b""
     except SystemExit:
         raise
     except BaseException as error:

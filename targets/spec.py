@@ -6,6 +6,7 @@ from typing import Any
 
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.formats import FORMATS, numpy_dtype
+from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
@@ -21,7 +22,8 @@ class Spec:
     left_at_default: list[str]  # its other parameters
     where: dict[str, Domain]
     knobs: dict[str, Domain]
-    layout: dict[str, list[int]]  # for a tensor, the op's axis at each of the kernel's axes
+    layout: dict[str, Layout]
+    inplace: str | None  # the argument that receives the result
     precision: Precision
     conventions: dict[str, str]
     atomics: bool
@@ -44,11 +46,12 @@ class Spec:
         record = {field.name: getattr(self, field.name) for field in fields(self)}
         for key in ("where", "knobs"):
             record[key] = {name: domain.to_json() for name, domain in record[key].items()}
-        return record | {"precision": asdict(self.precision)}
+        return record | {"precision": asdict(self.precision), "layout": {k: asdict(v) for k, v in self.layout.items()}}
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "Spec":
         for key in ("where", "knobs"):
             record[key] = {name: Domain.from_json(domain) for name, domain in record[key].items()}
         record["precision"] = Precision(**record["precision"])
+        record["layout"] = {name: Layout(**layout) for name, layout in record["layout"].items()}
         return Spec(**record)

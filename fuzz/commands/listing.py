@@ -10,6 +10,7 @@ from tilefuzz.corpus.store import SHIPPED, Corpus, Entry
 from tilefuzz.fuzz import records
 from tilefuzz.fuzz.commands import CLEAN, PROBLEM
 from tilefuzz.fuzz.console import complain, say
+from tilefuzz.fuzz.reference import tables
 from tilefuzz.fuzz.selection import BUILTINS, Selection
 
 
@@ -72,16 +73,13 @@ def _table(title: str, rows: Sequence[Sequence[str]]) -> None:
 
 def _describe(op: Op) -> None:
     say(f"{op.name}: {op.about}\n")
-    tensors = [(each.name, each.axes, "optional" * each.optional) for each in op.arguments]
-    tensors += [(each.name, each.axes, "optional buffer to fill") for each in op.outputs]
-    _table("Arguments", [(name, f"[{axes}]" if axes else "scalar", note) for name, axes, note in tensors])
+    arguments, fields, more = tables(op).values()
+    _table("Arguments", arguments)
     rows = []
-    for field in op.fields:
-        rows.append((field.name, field.about + (f" (with the argument {field.needs})" if field.needs else "")))
-        opt_in = f"; opt-in: {', '.join(map(str, field.opt_in))}" if field.opt_in else ""
-        rows.append(("", f"  {field.default}{opt_in}"))
+    for name, meaning, default, opt_in in fields:
+        rows += [(name, meaning), ("", f"  {default}" + f"; opt-in: {opt_in}" * bool(opt_in))]
     _table("Fields, with their default domains", rows)
-    _table("Conventions, default first", [(name, ", ".join(values)) for name, values in op.conventions.items()])
+    _table("Also (a convention's default comes first)", more)
 
 
 def _op_record(op: Op) -> records.Record:
@@ -92,4 +90,5 @@ def _op_record(op: Op) -> records.Record:
         "optional": op.optional,
         "fields": {each.name: {"default": each.default.to_json(), "opt_in": each.opt_in} for each in op.fields},
         "conventions": dict(op.conventions),
+        "presets": list(op.presets),
     }

@@ -13,7 +13,7 @@ from tilefuzz.fuzz.campaign import Job, Plan, run_campaign
 from tilefuzz.fuzz.commands import CLEAN, FINDING, INTERRUPTED, PROBLEM
 from tilefuzz.fuzz.console import Reporter, complain, say
 from tilefuzz.fuzz.events import Finished, TargetRun
-from tilefuzz.fuzz.selection import REAL_KERNELS, Selected, Selection, distinct
+from tilefuzz.fuzz.selection import DEFAULT_TARGETS, Selected, Selection, distinct
 
 
 def run(
@@ -28,7 +28,9 @@ def run(
     interrupted = False
     with Selection() as selection:
         groups = {argument: selection.resolve(argument) for argument in arguments}
-        groups = groups or {"the built-in kernels": [each for glob in REAL_KERNELS for each in selection.resolve(glob)]}
+        groups = groups or {
+            "the built-in kernels": [each for glob in DEFAULT_TARGETS for each in selection.resolve(glob)]
+        }
         jobs = _jobs(distinct([each for group in groups.values() for each in group]), where, force)
         runs = {job.run.spec.name: job.run for job in jobs}
         if all(job.run.skipped for job in jobs):
@@ -38,9 +40,8 @@ def run(
         with Reporter(corpus_option) as reporter:
             try:
                 run_campaign(selection, jobs, plan, reporter)
-            except (KeyboardInterrupt, UsageError) as stop:
+            except KeyboardInterrupt:
                 interrupted = True
-                problems += [str(stop)] * isinstance(stop, UsageError)
                 if started := [each for each in runs.values() if each.seconds]:
                     reporter(Finished(started[-1]))
     for each in runs.values():
@@ -48,10 +49,10 @@ def run(
         problems += each.problems
         say(render.summary_text(each))
     for argument, group in groups.items():
-        if not interrupted and not any(runs[each.spec.name].cases for each in group):
+        if not interrupted and not any(runs[each.spec.name].cases or runs[each.spec.name].problems for each in group):
             problems.append(f"no case ran on {argument}, so nothing was tested. The summary says why.")
     records.write(json_path, {"seed": plan.seed, "targets": [records.run_record(each) for each in runs.values()]})
-    for problem in problems:
+    for problem in dict.fromkeys(problems):
         complain(problem)
     if problems:
         return PROBLEM

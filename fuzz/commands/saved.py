@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilefuzz.core.errors import Unsupported, UsageError, unknown
+from tilefuzz.core.failure import Kind
+from tilefuzz.core.formats import decoded, stored_name
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import CASE_FILE, SHIPPED, Corpus, Entry
 from tilefuzz.fuzz import describe, isolate, records, render
@@ -76,7 +78,7 @@ def _not_a_finding(name: str) -> list[Path]:
     raise UsageError(f"there is no {CASE_FILE} at {name}. Name a finding's id or folder.")
 
 
-def _one(corpus: Corpus, name: str) -> Entry:
+def one_entry(corpus: Corpus, name: str) -> Entry:
     folders = locate(corpus, name)
     if len(folders) > 1:
         raise UsageError(f"{name} holds {len(folders)} findings. Name one of them.")
@@ -135,16 +137,16 @@ def _corpus_option(entry: Entry, default: Corpus) -> Path | None:
 
 
 def show(corpus: Corpus, default: Corpus, name: str) -> int:
-    entry = _one(corpus, name)
+    entry = one_entry(corpus, name)
     inputs = entry.inputs(RECIPES)
     _print(entry, _corpus_option(entry, default))
     arguments = []
     for key, value in inputs.items():
         if hasattr(value, "shape"):
             items = (
-                json.dumps(value.astype(float if value.dtype.kind != "i" else int).tolist()) if value.size <= 16 else ""
+                json.dumps((value if value.dtype.kind == "i" else decoded(value)).tolist()) if value.size <= 16 else ""
             )
-            arguments.append(f"{key}: {value.dtype}{list(value.shape)} {items}".rstrip())
+            arguments.append(f"{key}: {stored_name(value.dtype)}{list(value.shape)} {items}".rstrip())
         else:
             arguments.append(f"{key}: {value}")
     fields = " ".join(f"{key}={describe.value_text(value)}" for key, value in entry.finding.case.items())
@@ -153,7 +155,7 @@ def show(corpus: Corpus, default: Corpus, name: str) -> int:
 
 
 def shrink(corpus: Corpus, default: Corpus, name: str, kernels: Kernels, seconds: float) -> int:
-    entry = _one(corpus, name)
+    entry = one_entry(corpus, name)
     finding, inputs = entry.finding, entry.inputs(RECIPES)
     with Selection() as selection:
         candidates = kernels.for_finding(kernels.resolve(selection), finding)
@@ -175,7 +177,9 @@ def shrink(corpus: Corpus, default: Corpus, name: str, kernels: Kernels, seconds
         except isolate.OnlySlow:
             raise UsageError(f"{finding.id} is slow, not stuck. Raise --timeout.") from None
         result = describe.finding(lab, shrunk, candidates[0].address, finding.forced)
-    if result.target == finding.target and result.kind == finding.kind and entry.folder.parent.parent != SHIPPED.root:
+    # Shrinking may show that what looked like rounding is a gross fault.
+    same_kind = result.kind == finding.kind or {result.kind, finding.kind} == {Kind.PRECISION, Kind.WRONG_VALUE}
+    if result.target == finding.target and same_kind and entry.folder.parent.parent != SHIPPED.root:
         result.shrunk |= finding.shrunk
         kept = {key: getattr(finding, key) for key in ("id", "known", "seen", "cases", "found_at_case")}
         if shrunk.complete or result.case != finding.case:
@@ -189,7 +193,7 @@ def shrink(corpus: Corpus, default: Corpus, name: str, kernels: Kernels, seconds
 
 
 def mark_known(corpus: Corpus, name: str, reason: str | None) -> int:
-    entry = _one(corpus, name)
+    entry = one_entry(corpus, name)
     entry.finding.known = reason
     entry.update()
     say(f"{entry.finding.id} {'is known, and no longer fails a run' if reason else 'is no longer marked known'}.")

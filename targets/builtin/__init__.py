@@ -1,7 +1,16 @@
 """The targets that ship with tilefuzz. Importing them imports no framework."""
 
-from tilefuzz.targets.builtin import pallas, pypto_models, torch_ops
+from tilefuzz.targets.builtin import (  # noqa: F401
+    grouped,
+    jax_rows,
+    nsa_jax,
+    nsa_torch,
+    pallas,
+    pypto_models,
+    torch_attention,
+    torch_rows,
+)
 from tilefuzz.targets.declare import DECLARED
 
-_MODULES = {module.__name__ for module in (pallas, pypto_models, torch_ops)}
-SPECS = [target.spec for target in DECLARED if target.function.__module__ in _MODULES]
+_OWN = [target.spec for target in DECLARED if target.function.__module__.startswith(__name__)]
+SPECS = sorted(_OWN, key=lambda spec: spec.name)

@@ -1,27 +1,27 @@
 """The paged attention kernels that ship with JAX. The branches for a real TPU or GPU have never run."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from tilefuzz.core.precision import Precision
-from tilefuzz.targets.declare import target
+from tilefuzz.targets.declare import Kernel, target
 
 _HEADS_FIRST = {"k_cache": "kv_head page slot dim", "v_cache": "kv_head page slot dim"}
 
 
-def _on(platform: str) -> bool:
+def on(platform: str) -> bool:
     import jax
 
     return bool(jax.default_backend() == platform)
 
 
 @contextmanager
-def _tpu_or_interpreter() -> Iterator[None]:
+def tpu_or_interpreter() -> Iterator[None]:
     from jax.experimental.pallas import tpu
 
-    if _on("tpu"):
+    if on("tpu"):
         yield
         return
     try:
@@ -32,11 +32,23 @@ def _tpu_or_interpreter() -> Iterator[None]:
         raise
 
 
-@target(
+def pallas_tpu(op: str, name: str, **options: Any) -> Callable[[Kernel], Kernel]:
+    def runs_as() -> str | None:
+        return None if on("tpu") else "Pallas TPU interpreter"
+
+    return target(op, name=f"pallas.tpu_{name}", framework="jax", runs_as=runs_as, **options)
+
+
+def pallas_gpu(op: str, name: str, **options: Any) -> Callable[[Kernel], Kernel]:
+    def runs_as() -> str | None:
+        return None if on("gpu") else "Pallas interpreter"
+
+    return target(op, name=f"pallas.gpu_{name}", framework="jax", runs_as=runs_as, **options)
+
+
+@pallas_tpu(
     "paged_attention",
-    name="pallas.tpu_paged_attention",
-    framework="jax",
-    runs_as=lambda: None if _on("tpu") else "Pallas TPU interpreter",
+    "paged_attention",
     where={
         # Limits of the kernel: float16 does not compile for a TPU, nor does a head narrower than a
         # 128-lane register, and it has no softmax scale.
@@ -64,7 +76,7 @@ def tpu_paged_attention(
     """jax.experimental.pallas.ops.tpu.paged_attention"""
     from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
 
-    with _tpu_or_interpreter():
+    with tpu_or_interpreter():
         return paged_attention(
             q, k_cache, v_cache, seq_lens, block_table, attn_logits_soft_cap=softcap,
             # It must divide the width of the table.
@@ -73,11 +85,9 @@ def tpu_paged_attention(
         ).block_until_ready()  # fmt: skip
 
 
-@target(
+@pallas_gpu(
     "paged_attention",
-    name="pallas.gpu_paged_attention",
-    framework="jax",
-    runs_as=lambda: None if _on("gpu") else "Pallas interpreter",
+    "paged_attention",
     where={
         # Triton's tiles are powers of two, at least 16 a side in a product. There is no softmax scale.
         # Both kernels have code for empty sequences, so they get them.
@@ -108,5 +118,5 @@ def gpu_paged_attention(
     with jax.default_matmul_precision("highest"):
         return paged_attention(
             q, k_cache, v_cache, table, seq_lens, attn_logits_soft_cap=softcap, k_splits=splits,
-            pages_per_compute_block=pages_per_block, interpret=not _on("gpu"),
+            pages_per_compute_block=pages_per_block, interpret=not on("gpu"),
         )  # fmt: skip

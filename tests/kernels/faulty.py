@@ -1,7 +1,4 @@
-"""A paged attention kernel with switchable faults, and faulty MLA and dense kernels. Model-written.
-
-FAULTS maps each target's name to its class of bug and to the kinds that may report it.
-"""
+"""A paged attention kernel with switchable faults, and faulty MLA and dense kernels. Model-written."""
 
 import inspect
 import os
@@ -12,10 +9,9 @@ from numpy.lib.stride_tricks import as_strided
 import tilefuzz
 
 from .attention import dense, mla
+from .labels import DEAD, FAULTS, UNWRITTEN, VALUE, fault
 from .softmaxes import F32, finish, online, or_zero, peak_of, rounded
 
-VALUE, DEAD, UNWRITTEN = {"wrong-value"}, {"reads-dead-memory"}, {"unwritten-output"}
-FAULTS = {}
 _remembered = {}
 
 
@@ -150,14 +146,6 @@ paged_fault("scale_cached_by_head_size", "earlier calls", VALUE | {"precision"})
 paged_fault("adds_to_output", "earlier calls", UNWRITTEN)
 paged_fault("truncates_result", "cast rounding", {"precision"})
 paged_target("no_fault", [], ["window", "softcap", "k_scale", "v_scale", "lse", "splits"])
-
-
-def fault(op, bug_class, kinds):
-    def declare(kernel):
-        FAULTS[kernel.__name__] = bug_class, kinds
-        return tilefuzz.target(op)(kernel)
-
-    return declare
 
 
 @fault("paged_mla", "option mishandled", VALUE)

@@ -1,6 +1,6 @@
 """One way in which a kernel went wrong on one case."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -30,7 +30,8 @@ class Failure:
     # kinds: reading the wrong page is `reads-dead-memory` if that page is dead, else `wrong-value`.
     wrong_result: bool = False
     non_finite: bool = False
-    row: int = 0  # the worst element's first index
+    index: tuple[int, ...] = ()  # of the worst element
+    metrics: dict[str, float] = field(default_factory=dict, compare=False)
     costly: bool = False  # every repeat takes a timeout, or gigabytes
 
     @property

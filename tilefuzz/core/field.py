@@ -39,6 +39,8 @@ class Field:
     usual: int = 0  # most draws of a size stay within this
     popular: tuple[int, ...] = ()  # sizes that production uses
     tile: str | None = None  # the field whose multiples are this one's edges
+    edges: tuple[str, ...] = ()  # more such fields, used only in drawing
+    within: str | None = None  # the field that this one is drawn up to; a list is drawn as parts of it
     per: str | int | None = None  # makes the value a list, of this length or as long as that field says
     follows: str | None = None  # takes that field's `where` when it has none of its own
 
@@ -73,7 +75,7 @@ class Field:
             return valid[valid.index(value)]
         if self.type in ("size", "real"):
             raise UsageError(f"{self.name} takes numbers, not {value!r}. Its default is {self.default}.")
-        raise unknown(self.name, value, valid)
+        raise unknown(self.name, value, (*self.default, *self.opt_in))
 
     def _number(self, value: Any) -> Any:
         if self.type == "real":
@@ -82,22 +84,26 @@ class Field:
                 raise UsageError(f"{self.name} must be a finite positive number{allowed}, not {value!r}.")
             return float(value)
         if self.type != "size":
-            raise unknown(self.name, value, (*self.default.named, *self.opt_in))
+            if isinstance(value, numbers.Integral) and int(value) in self.default:
+                return int(value)
+            raise unknown(self.name, value, (*self.default, *self.opt_in))
         least = min(each for each in (self.default.numbers[0], *self.opt_in) if is_integer(each))
         if not isinstance(value, numbers.Integral) or not least <= int(value) <= LARGEST_SIZE:
             raise UsageError(f"{self.name} takes whole numbers from {least} to {LARGEST_SIZE}, not {value!r}.")
         return int(value)
 
 
-def size(name: str, about: str, most: int, *, usual: int, least: int = 1, **more: Any) -> Field:
-    """A whole number that decides a shape."""
+def size(
+    name: str, about: str, most: int, *, usual: int, least: int = 1, role: Role = Role.SHAPE, **more: Any
+) -> Field:
+    """A whole number, which decides a shape unless it is given another `role`."""
     default = Domain.of(range(least, most + 1))
-    return Field(name=name, about=about, default=default, role=Role.SHAPE, type="size", usual=usual, **more)
+    return Field(name=name, about=about, default=default, type="size", usual=usual, role=role, **more)
 
 
 def choice(name: str, about: str, values: tuple[Any, ...], role: Role, **more: Any) -> Field:
     """One of a few values, simplest first."""
-    return Field(name=name, about=about, default=Domain(values), role=role, **more)
+    return Field(name=name, about=about, default=Domain.of(values), role=role, **more)
 
 
 def knob(name: str, domain: Domain) -> Field:

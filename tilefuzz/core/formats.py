@@ -20,6 +20,8 @@ class Format:
     bits: int  # of the significand, with the hidden one
     min_exponent: int  # of the smallest normal number
     largest: float
+    nan_code: int
+    has_infinity: bool = True
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -35,33 +37,118 @@ class Format:
         """The largest absolute error of rounding, or flushing, a number below the normal range."""
         return max(2.0 ** (self.min_exponent - self.bits), FLUSH)
 
+    def step(self, values: Array) -> Array:
+        """The distance between neighbours, around each value."""
+        _, exponent = np.frexp(np.maximum(np.abs(values), 2.0**self.min_exponent))
+        step: Array = np.ldexp(1.0, exponent - self.bits)
+        return step
+
     def rounding_error(self, magnitude: Array) -> Array:
         """The largest error of rounding any value up to `magnitude`: half a unit in its last place."""
-        _, exponent = np.frexp(np.maximum(magnitude, FLUSH))
-        error: Array = np.maximum(np.ldexp(self.roundoff, exponent - 1), self.underflow)
+        error: Array = np.maximum(self.step(magnitude) / 2, FLUSH)
         return error
 
+    def round(self, values: Array) -> Array:
+        """To nearest even, in float64. Nothing overflows, and NaN, infinities and -0 stay as they are."""
+        step = self.step(values)
+        rounded: Array = np.rint(values / step) * step
+        return rounded
 
-FLOAT16 = Format("float16", 11, -14, 65504.0)
-BFLOAT16 = Format("bfloat16", 8, -126, (2 - 2.0**-7) * 2.0**127)
-FLOAT32 = Format("float32", 24, -126, (2 - 2.0**-23) * 2.0**127)
-FLOAT8_E4M3FN = Format("float8_e4m3fn", 4, -6, 448.0)
-FLOAT8_E5M2 = Format("float8_e5m2", 3, -14, 57344.0)
+    def encode(self, values: Array) -> Array:
+        """Rounds through float32. Finite values saturate, as do infinities if the format has none."""
+        with np.errstate(invalid="ignore"):
+            kept = np.isinf(values) & self.has_infinity
+            return self._store(np.where(kept, values, np.clip(values, -self.largest, self.largest)).astype(np.float32))
 
-FORMATS = {each.name: each for each in (FLOAT16, BFLOAT16, FLOAT32, FLOAT8_E4M3FN, FLOAT8_E5M2)}
+    def _store(self, values: Array) -> Array:
+        return values.astype(self.dtype, copy=False)
+
+    def decode(self, array: Array) -> Array:
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            return array.astype(np.float64)
+
+
+class _Int8(Format):
+    """Integers are the subnormals of a format that has nothing else. NaN is stored as 0."""
+
+    def encode(self, values: Array) -> Array:
+        stored: Array = np.rint(np.clip(np.nan_to_num(values), -128, 127)).astype(np.int8)
+        return stored
+
+
+class _HiFloat8(Format):
+    """Ascend's tapered float: the further from 1, the fewer mantissa bits. Its codes are held as uint8."""
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.uint8)
+
+    @cached_property
+    def _values(self) -> Array:
+        positive = [0.0, *(2.0 ** (code - 23) for code in range(1, 8))]
+        # Each range of codes starts at twice the last one's start, and has one more exponent bit.
+        for first, end, exponent_bits, mantissa_bits in (
+            (8, 16, 0, 3), (16, 32, 1, 3), (32, 64, 2, 3), (64, 96, 3, 2), (96, 128, 4, 1),
+        ):  # fmt: skip
+            half = 1 << exponent_bits >> 1
+            for code in range(end - first):
+                field, mantissa = divmod(code, 1 << mantissa_bits)
+                exponent = half + field if field < half else -field
+                positive.append(2.0**exponent * (1 + mantissa / (1 << mantissa_bits)))
+        positive[0x6F] = np.inf
+        return np.array([*positive, np.nan, *(-value for value in positive[1:])])
+
+    def step(self, values: Array) -> Array:
+        exponent = np.frexp(np.maximum(np.abs(values), 2.0**self.min_exponent))[1] - 1
+        distance = np.abs(exponent)
+        step: Array = np.ldexp(1.0, exponent - 3 + (distance > 3) + (distance > 7) + (exponent < -15))
+        return step
+
+    def _store(self, values: Array) -> Array:
+        order = np.argsort(self._values)  # NaN sorts last, here and in the search
+        codes: Array = order[np.searchsorted(self._values[order], self.round(values))].astype(np.uint8)
+        return codes
+
+    def decode(self, array: Array) -> Array:
+        values: Array = self._values[array]
+        return values
+
+
+FLOAT16 = Format("float16", 11, -14, 65504.0, 0x7FFF)
+BFLOAT16 = Format("bfloat16", 8, -126, (2 - 2.0**-7) * 2.0**127, 0x7FFF)
+FLOAT32 = Format("float32", 24, -126, (2 - 2.0**-23) * 2.0**127, 0x7FFFFFFF)
+FLOAT8_E4M3FN = Format("float8_e4m3fn", 4, -6, 448.0, 0x7F, has_infinity=False)
+FLOAT8_E5M2 = Format("float8_e5m2", 3, -14, 57344.0, 0x7F)
+FLOAT8_E4M3FNUZ = Format("float8_e4m3fnuz", 4, -7, 240.0, 0x80, has_infinity=False)
+FLOAT8_E5M2FNUZ = Format("float8_e5m2fnuz", 3, -15, 57344.0, 0x80, has_infinity=False)
+HIFLOAT8 = _HiFloat8("hifloat8", 4, -22, 32768.0, 0x80)
+# Powers of two, with no sign and no zero.
+E8M0 = Format("float8_e8m0fnu", 1, -127, 2.0**127, 0xFF, has_infinity=False)
+INT8 = _Int8("int8", 8, 7, 127.0, 0x7F, has_infinity=False)
+
+FORMATS = {
+    each.name: each
+    for each in (
+        FLOAT16, BFLOAT16, FLOAT32, FLOAT8_E4M3FN, FLOAT8_E5M2, FLOAT8_E4M3FNUZ, FLOAT8_E5M2FNUZ, HIFLOAT8, E8M0, INT8,
+    )
+}  # fmt: skip
 WIDE_FLOATS = (FLOAT16.name, BFLOAT16.name, FLOAT32.name)
 FLOAT8S = (FLOAT8_E4M3FN.name, FLOAT8_E5M2.name)
+RARE_FLOAT8S = (FLOAT8_E4M3FNUZ.name, FLOAT8_E5M2FNUZ.name, HIFLOAT8.name)
 
 _ALIASES = {
     "fp16": "float16", "f16": "float16", "half": "float16",
     "bf16": "bfloat16",
     "fp32": "float32", "f32": "float32",
-    "e4m3": "float8_e4m3fn", "e4m3fn": "float8_e4m3fn",
-    "e5m2": "float8_e5m2",
+    "e4m3": "float8_e4m3fn", "e4m3fn": "float8_e4m3fn", "e4m3fnuz": "float8_e4m3fnuz",
+    "e5m2": "float8_e5m2", "e5m2fnuz": "float8_e5m2fnuz",
+    "e8m0": "float8_e8m0fnu", "hif8": "hifloat8",
 }  # fmt: skip
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == HIFLOAT8.name:
+        return HIFLOAT8.dtype
     if name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401  (it can take a second, so only those who need it wait)
 
@@ -69,8 +156,23 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 @cache
+def stored_name(dtype: np.dtype[Any]) -> str:
+    """The name of what an array of this dtype holds."""
+    return HIFLOAT8.name if dtype == np.uint8 else dtype.name
+
+
 def format_of(dtype: np.dtype[Any]) -> Format:
-    return FORMATS[dtype.name]
+    return FORMATS[stored_name(dtype)]
+
+
+def decoded(array: Array) -> Array:
+    """The numbers in an array of any dtype, as float64."""
+    return FORMATS.get(stored_name(array.dtype), FLOAT32).decode(array)
+
+
+def raw(array: Array) -> Array:
+    """An array's bits, as unsigned integers."""
+    return array.view(f"u{array.itemsize}")
 
 
 def dtype_name(dtype: object) -> str:

@@ -4,7 +4,21 @@ import math
 from dataclasses import dataclass
 
 from tilefuzz.core.errors import UsageError, unknown
-from tilefuzz.core.formats import FORMATS, dtype_name
+from tilefuzz.core.formats import FLOAT8S, WIDE_FLOATS, dtype_name
+
+DEFAULT_ULPS = 4.0
+
+# The worst float32 error of each function, in units in the last place, from JAX's "Numerical accuracy"
+# tables. None of them was measured by this project.
+_FUNCTIONS = ("exp", "log", "tanh", "sigmoid", "reciprocal", "rsqrt", "sqrt", "sin", "erf")
+_ULPS = {
+    "cpu": (1.5, 1.5, 5, 2.5, 0.5, 2, 0.5, 0.5, 7),
+    **dict.fromkeys(("tpu_v2", "tpu_v3", "tpu_v4", "tpu_v5e"), (116, 4030.5, 1365.5, 243, 198, 2.5, 3, 3.5, 7.5)),
+    "tpu_v5p": (109.5, 62, 92, 124, 40, 2.5, 3, 3.5, 8.5),
+    "tpu_v6e": (64.5, 2.5, 1.5, 65.5, 1.5, 1.5, 2, 3.5, 1.5),
+    "tpu_7x": (65, 2.5, 1.5, 64, 1.5, 1, 2, 3.5, 1.5),
+}
+DEVICE_ULPS = {device: dict(zip(_FUNCTIONS, ulps, strict=True)) for device, ulps in _ULPS.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,24 +28,29 @@ class Precision:
     Formats are dtype names, or "input" for the dtype of the case at hand.
 
     Attributes:
-        scores: what scores are rounded to on their way into the exponential.
-        operands: what both sides of each matrix product are rounded to.
+        scores: what scores are rounded to on their way into an exponential or a comparison.
+        operands: what both sides of each product are rounded to, and each step of an elementwise function.
         accumulator: what every sum is kept in, dot products included.
         partials: what the running output or the results of splits are kept in. `accumulator` covers this.
-        ulps: the error of exp, log, tanh and reciprocal, in float32 units in the last place.
+        ulps: the error of exp, log, tanh, reciprocal and the like, in float32 units in the last place.
+        device: a chip such as "tpu_v5e". Each function gets that chip's published error, if above `ulps`.
     """
 
     scores: str = "float32"
     operands: str = "float32"
     accumulator: str = "float32"
     partials: str = "float32"
-    ulps: float = 4.0
+    ulps: float = DEFAULT_ULPS
+    device: str = "cpu"
 
     def __post_init__(self) -> None:
+        valid = (*WIDE_FLOATS, *FLOAT8S, "input")
         for stage in ("scores", "operands", "accumulator", "partials"):
             name = dtype_name(getattr(self, stage))
-            if name != "input" and name not in FORMATS:
-                raise unknown(f"format for Precision({stage}=...)", name, [*FORMATS, "input"])
+            if name not in valid:
+                raise unknown(f"format for Precision({stage}=...)", name, valid)
             object.__setattr__(self, stage, name)
         if not isinstance(self.ulps, int | float) or not 0 < self.ulps < math.inf:
             raise UsageError(f"Precision(ulps={self.ulps!r}) must be a positive number.")
+        if not isinstance(self.device, str) or self.device not in DEVICE_ULPS:
+            raise unknown("device for Precision(device=...)", self.device, DEVICE_ULPS)

@@ -1,6 +1,6 @@
 """The signature of an operation: its arguments, their axes, and the fields of its cases."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,16 +9,32 @@ import numpy as np
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.field import Field
-from tilefuzz.core.formats import FLOAT32, Array, Format, format_of
+from tilefuzz.core.formats import BFLOAT16, FLOAT16, FLOAT32, WIDE_FLOATS, Array, Format, format_of, numpy_dtype
 from tilefuzz.core.rules import Rule
 
 Conventions = Mapping[str, str]
+Fields = Mapping[str, Any]
+Dtypes = Callable[[Format, Inputs], tuple[str, ...]]
+
+
+def indices(input: Format, inputs: Inputs) -> tuple[str, ...]:
+    return ("int32", "int64", "int16", "uint32", "uint64", "uint16")
+
+
+def only_float32(input: Format, inputs: Inputs) -> tuple[str, ...]:
+    return (FLOAT32.name,)
+
+
+def like_input(input: Format, inputs: Inputs) -> tuple[str, ...]:
+    return (input.name, FLOAT32.name) if input.name in WIDE_FLOATS else (FLOAT32.name, FLOAT16.name, BFLOAT16.name)
 
 
 @dataclass(frozen=True)
 class Argument:
     name: str
-    axes: str = ""  # names separated by spaces; a scalar has none
+    # Names separated by spaces; a scalar has none. " / " separates the forms of one whose rank varies.
+    axes: str = ""
+    about: str = ""
     optional: bool = False
     integer: bool = False
     # For an optional argument, the value that changes nothing. It lets a case run on a more able target.
@@ -28,44 +44,66 @@ class Argument:
 
 @dataclass(frozen=True)
 class Output:
-    """The result, named "out", or an optional float32 buffer that the kernel fills."""
+    """The result, named "out", or an optional buffer that the kernel fills."""
 
     name: str
     axes: str
+    about: str = ""
+    dtypes: Dtypes = like_input  # those that it may have; a buffer for it has the first
 
 
 @dataclass(frozen=True, kw_only=True)
 class Op:
     name: str
     about: str
-    arguments: tuple[Argument, ...]  # the first one's dtype is "the input dtype"
+    arguments: tuple[Argument, ...]
     outputs: tuple[Output, ...]
     fields: tuple[Field, ...]
     # The cost of a case, roughly in array elements touched. Generation keeps it within a budget.
-    work: Callable[[Mapping[str, Any]], float]
+    work: Callable[[Fields], float]
+    input: str = ""  # the argument whose dtype is "the input dtype", if not the first
+    # The sizes of axes that follow from the inputs' values, or from other axes. May refuse the inputs.
+    sizes: Callable[[Inputs], dict[str, int]] = lambda inputs: {}
     rules: tuple[Rule, ...] = ()
     # Points on which correct kernels differ, each with its default first.
     conventions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # For each argument that has dead memory, a mask of it over the argument's leading axes.
     dead: Callable[[Inputs], dict[str, Array]] = lambda inputs: {}
     # Given a case and a changed copy, makes up for the change with padding, so that shapes stay as they were.
-    keep_shapes: Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]] = lambda case, new: dict(new)
+    keep_shapes: Callable[[Fields, Fields], dict[str, Any]] = lambda case, new: dict(new)
+    # Given a case and an index into its result, changes that keep little but that element's inputs.
+    focus: Callable[[Fields, tuple[int, ...]], Iterable[dict[str, Any]]] = lambda case, index: ()
     # Default domains that an optional argument widens: (argument, field, added values).
     widens: tuple[tuple[str, str, tuple[Any, ...]], ...] = ()
+    # Named configurations. `export` writes them, and a run tries those that are within its reach.
+    presets: Mapping[str, Fields] = field(default_factory=dict)
 
     @property
     def optional(self) -> tuple[str, ...]:
         names = [each.name for each in self.arguments if each.optional]
         return (*names, *(each.name for each in self.outputs[1:]))
 
-    def axes(self, name: str, optional: Collection[str]) -> list[str]:
-        """The axes of an argument or output. "seq|token" is "token" in a call with `q_lens`."""
+    def forms(self, name: str, optional: Collection[str]) -> list[list[str]]:
+        """The axes of an argument or output, in each of its forms. "seq|token" is "token" in a call with `q_lens`."""
         tensors: list[Argument | Output] = [*self.arguments, *self.outputs]
         written = next(each.axes for each in tensors if each.name == name)
-        return [axis.split("|")[-1 if "q_lens" in optional else 0] for axis in written.split()]
+        which = -1 if "q_lens" in optional else 0
+        return [[axis.split("|")[which] for axis in form.split()] for form in written.split(" / ")]
+
+    def axes(self, name: str, optional: Collection[str], rank: int | None = None) -> list[str]:
+        forms = self.forms(name, optional)
+        return next((form for form in forms if len(form) == rank), forms[0])
+
+    @property
+    def input_name(self) -> str:
+        return self.input or self.arguments[0].name
 
     def input_format(self, inputs: Inputs) -> Format:
-        return format_of(inputs[self.arguments[0].name].dtype)
+        return format_of(inputs[self.input_name].dtype)
+
+    def output_dtypes(self, name: str, inputs: Inputs) -> tuple[str, ...]:
+        output = next(each for each in self.outputs if each.name == name)
+        return tuple(dict.fromkeys(output.dtypes(self.input_format(inputs), inputs)))
 
     def output_specs(
         self, inputs: Inputs, optional: Collection[str]
@@ -74,16 +112,20 @@ class Op:
         sizes: dict[str, int] = {}
         for argument in self.arguments:
             if argument.axes and argument.name in inputs:
-                axes, shape = self.axes(argument.name, optional), inputs[argument.name].shape
+                shape = inputs[argument.name].shape
+                axes = self.axes(argument.name, optional, len(shape))
                 if len(axes) != len(shape) or any(
                     sizes.setdefault(axis, size) != size for axis, size in zip(axes, shape, strict=True)
                 ):
                     wanted = " ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in axes)
                     raise UsageError(f"{argument.name} has shape {shape}, but its axes are [{wanted}].")
+        for axis, size in self.sizes(inputs).items():
+            if sizes.setdefault(axis, size) != size:
+                raise UsageError(f"the axis {axis} has size {sizes[axis]}, but the other inputs call for {size}.")
         return {
             output.name: (
                 tuple(sizes[axis] for axis in self.axes(output.name, optional)),
-                self.input_format(inputs).dtype if output.name == "out" else FLOAT32.dtype,
+                numpy_dtype(self.output_dtypes(output.name, inputs)[0]),
             )
             for output in self.outputs
             if output.name == "out" or output.name in optional
@@ -96,3 +138,9 @@ class Op:
             if value not in self.conventions[name]:
                 raise unknown(f"value of the convention {name}", value, self.conventions[name])
         return {name: values[0] for name, values in self.conventions.items()} | dict(pinned or {})
+
+
+def need(holds: object, text: str) -> None:
+    """For inputs that somebody else made."""
+    if not holds:
+        raise UsageError(text)

@@ -8,6 +8,7 @@ from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.field import Field, Role, knob
+from tilefuzz.core.rules import Rule
 from tilefuzz.core.signature import Op
 
 # The most work that one case may take; the oracle then needs a few gigabytes.
@@ -39,6 +40,12 @@ class Space:
             if argument_name in chosen:
                 domains[name] = Domain.of([*domains[name], *added])
         return Space(op, tuple(name for name in op.optional if name in chosen), fields, domains)
+
+    @staticmethod
+    def for_fields(op: Op, optional: Iterable[str], fields: Iterable[str]) -> "Space":
+        """The default space with these optional arguments, those of these fields, and all that they need."""
+        named = [*optional, *(field.needs for field in op.fields if field.needs and field.name in fields)]
+        return Space.of(op, named + [each.needs for each in op.arguments if each.needs and each.name in named])
 
     @property
     def knobs(self) -> list[str]:
@@ -95,8 +102,21 @@ class Space:
     def settle(self, wanted: Mapping[str, Any]) -> Case | None:
         """The valid case closest to these values. Missing fields take their simplest value."""
         values = self._clamped(wanted)
-        valid = all(rule.repair(values, self.domains) for rule in self.op.rules)
-        return Case(self.op.name, values, self.optional) if valid else None
+        return None if self._repair(values) else Case(self.op.name, values, self.optional)
+
+    def _repair(self, values: dict[str, Any]) -> Rule | None:
+        """Returns a rule that cannot be made to hold. One rule's repair may undo another's, hence the rounds."""
+        unsettled = None
+        for _ in range(3):
+            unsettled = None
+            for rule in self.op.rules:
+                before = dict(values)
+                if not rule.repair(values, self.domains):
+                    return rule
+                unsettled = rule if values != before else unsettled
+            if not unsettled:
+                break
+        return unsettled
 
     def _clamped(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -114,12 +134,16 @@ class Space:
 
     def simplest(self) -> Case:
         values = self._clamped({})
-        for rule in self.op.rules:
-            if not rule.repair(values, self.domains):
-                raise UsageError(f"no case fits these domains, because {rule.text}. Widen one of them.")
+        if rule := self._repair(values):
+            raise UsageError(f"no case fits these domains, because {rule.text}. Widen one of them.")
         case = Case(self.op.name, values, self.optional)
         refuse_if_too_large(self.op, case, "the smallest case in these domains")
         return case
+
+    def holding(self, values: Mapping[str, Any]) -> "Space":
+        """This space, cut down to one case's values. They need be valid only, not inside its domains."""
+        given = {name: values[name] if field.per else [values[name]] for name, field in self.fields.items()}
+        return replace(self, domains={name: self.fields[name].domain(each) for name, each in given.items()})
 
     def outside(self, case: Mapping[str, Any]) -> list[str]:
         """The fields on which a case leaves this space."""

@@ -9,7 +9,7 @@ from tilefuzz.core.domain import Domain
 from tilefuzz.core.field import Field, Role, choice, size
 from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, SEED, STRIDES, values
 from tilefuzz.core.rules import AtMost, Together
-from tilefuzz.core.signature import Argument, Op, Output
+from tilefuzz.core.signature import Argument, Op, Output, only_float32
 
 RECIPES = (
     "ones", "normal", "spike", "marked", "negative", "offset", "rising", "falling", "peaked", "flat", "ties",
@@ -29,6 +29,7 @@ WINDOW = Field(
     default=Domain((None,), range(1, 8193)), usual=24, popular=(64, 128, 512, 1024), needs="window",
     feature=True,
 )  # fmt: skip
+LSE = "the natural log-sum-exp of the final scores"
 EMPTY_ROWS = {"empty_rows": ("zero", "nan", "any")}
 EMPTY_LSE = {"empty_lse": ("either_inf", "-inf", "+inf", "zero", "any")}
 
@@ -49,14 +50,14 @@ ATTENTION = Op(
     about="softmax(scale·q·kᵀ + bias)·v, with grouped KV heads",
     arguments=(
         Argument("q", "batch head query dim"),
-        Argument("k", "batch kv_head key dim"),
+        Argument("k", "batch kv_head key dim", "query head h reads KV head h // group"),
         Argument("v", "batch kv_head key dim"),
         Argument("scale"),
-        Argument("causal", optional=True, neutral=lambda inputs: False),
-        Argument("window", optional=True, needs="causal"),
-        Argument("bias", "batch head query key", optional=True, neutral=_zero_bias),
+        Argument("causal", about="a bool. Queries are aligned to the end", optional=True, neutral=lambda inputs: False),
+        Argument("window", about=WINDOW.about, optional=True, needs="causal"),
+        Argument("bias", "batch head query key", "added to the scaled scores", optional=True, neutral=_zero_bias),
     ),
-    outputs=(Output("out", "batch head query dim"), Output("lse", "batch head query")),
+    outputs=(Output("out", "batch head query dim"), Output("lse", "batch head query", LSE, only_float32)),
     fields=(
         DTYPE,
         size("batch", "the batch size", 512, usual=2),

@@ -1,8 +1,9 @@
 """Fields that several ops share."""
 
 from tilefuzz.core.domain import Domain
-from tilefuzz.core.field import Field, Role, choice
+from tilefuzz.core.field import Field, Role, choice, size
 from tilefuzz.core.formats import WIDE_FLOATS
+from tilefuzz.core.signature import Fields
 from tilefuzz.core.strides import STYLES
 
 DTYPE = choice("dtype", "the input dtype", WIDE_FLOATS, Role.SETTING, type="dtype", headline=True)
@@ -13,10 +14,17 @@ POISON = choice(
 STRIDES = choice("strides", "how tensors lie in memory", STYLES[:1], Role.SETTING, opt_in=STYLES[1:], feature=True)
 SEED = Field(name="seed", about="seeds the values", default=Domain.of(range(2**31)), role=Role.CONTENT, type="size")
 
+ROWS = size("rows", "the number of rows", 70_000, usual=5, popular=(8, 16, 32, 128), headline=True)
+COLS = size("cols", "the length of a row", 262_144, usual=72, popular=(64, 128, 768, 1024, 4096), headline=True)
+
 # What one turn of a kernel's innermost loop counts for in `Op.work`. Interpreters and Python models
 # pay by the tile, not by the element.
 LOOP_TURN = 150
 
 
-def values(recipes: tuple[str, ...], opt_in: tuple[str, ...]) -> Field:
+def matrix_work(case: Fields) -> float:
+    return float(case["rows"] * (case["cols"] * 8 + LOOP_TURN))
+
+
+def values(recipes: tuple[str, ...], opt_in: tuple[str, ...] = ()) -> Field:
     return choice("values", "the recipe for live values", recipes, Role.CONTENT, opt_in=opt_in, headline=True)

@@ -7,20 +7,21 @@ import numpy as np
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.field import Field, Role, choice, size
-from tilefuzz.core.formats import FLOAT8S, WIDE_FLOATS, Array
+from tilefuzz.core.formats import FLOAT8S, INT8, RARE_FLOAT8S, WIDE_FLOATS, Array
 from tilefuzz.core.ops.attention import (
     EMPTY_LSE,
     EMPTY_ROWS,
     GROUP,
     HEAD_DIM,
     KV_HEADS,
+    LSE,
     SCALE,
     VALUES,
     WINDOW,
 )
 from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES
 from tilefuzz.core.rules import AtMost, Together
-from tilefuzz.core.signature import Argument, Op, Output
+from tilefuzz.core.signature import Argument, Op, Output, only_float32
 
 # "high" leaves page 0 dead. It comes first so that a kernel which ignores its table fails on the very
 # simplest case, and not in several ways that would each look like a fault of their own.
@@ -91,8 +92,8 @@ def _cache_scale(name: str) -> Field:
 
 
 _KV_DTYPE = choice(
-    "kv_dtype", "the caches' dtype: the input dtype, or a float8", WIDE_FLOATS, Role.SETTING, type="dtype",
-    opt_in=FLOAT8S,
+    "kv_dtype", "the caches' dtype: the input dtype, or an 8-bit format", WIDE_FLOATS, Role.SETTING, type="dtype",
+    opt_in=(*FLOAT8S, *RARE_FLOAT8S, INT8.name),
 )  # fmt: skip
 _BATCH = size("batch", "the number of sequences", 512, usual=4, popular=(8, 16, 32))
 _PAGING = (
@@ -116,8 +117,8 @@ _PAGING = (
 )  # fmt: skip
 _RULES = (
     Together(
-        "kv_dtype", "dtype", lambda cache, query: cache == query or cache in FLOAT8S,
-        "kv_dtype must be the same as dtype, or a float8",
+        "kv_dtype", "dtype", lambda cache, query: cache == query or cache not in WIDE_FLOATS,
+        "kv_dtype must be the same as dtype, or an 8-bit format",
     ),
     AtMost("q_len", "seq_len", "a sequence's queries may not outnumber its keys (q_len ≤ seq_len)"),
 )  # fmt: skip
@@ -127,24 +128,25 @@ _TABLE_ARGUMENTS = (
     Argument("scale"),
 )
 _Q_LENS = Argument(
-    "q_lens", "seq", optional=True, integer=True, neutral=lambda inputs: np.ones_like(inputs["seq_lens"])
-)
+    "q_lens", "seq", "with it, queries lie end to end on the axis `token`, causal and aligned to each end",
+    optional=True, integer=True, neutral=lambda inputs: np.ones_like(inputs["seq_lens"]),
+)  # fmt: skip
 
 PAGED_ATTENTION = Op(
     name="paged_attention",
     about="attention over K and V caches that a block table addresses",
     arguments=(
         Argument("q", "seq|token head dim"),
-        Argument("k_cache", "page slot kv_head dim"),
+        Argument("k_cache", "page slot kv_head dim", "query head h reads KV head h // group"),
         Argument("v_cache", "page slot kv_head dim"),
         *_TABLE_ARGUMENTS,
-        Argument("window", optional=True),
-        Argument("softcap", optional=True),
-        Argument("k_scale", optional=True, neutral=lambda inputs: 1.0),
-        Argument("v_scale", optional=True, neutral=lambda inputs: 1.0),
+        Argument("window", about=WINDOW.about, optional=True),
+        Argument("softcap", about="None, or c: each scaled score s becomes c·tanh(s / c)", optional=True),
+        Argument("k_scale", about="multiplies k_cache. Turns on float8", optional=True, neutral=lambda inputs: 1.0),
+        Argument("v_scale", about="multiplies v_cache. Turns on float8", optional=True, neutral=lambda inputs: 1.0),
         _Q_LENS,
     ),
-    outputs=(Output("out", "seq|token head dim"), Output("lse", "seq|token head")),
+    outputs=(Output("out", "seq|token head dim"), Output("lse", "seq|token head", LSE, only_float32)),
     fields=(
         DTYPE, _KV_DTYPE, _BATCH, KV_HEADS, GROUP, HEAD_DIM, *_PAGING, WINDOW,
         choice(
@@ -170,7 +172,10 @@ PAGED_MLA = Op(
         Argument("k_nope_cache", "page slot dim"),
         Argument("k_rope_cache", "page slot rope"),
         *_TABLE_ARGUMENTS,
-        Argument("v_cache", "page slot dim", optional=True, neutral=lambda inputs: inputs["k_nope_cache"]),
+        Argument(
+            "v_cache", "page slot dim", "without it, the values are k_nope_cache", optional=True,
+            neutral=lambda inputs: inputs["k_nope_cache"],
+        ),
         _Q_LENS,
     ),
     outputs=(Output("out", "seq|token head dim"),),
@@ -183,6 +188,10 @@ PAGED_MLA = Op(
     ),
     rules=_RULES,
     conventions=EMPTY_ROWS,
+    presets={"pypto": {
+        "dtype": "bfloat16", "batch": 4, "heads": 32, "head_dim": 512, "rope_dim": 64, "block_size": 128,
+        "seq_len": [256] * 4, "table": "shuffled",
+    }},
     dead=_dead,
     keep_shapes=keep_shapes,
     work=_work,

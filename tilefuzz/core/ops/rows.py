@@ -1,33 +1,76 @@
 """Ops over the rows of a matrix."""
 
-from tilefuzz.core.field import size
-from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, SEED, STRIDES, values
-from tilefuzz.core.signature import Argument, Op, Output
+from typing import Any
 
-RECIPES = (
+from tilefuzz.core.case import Inputs
+from tilefuzz.core.field import Field, Role, choice, size
+from tilefuzz.core.ops.common import COLS, DTYPE, ROWS, SEED, STRIDES, matrix_work, values
+from tilefuzz.core.rules import Within
+from tilefuzz.core.signature import Argument, Op, Output, indices, need
+
+_LOGITS = (
     "ones", "normal", "spike", "negative", "offset", "rising", "falling", "peaked", "ties", "huge", "tiny",
     "wild",
 )  # fmt: skip
+# What makes a selection slip: thousands of equal losers, and scores that differ in their last bit.
+SELECTION_RECIPES = (*_LOGITS, "few_winners", "close")
+_NORM_RECIPES = values(("ones", "normal", "spike", "offset", "flat", "ties", "small", "huge", "tiny", "wild"))
+_EPS = choice("eps", "added under the root", (1e-5, 1e-6, 1e-2, 1e-12), Role.SETTING, type="real", feature=True)
+_WEIGHT = Argument("weight", "col")
+_LIKE_X = Output("out", "row col")
+_VOCABULARY: dict[str, Any] = {"vocabulary": {"rows": 2, "cols": 200_000}}
 
-SOFTMAX = Op(
-    name="softmax",
-    about="exp(x) / Σ exp(x) along each row",
-    arguments=(Argument("x", "row col"),),
-    outputs=(Output("out", "row col"),),
-    fields=(
-        DTYPE,
-        size("rows", "the number of rows", 70_000, usual=5, popular=(8, 16, 32, 128), headline=True),
-        size(
-            "cols",
-            "the length of a row",
-            262_144,
-            usual=72,
-            popular=(64, 128, 768, 1024, 4096),
-            headline=True,
-        ),
-        STRIDES,
-        values(RECIPES, opt_in=("minus_inf", "nan")),
-        SEED,
+
+def _op(
+    name: str, about: str, arguments: tuple[Argument, ...], fields: tuple[Field, ...], recipes: Field,
+    out: Output = _LIKE_X, **more: Any,
+) -> Op:  # fmt: skip
+    return Op(
+        name=name, about=about, arguments=(Argument("x", "row col"), *arguments), outputs=(out,),
+        fields=(DTYPE, ROWS, COLS, *fields, STRIDES, recipes, SEED), work=matrix_work,
+        presets=more.pop("presets", _VOCABULARY), **more,
+    )  # fmt: skip
+
+
+def _topk_sizes(inputs: Inputs) -> dict[str, int]:
+    need(0 <= inputs["k"] <= inputs["x"].shape[1], f"k={inputs['k']} must lie between 0 and the length of a row.")
+    return {"k": inputs["k"]}
+
+
+def _slice_sizes(inputs: Inputs) -> dict[str, int]:
+    need(0 <= inputs["start"] <= inputs["stop"] <= inputs["x"].shape[1], "0 ≤ start ≤ stop ≤ cols must hold.")
+    return {"taken": inputs["stop"] - inputs["start"]}
+
+
+ROW_OPS = (
+    _op("softmax", "exp(x) / Σ exp(x) along each row", (), (), values(_LOGITS, ("minus_inf", "nan"))),
+    _op("log_softmax", "x − log Σ exp(x) along each row", (), (), values(_LOGITS, ("minus_inf", "nan"))),
+    _op("rms_norm", "x / √(mean x² + eps) · weight along each row", (_WEIGHT, Argument("eps")), (_EPS,), _NORM_RECIPES),
+    _op(
+        "layer_norm", "(x − mean) / √(variance + eps) · weight + bias along each row",
+        (_WEIGHT, Argument("bias", "col"), Argument("eps")), (_EPS,), _NORM_RECIPES,
     ),
-    work=lambda case: case["rows"] * (case["cols"] * 8 + LOOP_TURN),
-)
+    _op(
+        "topk", "the indices of the k largest values in each row", (Argument("k", integer=True),),
+        (size("k", "how many to select", 8192, usual=8, popular=(1, 2, 8, 64, 2048), within="cols", headline=True),),
+        values(SELECTION_RECIPES, ("minus_inf",)),
+        Output("out", "row k", "integers, in any order, with any choice among ties", indices),
+        sizes=_topk_sizes, rules=(Within(("k",), "cols", "k may not exceed cols"),),
+        presets={"vocabulary": _VOCABULARY["vocabulary"] | {"k": 50}},
+    ),
+    _op(
+        "slice_copy", "x[:, start:stop], bit for bit",
+        (Argument("start", integer=True), Argument("stop", integer=True)),
+        (
+            size("stop", "the end of the slice", 262_144, usual=72, within="cols", headline=True),
+            size("start", "its first column", 262_143, usual=24, least=0, within="stop", headline=True),
+        ),
+        values(("counting", "normal", "bits"), ("specials",)), Output("out", "row taken"), sizes=_slice_sizes,
+        rules=(
+            Within(("start",), "cols", "start must be below cols", gap=1),
+            Within(("stop",), "cols", "stop may not exceed cols"),
+            Within(("start",), "stop", "start must be below stop", gap=1),
+        ),
+        presets={"view": {"dtype": "float32", "rows": 1, "cols": 128, "start": 1, "stop": 14, "values": "counting"}},
+    ),
+)  # fmt: skip

@@ -1,4 +1,4 @@
-"""PyTorch's own kernels."""
+"""PyTorch's own attention."""
 
 from typing import Any
 

@@ -1,0 +1,161 @@
+"""A folder of golden files: raw tensors, and a manifest that says what they are. docs/golden.md has the format."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.errors import UsageError
+from tilefuzz.core.formats import FORMATS, Array, numpy_dtype, stored_name
+from tilefuzz.core.layout import from_nz, nz_shape, to_nz
+from tilefuzz.core.ops import OPS, find_op
+from tilefuzz.core.precision import Precision
+from tilefuzz.corpus import tensors
+from tilefuzz.corpus.files import Newer, read_bytes, reading, write_atomically
+
+MANIFEST, FORMAT = "manifest.json", 1
+Record = dict[str, Any]
+
+
+@dataclass
+class Golden:
+    case: Case
+    inputs: Inputs
+    precision: Precision
+    conventions: dict[str, str]
+    # For each output: "expected" in the dtype that a result should have, and any others that describe it.
+    outputs: dict[str, dict[str, Array]] = field(default_factory=dict)
+    stems: Mapping[str, str] = field(default_factory=dict)  # file names, where they are not the tensors' own
+    extras: Mapping[str, Array] = field(default_factory=dict)
+    nz: bool = False
+
+    def write(self, folder: Path) -> Record:
+        files: dict[str, Array] = {}
+
+        def describe(stem: str, array: Array, *, twin: bool = False) -> Record:
+            files[name := f"{self.stems.get(stem, stem)}.bin"] = array = np.ascontiguousarray(array)
+            record: Record = {"file": name, "dtype": stored_name(array.dtype), "shape": list(array.shape)}
+            if twin and self.nz and array.ndim > 1 and record["dtype"] in FORMATS:
+                record["nz"] = describe(f"{self.stems.get(stem, stem)}_nz", to_nz(array))
+            return record | {"sha256": _digest(array)}
+
+        op, optional = OPS[self.case.op], self.case.optional
+        arrays, scalars = tensors.split(self.inputs)
+        inputs = {
+            name: describe(name, array, twin=True) | {"axes": op.axes(name, optional, array.ndim)}
+            for name, array in arrays.items()
+        }
+        outputs = {}
+        for name, parts in self.outputs.items():
+            known = {key: describe(f"{name}_{key}", each, twin=key == "expected") for key, each in parts.items()}
+            wanted = {key: known["expected"][key] for key in ("dtype", "shape")}
+            outputs[name] = {"file": f"{name}.bin", **wanted, "axes": op.axes(name, optional), **known}
+        manifest = {
+            "format": FORMAT, "op": op.name, "optional": list(optional), "case": dict(self.case),
+            "precision": asdict(self.precision), "conventions": self.conventions, "scalars": scalars, "inputs": inputs,
+            "outputs": outputs, "extras": {stem: describe(stem, each) for stem, each in self.extras.items()},
+        }  # fmt: skip
+        try:
+            _refuse_if_used(folder, manifest)
+            folder.mkdir(parents=True, exist_ok=True)
+            for name, array in files.items():
+                write_atomically(folder / name, _view(array))
+            write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
+        except OSError as error:
+            raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+        return manifest
+
+    @staticmethod
+    def read(folder: Path) -> tuple["Golden", dict[str, "Slot"]]:
+        """The case with its inputs, and where each result should be."""
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise UsageError(f"there is no {MANIFEST} in {folder}. Name a folder that `tilefuzz export` wrote.")
+        with reading(path, "Export the case again"):
+            record = json.loads(read_bytes(path))
+            if record["format"] > FORMAT:
+                raise Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
+            op = find_op(record["op"])
+            case = Case(op.name, record["case"], [name for name in op.optional if name in record["optional"]])
+            slots = {name: (Slot.of(folder, each), each["sha256"]) for name, each in record["inputs"].items()}
+            results = {name: Slot.of(folder, record["outputs"][name]) for name in ("out", *record["outputs"])}
+            conventions = op.resolve_conventions(record["conventions"])
+            golden = Golden(case, dict(record["scalars"]), Precision(**record["precision"]), conventions)
+        for name, (slot, digest) in slots.items():
+            golden.inputs[name] = slot.read()
+            if _digest(golden.inputs[name]) != digest:
+                raise UsageError(f"{slot.path} is not what was exported. Inputs must stay unchanged; export again.")
+        return golden, results
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A headerless file, and what it should hold."""
+
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(folder: Path, record: Record) -> "Slot":
+        name, shape = record["file"], tuple(record["shape"])
+        if Path(name).name != name or not all(type(size) is int and size >= 0 for size in shape):
+            raise ValueError(f"{name!r} needs a plain file name and a shape of whole numbers")
+        if numpy_dtype(record["dtype"]).kind in "OUSM":
+            raise ValueError(f"{record['dtype']} is not a dtype of numbers")
+        return Slot(folder / name, record["dtype"], shape)
+
+    @property
+    def nz_path(self) -> Path:
+        return self.path.with_stem(f"{self.path.stem}_nz")
+
+    def read_either(self, other_dtypes: tuple[str, ...]) -> Array:
+        """The file, or else its FRACTAL_NZ twin."""
+        twin = len(self.shape) > 1 and self.nz_path.exists()
+        if twin and self.path.exists():
+            raise UsageError(f"both {self.path} and {self.nz_path} exist. Delete the one that is not the result.")
+        if not twin:
+            return self.read(other_dtypes)
+        tiled = Slot(self.nz_path, self.dtype, nz_shape(self.shape, numpy_dtype(self.dtype).itemsize))
+        return from_nz(tiled.read(), self.shape)
+
+    def read(self, other_dtypes: tuple[str, ...] = ()) -> Array:
+        dtype, count = numpy_dtype(self.dtype), math.prod(self.shape)
+        holds = f"{self.dtype}{list(self.shape)}"
+        try:
+            size = self.path.stat().st_size
+            if size == count * dtype.itemsize:
+                return np.frombuffer(self.path.read_bytes(), dtype).reshape(self.shape)
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path}: {error.strerror}. It should hold {holds}.") from None
+        fitting = [name for name in other_dtypes if numpy_dtype(name).itemsize * count == size]
+        hint = f" If it holds {fitting[0]}, say so with --dtype {fitting[0]}." if fitting else ""
+        raise UsageError(f"{self.path} has {size:,} bytes, but {holds} takes {count * dtype.itemsize:,}.{hint}")
+
+
+def _view(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _digest(array: Array) -> str:
+    return hashlib.sha256(_view(array)).hexdigest()
+
+
+def _refuse_if_used(folder: Path, manifest: Record) -> None:
+    """Results that lie there already would be judged against other inputs."""
+    if not folder.exists() or not any(folder.iterdir()):
+        return
+    try:
+        old = json.loads(read_bytes(folder / MANIFEST))
+        same = all(old["inputs"][name]["sha256"] == each["sha256"] for name, each in manifest["inputs"].items())
+        if same and (old["op"], old["scalars"]) == (manifest["op"], manifest["scalars"]):
+            return
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    raise UsageError(f"{folder} is not empty, and does not hold this case. Delete it, or choose another --out.")

@@ -1,0 +1,108 @@
+"""The files that the C++ tests of Huawei's PyPTO read. Taken from their source; none has been run against these."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilefuzz.core.case import Inputs
+from tilefuzz.core.errors import UsageError
+from tilefuzz.core.formats import Array, format_of
+from tilefuzz.core.ops import OPS
+from tilefuzz.core.ops import nsa_blocks as blocks
+from tilefuzz.core.signature import need
+
+# The right answer of an op for some inputs: float64, or one valid selection.
+Solve = Callable[[str, Inputs], Array]
+
+# The tests fix these in their C++.
+_SELECTION = {"top_k": 16, "first_blocks": 1, "last_blocks": 2}
+_LARGEST_HEAD_TILE = 128
+
+
+@dataclass(frozen=True)
+class Naming:
+    stems: Mapping[str, str]
+    inputs: Callable[[Inputs], Inputs] = dict  # the same problem, in the form that the test takes
+    extras: Callable[[Inputs, Solve], dict[str, Array]] = lambda inputs, solve: {}
+    optional: tuple[str, ...] = ()
+    result_dtype: str | None = None
+
+
+def _exact_pool(inputs: Inputs) -> Inputs:
+    """The pool has just the pages that are needed, none of them shared, and the table is padded with -1."""
+    need("q_lens" not in inputs, "PyPTO's paged attention has no causal mask, so it cannot take q_lens.")
+    dtypes = {inputs[name].dtype.name for name in ("q_nope", "k_nope_cache")}
+    need(dtypes == {"bfloat16"}, "PyPTO's paged attention test reads bfloat16. Use --set dtype=bfloat16.")
+    scale = 1 / math.sqrt(inputs["q_nope"].shape[2] + inputs["q_rope"].shape[2])
+    need(inputs["scale"] == scale, "PyPTO's paged attention test fixes the scale. Use --set scale=default.")
+    pages = -(-inputs["seq_lens"] // inputs["k_nope_cache"].shape[1])
+    used = np.arange(pages.max()) < pages[:, None]
+    old = inputs["block_table"][:, : pages.max()][used]
+    order = np.argsort(old, kind="stable")
+    table = np.full(used.shape, -1, np.int32)
+    table[used] = np.argsort(order)
+    caches = {"v_cache": inputs["k_nope_cache"]} | {name: each for name, each in inputs.items() if "cache" in name}
+    return inputs | {name: cache[old[order]] for name, cache in caches.items()} | {"block_table": table}
+
+
+def _paged_parameters(inputs: Inputs, solve: Solve) -> dict[str, Array]:
+    batch, heads, dim = inputs["q_nope"].shape
+    tile = max(each for each in range(1, _LARGEST_HEAD_TILE + 1) if heads % each == 0)
+    sizes = [batch, 1, heads, 1, dim, inputs["q_rope"].shape[2], inputs["v_cache"].shape[1], tile]
+    return {"input_param": np.array(sizes, np.int32)}
+
+
+def _gate_extras(inputs: Inputs, solve: Solve) -> dict[str, Array]:
+    # The test reads the simple gate's weight too, and does not use it.
+    unused = np.zeros((len(inputs["w1"]), inputs["w2"].shape[1]), inputs["x"].dtype)
+    return {"gating_score_fp32": solve("nsa_gate", inputs).astype(np.float32), "gate_sim_w1": unused}
+
+
+def _one_row(name: str) -> Callable[[Inputs], Inputs]:
+    def adapt(inputs: Inputs) -> Inputs:
+        """The test reduces its whole buffer, whatever the actual length, so what is dead must be zero."""
+        need(inputs[name].shape[:2] == (1, 1), "PyPTO's selection tests take one sequence and one KV head.")
+        live = inputs[name].copy()
+        for mask in OPS["nsa_block_scores" if name == "probs" else "nsa_select"].dead(inputs).values():
+            live[mask] = 0
+        return inputs | {name: live}
+
+    return adapt
+
+
+def _free_indices(inputs: Inputs, solve: Solve) -> dict[str, Array]:
+    chosen, count = solve("nsa_select", inputs).ravel(), int(blocks.select_count(inputs, inputs["seq_lens"][0]))
+    need(count >= inputs["top_k"], f"PyPTO's selection tests need at least {inputs['top_k']} blocks. Raise seq_len.")
+    free = (chosen >= inputs["first_blocks"]) & (chosen < count - inputs["last_blocks"])
+    return {"topk_indices": chosen[free].astype(np.float32)}
+
+
+def _selection_steps(inputs: Inputs, solve: Solve) -> dict[str, Array]:
+    probs, format = inputs["probs"], format_of(inputs["probs"].dtype)
+    by_head = format.encode(solve("nsa_block_scores", inputs | {"probs": probs.swapaxes(1, 2)}))[0]
+    # Chosen from the scores as they are saved, so that the files agree with each other.
+    scores = format.encode(solve("nsa_block_scores", inputs))
+    selection = {"scores": scores, "seq_lens": inputs["seq_lens"], "select_block": inputs["select_block"], **_SELECTION}
+    return {"trans0": probs[0, 0].T, "reduce0": by_head.T, "trans1": by_head} | _free_indices(selection, solve)
+
+
+_NAMINGS = {
+    "paged_mla": Naming(
+        {"k_nope_cache": "k_cache_nope", "k_rope_cache": "k_cache_rope", "seq_lens": "actual_seq_len",
+         "out_expected": "atten_out"},
+        _exact_pool, _paged_parameters, ("v_cache",), "float32",
+    ),
+    "nsa_gate": Naming({"w1": "gate_w1", "w2": "gate_w2", "out_expected": "gating_score"}, extras=_gate_extras),
+    "nsa_gate_simple": Naming({"w": "gate_sim_w1", "out_expected": "gating_score"}),
+    "nsa_block_scores": Naming({"probs": "p_cmp", "out_expected": "reduce1"}, _one_row("probs"), _selection_steps),
+    "nsa_select": Naming({"scores": "reduce1"}, _one_row("scores"), _free_indices),
+    "slice_copy": Naming({"x": "input", "out_expected": "output"}),
+}  # fmt: skip
+
+
+def naming_for(op: str) -> Naming:
+    if op not in _NAMINGS:
+        raise UsageError(f"PyPTO has no test for {op}. --names pypto works for {', '.join(_NAMINGS)}.")
+    return _NAMINGS[op]

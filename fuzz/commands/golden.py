@@ -1,0 +1,203 @@
+"""`tilefuzz export` and `tilefuzz check`."""
+
+import shlex
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.failure import Kind
+from tilefuzz.core.formats import Array, decoded, dtype_name, format_of, numpy_dtype
+from tilefuzz.core.ops import OPS
+from tilefuzz.core.precision import Precision
+from tilefuzz.core.signature import Op
+from tilefuzz.core.space import Space
+from tilefuzz.corpus.golden import MANIFEST, Golden
+from tilefuzz.corpus.pypto import Naming, naming_for
+from tilefuzz.corpus.store import Corpus
+from tilefuzz.fuzz import records, render
+from tilefuzz.fuzz.commands import CLEAN, FINDING
+from tilefuzz.fuzz.commands.saved import one_entry
+from tilefuzz.fuzz.console import say
+from tilefuzz.fuzz.describe import case_text, value_text
+from tilefuzz.fuzz.lab import RECIPES
+from tilefuzz.oracles.check import read_inputs
+from tilefuzz.oracles.choice import Choice
+from tilefuzz.oracles.compare import ascend_metrics
+from tilefuzz.oracles.expected import Expected
+from tilefuzz.oracles.judge import Judge
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What --precision and --convention change."""
+
+    precision: dict[str, Any]
+    conventions: dict[str, Any]
+
+    def apply(self, golden: Golden) -> Golden:
+        for name in self.precision.keys() - asdict(golden.precision).keys():
+            raise unknown("part of --precision", name, asdict(golden.precision))
+        conventions = OPS[golden.case.op].resolve_conventions(golden.conventions | self.conventions)
+        return replace(golden, precision=replace(golden.precision, **self.precision), conventions=conventions)
+
+
+@dataclass(frozen=True)
+class Fresh:
+    """The options that choose a new case."""
+
+    preset: str | None
+    fields: dict[str, Any]
+    optional: list[str]
+
+    def case(self, op: Op, also_optional: tuple[str, ...]) -> Case:
+        if self.preset is not None and self.preset not in op.presets:
+            raise unknown(f"preset of {op.name}", self.preset, op.presets)
+        space = Space.for_fields(op, [*self.optional, *also_optional], self.fields)
+        given: dict[str, Any] = {}
+        for name, written in self.fields.items():
+            if isinstance(written, range):
+                raise UsageError(f"--set {name} takes values, not a range.")
+            field, values = space.field(name), [item for each in written for item in _listed(each)]
+            if not field.per and len(values) != 1:
+                raise UsageError(f"--set {name} takes one value, not {len(values)}.")
+            checked = [field.domain([value])[0] for value in values]
+            given[name] = checked if field.per else checked[0]
+        wanted = {"values": "normal", "poison": "nan", **op.presets.get(self.preset or "", {}), **given}
+        for name, field in space.fields.items():
+            if name in given and isinstance(field.per, str):
+                wanted[field.per] = given.get(field.per, len(given[name]))
+                wanted[name] = given[name] = given[name] * (wanted[field.per] if len(given[name]) == 1 else 1)
+                if field.within and field.within not in given:
+                    wanted[field.within] = sum(given[name]) + given.get("unused_k", 0)
+        # Pinning the given fields makes the others give way to the op's rules.
+        case = space.where(given).settle(wanted)
+        if changed := [name for name in given if case is None or case[name] != given[name]]:
+            rules = "".join(f"; {rule.text}" for rule in op.rules)
+            listed = " ".join(f"{name}={value_text(given[name])}" for name in changed)
+            raise UsageError(f"{listed} does not fit the other fields. A list needs one item for each{rules}.")
+        assert case is not None
+        return case
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _judge(golden: Golden) -> Judge:
+    return Judge(OPS[golden.case.op], golden.inputs, golden.case.optional, golden.precision, golden.conventions)
+
+
+def _answer(answer: Expected | Choice) -> Array:
+    return answer.example() if isinstance(answer, Choice) else answer.value
+
+
+def _golden_outputs(judge: Judge, result_dtype: str | None) -> dict[str, dict[str, Array]]:
+    outputs = {}
+    for name, (_, dtype) in judge.specs.items():
+        answer, dtype = judge.answers[name], numpy_dtype(result_dtype) if result_dtype else dtype
+        if isinstance(answer, Choice):
+            outputs[name] = {"expected": answer.example().astype(dtype)}
+            continue
+        with np.errstate(all="ignore"):
+            stored = format_of(dtype)
+            nearest = stored.round(answer.value)
+            nearest = np.where(np.abs(nearest) > stored.largest, nearest * np.inf, nearest)
+            bound = answer.rounded_to(judge.result_format(name, dtype)).bound
+        expected = stored.encode(nearest) if answer.bits is None else answer.bits
+        outputs[name] = {"expected": expected, "exact": answer.value, "bound": bound}
+    return outputs
+
+
+def export(
+    name: str, corpus: Corpus, fresh: Fresh, rules: Rules, folder: Path | None, names: str, nz: bool
+) -> int:  # fmt: skip
+    if names not in ("plain", "pypto"):
+        raise unknown("value of --names", names, ["plain", "pypto"])
+
+    def naming(op: str) -> Naming:
+        return naming_for(op) if names == "pypto" else Naming({})
+
+    if name in OPS:
+        case = fresh.case(OPS[name], naming(name).optional)
+        golden = Golden(case, RECIPES.build(case), Precision(), {})
+        name += f"-{fresh.preset}" if fresh.preset else ""
+    elif fresh != Fresh(None, {}, []):
+        raise UsageError(f"--preset, --set and --optional choose a new case. {unknown('op', name, OPS)}")
+    else:
+        try:
+            entry = one_entry(corpus, name)
+        except UsageError as error:
+            raise UsageError(f"{error} For a new case, name an op; `tilefuzz list` shows them.") from None
+        finding, name = entry.finding, entry.finding.id
+        golden = Golden(finding.case, entry.inputs(RECIPES), finding.precision, finding.conventions)
+    style, op = naming(golden.case.op), OPS[golden.case.op]
+    optional = [each for each in op.optional if each in (*golden.case.optional, *style.optional)]
+    golden = rules.apply(golden)
+    golden = replace(golden, case=Case(op.name, golden.case, optional), inputs=style.inputs(golden.inputs))
+
+    def solve(other: str, inputs: Inputs) -> Array:
+        conventions = OPS[other].resolve_conventions(golden.conventions if other == op.name else {})
+        return _answer(Judge(OPS[other], inputs, (), golden.precision, conventions).answers["out"])
+
+    judge = _judge(golden)
+    golden = replace(
+        golden, outputs=_golden_outputs(judge, style.result_dtype), stems=style.stems,
+        extras=style.extras(golden.inputs, solve), nz=nz or names == "pypto",
+    )  # fmt: skip
+    folder = folder or Path(f"golden-{name}")
+    manifest = golden.write(folder)
+    inputs, results = (
+        "\n".join(f"{each['file']}: {each['dtype']}{each['shape']}" for each in manifest[part].values())
+        for part in ("inputs", "outputs")
+    )
+    say(render.lines(f"Wrote {op.name} to {folder}. {MANIFEST} describes each file.", [
+        ("case", case_text(Space.of(op, optional), golden.case)),
+        ("inputs", inputs),
+        ("scalars", " ".join(f"{key}={value}" for key, value in manifest["scalars"].items())),
+        ("note", "the bound is too wide to judge this case" * judge.vacuous),
+        ("you write", results),
+        ("then run", shlex.join(["tilefuzz", "check", str(folder)])),
+    ]))  # fmt: skip
+    return CLEAN
+
+
+def check(folder: Path, result: Path | None, dtype: str | None, rules: Rules, json_path: Path | None) -> int:
+    records.check_writable(json_path)
+    golden, slots = Golden.read(folder)
+    op = OPS[golden.case.op]
+    judge = _judge(rules.apply(replace(golden, inputs=read_inputs(op, golden.inputs))))
+    allowed = op.output_dtypes("out", judge.inputs)
+    if dtype and dtype_name(dtype) not in allowed:
+        raise unknown(f"--dtype for the result of {op.name}", dtype, allowed)
+    slots["out"] = replace(
+        slots["out"], path=result or slots["out"].path, dtype=dtype_name(dtype or slots["out"].dtype)
+    )
+    if slots.keys() != judge.specs.keys():
+        raise UsageError(f"{folder / MANIFEST} is damaged: its outputs should be {', '.join(judge.specs)}.")
+    results = {name: slot.read_either(allowed * (name == "out")) for name, slot in slots.items()}
+    verdicts = []
+    for name, got in results.items():
+        if problem := judge.misshapen(name, got):
+            raise UsageError(f"{folder / MANIFEST} is damaged: {problem}. Export the case again.")
+        answer, mismatch, kind = judge.answers[name], judge.mismatch(name, got), None
+        if mismatch:
+            kind = Kind.PRECISION if judge.weaker_arithmetic_explains(name, got, mismatch) else Kind.WRONG_VALUE
+        with np.errstate(all="ignore"):
+            metrics = ascend_metrics(decoded(got), answer) if isinstance(answer, Expected) else {}
+        where, worst = (mismatch.where, mismatch.worst) if mismatch else ("", "")
+        undecided = not mismatch and judge.vacuous
+        verdicts.append(
+            {"name": name, "kind": kind, "undecided": undecided, "where": where, "worst": worst, "metrics": metrics}
+        )
+        heading = [f"{'FAIL' if kind else 'ok'} {slots[name].path}", op.name, *([kind] if kind else [])]
+        say(render.lines(" · ".join(heading), [
+            ("cause", "weaker arithmetic would explain it on this case; see --precision" * (kind is Kind.PRECISION)),
+            ("where", where), ("worst", worst), ("errors", render.metrics_text(metrics)),
+            ("undecided", "the bound is too wide to judge this case" * undecided),
+        ]))  # fmt: skip
+    records.write(json_path, {"op": op.name, "outputs": verdicts})
+    return FINDING if any(each["kind"] for each in verdicts) else CLEAN

@@ -1,0 +1,59 @@
+"""How a kernel wants a tensor arranged: its axes in another order, and perhaps in Ascend's FRACTAL_NZ tiles."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilefuzz.core.formats import Array
+
+_TILE_ROWS = 16
+
+
+def nz_shape(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """[... R C] is stored as [... ceil(C / C0), ceil(R / 16), 16, C0]. C0 is 32 for 8-bit types, else 16."""
+    *outer, rows, cols = shape
+    tile_cols = 32 if itemsize == 1 else 16
+    return (*outer, -(-cols // tile_cols), -(-rows // _TILE_ROWS), _TILE_ROWS, tile_cols)
+
+
+def to_nz(array: Array) -> Array:
+    """Padding is zero bytes."""
+    *outer, across, down, tile_rows, tile_cols = nz_shape(array.shape, array.itemsize)
+    padded = np.zeros((*outer, down * tile_rows, across * tile_cols), array.dtype)
+    padded[..., : array.shape[-2], : array.shape[-1]] = array
+    return np.ascontiguousarray(np.moveaxis(padded.reshape(*outer, down, tile_rows, across, tile_cols), -2, -4))
+
+
+def from_nz(tiled: Array, shape: Sequence[int]) -> Array:
+    *outer, across, down, tile_rows, tile_cols = tiled.shape
+    padded = np.moveaxis(tiled, -4, -2).reshape(*outer, down * tile_rows, across * tile_cols)
+    return padded[..., : shape[-2], : shape[-1]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    order: Sequence[int] = ()  # the op's axis at each of the kernel's axes
+    nz: bool = False  # then the last two are tiled
+
+    def _applies(self, rank: int) -> bool:
+        """Some arguments have another rank in some cases, and are then left as they are."""
+        return len(self.order) == rank
+
+    def apply(self, array: Array) -> Array:
+        if not self._applies(array.ndim):
+            return array
+        return to_nz(array.transpose(self.order)) if self.nz else array.transpose(self.order)
+
+    def shape(self, shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+        if not self._applies(len(shape)):
+            return shape
+        ordered = tuple(shape[axis] for axis in self.order)
+        return nz_shape(ordered, itemsize) if self.nz else ordered
+
+    def undo(self, array: Array, shape: tuple[int, ...]) -> Array:
+        """`array` must have the laid-out form of `shape`."""
+        if not self._applies(len(shape)):
+            return array
+        ordered = from_nz(array, [shape[axis] for axis in self.order]) if self.nz else array
+        return ordered.transpose(np.argsort(self.order))

@@ -1,0 +1,63 @@
+"""How Native Sparse Attention cuts a sequence into blocks, and which keys each stage sees."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.case import Inputs
+from tilefuzz.core.formats import Array
+
+# A case's fields, or a call's arguments. Both name the block sizes alike.
+Sizes = Mapping[str, Any]
+
+
+def max_len(case: Sizes) -> int:
+    """The padded length. It holds at least one compressed block, so that no tensor is empty."""
+    return int(max(*case["seq_len"], case.get("compress_block", 1)) + case["spare_keys"])
+
+
+def compressed_count(sizes: Sizes, length: Any) -> Any:
+    return np.maximum((length - sizes["compress_block"]) // sizes["compress_stride"] + 1, 0)
+
+
+def select_count(sizes: Sizes, length: Any) -> Any:
+    """A partial last block counts, so that the newest key can be selected."""
+    return -(-length // sizes["select_block"])
+
+
+def first(counts: Array, width: int) -> Array:
+    """A mask [batch 1 width] of each sequence's first `counts` positions."""
+    mask: Array = np.arange(width) < counts[:, None, None]
+    return mask
+
+
+def in_window(inputs: Inputs) -> Array:
+    lengths, width = inputs["seq_lens"], inputs["k"].shape[2]
+    mask: Array = first(lengths, width) & ~first(lengths - inputs["window"], width)
+    return mask
+
+
+def in_blocks(inputs: Inputs, chosen: Array) -> Array:
+    """The keys [batch kv_head key] in the `chosen` blocks [batch kv_head block]."""
+    width = inputs["k"].shape[2]
+    mask: Array = chosen[..., np.arange(width) // inputs["select_block"]] & first(inputs["seq_lens"], width)
+    return mask
+
+
+def listed(indices: Array, blocks: int) -> Array:
+    """A mask [... blocks] of what `indices` names. -1 names nothing."""
+    chosen = np.zeros((*indices.shape[:-1], blocks + 1), bool)
+    np.put_along_axis(chosen, indices, True, -1)
+    return chosen[..., :-1]
+
+
+def selected(inputs: Inputs) -> Array:
+    return in_blocks(inputs, listed(inputs["indices"], select_count(inputs, inputs["k"].shape[2])))
+
+
+def forced(sizes: Sizes, counts: Array, width: int) -> Array:
+    """The blocks [batch 1 block] that are selected whatever their score."""
+    ends = (np.arange(width) < sizes["first_blocks"]) | ~first(counts - sizes["last_blocks"], width)
+    mask: Array = ends & first(counts, width)
+    return mask
