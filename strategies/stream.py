@@ -22,7 +22,7 @@ _EPOCH = 32
 _OPENING = 16
 _NUDGE = 6
 _BETWEEN_FIXED = 32
-_LARGEST_PRESET = 16 * CEILING
+_LARGEST_PRESET = 20 * CEILING
 
 
 def stream(space: Space, run_seed: str, *, compiles: bool) -> Iterator[Case]:
@@ -36,15 +36,15 @@ def stream(space: Space, run_seed: str, *, compiles: bool) -> Iterator[Case]:
 
 
 def _presets(space: Space, rng: random.Random) -> Iterator[list[Case]]:
-    """Each with a few recipes, if the target takes it as it is."""
+    """Those that the target takes as they are. The large ones get one recipe each."""
+    recipes = _dealt(list(space.domains["values"] & Domain(("normal", "spike")) or space.domains["values"]), rng)
     for preset in space.op.presets.values():
         case = space.settle(preset)
         wanted = preset.keys() & space.fields.keys() - {"dtype", "values"}
         if case and all(case[name] == preset[name] for name in wanted) and space.op.work(case) <= _LARGEST_PRESET:
-            recipes = space.domains["values"] & Domain(("normal", "spike")) or space.domains["values"]
-            variants = ({**_variant(space, case, rng, first=False, last=False), **preset} for _ in range(2))
-            cases = (space.settle(each | {"values": recipe}) for each, recipe in zip(variants, recipes, strict=False))
-            yield [each for each in cases if each]
+            count = 1 if space.op.work(case) > CEILING else 2
+            variants = (_variant(space, case, rng, first=False, last=False) for _ in range(count))
+            yield [space.settle({**each, **preset, "values": next(recipes)}) or case for each in variants]
 
 
 def _drawn(space: Space, rng: random.Random, compiles: bool) -> Iterator[Case]:

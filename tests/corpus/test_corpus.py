@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import safetensors
 
-from helpers import KERNELS, campaign_cases, wait_for
+from helpers import KERNELS, wait_for
+from tilefuzz.core.ops import OPS
 from tilefuzz.corpus.tensors import digest
 from tilefuzz.strategies import Case
 from tilefuzz.strategies.inputs import build
@@ -150,6 +151,6 @@ def test_recipes_still_give_the_same_bits():
 
 def test_the_frozen_recipes_cover_every_choice():
     frozen = [json.loads(line) for line in (FROZEN / "recipes.jsonl").read_text().splitlines()]
-    for op in ("paged_attention", "paged_mla", "attention", "softmax"):
-        seen = {fields["values"] for name, _, fields, _ in frozen if name == op}
-        assert seen >= {case["values"] for case in campaign_cases(op, 200)}
+    for op in OPS.values():
+        seen = {fields["values"] for name, _, fields, _ in frozen if name == op.name}
+        assert seen >= {*next(field for field in op.fields if field.name == "values").default}, op.name

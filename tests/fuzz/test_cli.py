@@ -155,3 +155,22 @@ def test_progress_is_live_on_a_terminal(project):
             screen += terminal.read(4096)
     assert process.wait() == 0 and len(set(re.findall(rb"kernel: (\d+) cases", screen))) > 1
     assert json.loads((project.folder / "r.json").read_text())["targets"][0]["cases"] == 30
+
+
+def test_a_failed_import_in_a_kernel_is_no_finding_and_spares_the_others(project):
+    project.softmax("import not_installed_anywhere")
+    project.write('tilefuzz.target("softmax", where={"dtype": "float32"})(softmax)', "other.py")
+    result = project.cli("run", "k.py", "other.py", "--cases", 5)
+    result.assert_refused("not_installed_anywhere")
+    assert [each["cases"] for each in result.json["targets"]] == [0, 5] and not project.files()
+
+
+def test_json_never_overwrites_a_source_file(project):
+    project.softmax("")
+    project.run("--json", "k.py").assert_refused("not JSON")
+    assert "def kernel" in (project.folder / "k.py").read_text()
+
+
+def test_the_reference_page_is_current():
+    generated = subprocess.run([sys.executable, "-m", "tilefuzz.fuzz.reference"], capture_output=True, text=True).stdout
+    assert generated == (README.parent / "docs" / "reference.md").read_text(), "run `make docs`"

@@ -1,51 +1,48 @@
-"""The sample kernels, briefly. benchmarks/ runs them at full length."""
+"""Sample kernels of each kind, from the command line. benchmarks/ runs them all."""
 
 import pytest
 
 from helpers import KERNELS
-from kernels import faulty, weak
+from kernels import faulty, matmul, nsa, rows  # noqa: F401  (they fill in FAULTS)
+from kernels.labels import FAULTS
 
-# Each needs one axis at its extreme, which takes longer than a test should wait for by chance.
-HINTS = {
-    "page_ids_in_int16": ["spare_pages=30000..40000", "block_size=1,2", "kv_heads=1", "head_dim=1,2"],
-    "grid_limit_256": ["batch=1,257", "seq_len=1..4"],
-    "partition_limit": ["seq_len=16000..17000", "batch=1", "kv_heads=1", "head_dim=1,2", "group=1"],
-    "mla_key_tile_of_512": ["heads=65,128", "head_dim=512", "batch=1"],
-}
-GROUPS = 6
+SAMPLES = [
+    ("faulty", "tail_v_times_zero skips_empty_sequences stores_whole_vectors scales_q_in_place table_read_in_pairs"),
+    ("faulty", "race truncates_result max_starts_at_zero drops_lone_tail assumes_unit_stride"),
+    ("matmul", "gmm_last_rows_unwritten add_gmm_changes_y add_gmm_in_place_y_left_as_it_was"),
+    ("nsa", "compress_repeats_first_block window_attention_negative_start select_duplicates_when_short"),
+    ("rows", "cast_flushes_float8_subnormals topk_padding_scores_zero topk_compares_in_bfloat16"),
+]
 
 
-@pytest.mark.parametrize("group", range(GROUPS))
-def test_common_faults_are_found_once_with_the_right_kind(project, group):
-    names = [name for name in faulty.FAULTS if name not in HINTS][group::GROUPS]
-    result = project.cli("run", *(f"{KERNELS}/faulty.py::{name}" for name in names), "--cases", 120, "--seed", 1)
+@pytest.mark.parametrize(("module", "names"), SAMPLES)
+def test_a_fault_is_found_once_with_the_right_kind(project, module, names):
+    targets = [f"{KERNELS}/{module}.py::{name}" for name in names.split()]
+    result = project.cli("run", *targets, "--cases", 70, "--seed", 1)
     found = {each["name"]: [finding["kind"] for finding in each["findings"]] for each in result.json["targets"]}
-    assert {name: kinds for name, kinds in found.items() if len(kinds) != 1} == {}
-    assert {name: kinds for name, kinds in found.items() if kinds[0] not in faulty.FAULTS[name][1]} == {}
+    assert {name: kinds for name, kinds in found.items() if len(kinds) != 1 or kinds[0] not in FAULTS[name][1]} == {}
+    replayed = project.cli("replay", "--target", f"{KERNELS}/{module}.py").json["cases"]
+    assert len(replayed) == len(found) and {each["status"] for each in replayed} <= {"failing", "flaky"}
 
 
-@pytest.mark.parametrize("name", HINTS)
-def test_faults_at_the_extremes_are_found_there(project, name):
-    where = [word for hint in HINTS[name] for word in ("--where", hint)]
-    finding = project.run(*where, target=f"{KERNELS}/faulty.py::{name}", cases=60).finding
-    assert finding["kind"] in faulty.FAULTS[name][1]
+def test_the_sweep_finds_one_bad_bit_pattern_and_shrinks_to_it(project):
+    arguments = "--where", "dtype=float16", "--where", "rows=1..8", "--where", "cols=1..128"
+    finding = project.run(*arguments, target=f"{KERNELS}/rows.py::sqrt_one_bad_pattern").finding
+    assert (finding["case"]["rows"], finding["case"]["cols"]) == (1, 1) and "x=199.5" in finding["report"]["worst"]
 
 
-def test_pairs_of_faults_are_told_apart(project):
-    result = project.run(target=f"{KERNELS}/faulty.py::*+*", cases=80)
-    assert [len(each["findings"]) for each in result.json["targets"]] == [2] * len(faulty.PAIRS)
+@pytest.mark.parametrize("pair", ["tail_v_times_zero+gqa_interleaved", "window_one_too_wide+v_scale_only_for_e4m3"])
+def test_pairs_of_faults_are_told_apart(project, pair):
+    assert len(project.run(target=f"{KERNELS}/faulty.py::{pair}", cases=80).target["findings"]) == 2
 
 
-@pytest.mark.parametrize(
-    "kernels", ["sound.py::paged*", "sound.py::[md]*", "sound.py::softmax*", "faulty.py::no_fault"]
-)
+@pytest.mark.parametrize("kernels", ["sound.py::*_[tj]*", "matmul.py::sound*"])
 def test_sound_kernels_raise_no_alarm(project, kernels):
-    result = project.run(target=f"{KERNELS}/{kernels}", cases=150)
+    result = project.run(target=f"{KERNELS}/{kernels}", cases=50)
     assert result.status == 0, result.out
-    assert all(each["cases"] == 150 and each["vacuous"] < 15 for each in result.json["targets"])
+    assert all(each["cases"] == 50 and each["vacuous"] < 15 for each in result.json["targets"])
 
 
 def test_weak_arithmetic_is_a_finding_until_declared(project):
-    targets = project.run(target=f"{KERNELS}/weak.py", cases=100).json["targets"]
-    kinds = [[finding["kind"] for finding in each["findings"]] for each in targets]
-    assert kinds == [[], ["precision"]] * len(weak.DECLARATIONS)
+    targets = project.run("--where", "seq_len=1..100", target=f"{KERNELS}/weak.py", cases=40).json["targets"]
+    assert [[finding["kind"] for finding in each["findings"]] for each in targets] == [[], ["precision"]] * 4

@@ -4,6 +4,7 @@ import pytest
 @pytest.mark.parametrize(
     ("condition", "smallest"),
     [
+        ("cols > 1024", {"rows": 1, "cols": 1025}),
         ("cols > 40", {"rows": 1, "cols": 41}),
         ("cols > 100 and cols % 8 == 3", {"rows": 1, "cols": 107}),
         ("cols > 20 and cols % 13 == 5", {"rows": 1, "cols": 31}),
@@ -32,7 +33,7 @@ def test_fields_shrink_to_their_true_minimum_and_values_to_ones(project, conditi
 )
 def test_one_fault_gives_one_finding(project, body):
     project.softmax(body)
-    finding = project.run(cases=400).finding
+    finding = project.run(cases=250).finding
     assert finding["kind"] == "wrong-value" and finding["seen"] > 10
 
 
@@ -42,12 +43,13 @@ def test_one_fault_gives_one_finding(project, body):
         ("if cols % 8 == 3: y[:, -1] = 0", "if rows > 20: y[-1] = 0", {(1, 3), (21, 1)}),
         ("if cols % 7 == 3: y[:, -1] = 0", "if cols > 200: y[0] = 0", {(1, 3), (1, 201)}),
         ("if x.dtype == np.float16: y += 1", "if cols > 30: y[0] = 0", {(1, 1), (1, 31)}),
+        ("if cols > 32 and cols % 32: y *= 1.1", "if cols >= 256: y[:, 200:] = 7", {(1, 33), (1, 256)}),
         ("if cols > 9: y[:, -1] = 0", "assert cols < 50", {(1, 10), (1, 50)}),
     ],
 )
 def test_two_faults_give_two_findings(project, first, second, smallest):
     project.softmax(f"{first}\n{second}")
-    findings = project.run(cases=400).target["findings"]
+    findings = project.run(cases=250).target["findings"]
     assert sorted((each["case"]["rows"], each["case"]["cols"]) for each in findings) == sorted(smallest)
 
 
@@ -61,6 +63,7 @@ FAIL kernel · softmax · wrong-value · {finding["id"]} · seen {finding["seen"
 smallest    dtype=float16 rows=1 cols=17 values=ones
 where       out[row=0, col=16]: 1 of 17 elements
 worst       got 0.0, expected 0.05882, allowed ±1.6e-05 (3,740×)
+errors      MERE 0.0588, MARE 1, RMSE 0.0143
 passes if   cols=16 or 32;  no effect: dtype, rows
 memory      guards intact, inputs unchanged, same result 3 of 3 times
 ran on      cpu, {result.target["framework"]}

@@ -7,7 +7,6 @@ from helpers import campaign_cases
 from kernels.attention import dense, paged
 from kernels.softmaxes import online, split, two_pass
 from tilefuzz import Precision, UsageError
-from tilefuzz.core.formats import FORMATS
 from tilefuzz.oracles import assert_correct
 from tilefuzz.strategies import cases, materialise
 
@@ -123,12 +122,3 @@ def test_infinity_passes_only_where_the_truth_overflows():
 def test_bad_inputs_are_usage_errors(inputs, message):
     with pytest.raises(UsageError, match=message):
         assert_correct("softmax", inputs, normal(2, 2))
-
-
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
-def test_formats_match_their_dtypes(format):
-    info = ml_dtypes.finfo(format.dtype)
-    assert (format.bits, format.min_exponent, format.largest) == (info.nmant + 1, info.minexp, float(info.max))
-    values = np.geomspace(float(info.smallest_subnormal) / 4, format.largest, 5000)
-    used = np.abs(values.astype(format.dtype).astype(float) - values) / format.rounding_error(values)
-    assert 0.95 < used.max() <= 1

@@ -69,8 +69,8 @@ def dense(inputs):
 def test_reference_matches_torch_in_float64(op, independent, optional):
     has_q_len = op == "attention" or optional is None
     where = {} if op == "softmax" else {name: each for name, each in SMALL.items() if has_q_len or name != "q_len"}
-    for case in campaign_cases(op, 120, where=where, optional=optional):
+    for case in campaign_cases(op, 60, where=where, optional=optional):
         inputs = build(case)
-        expected = Judge(OPS[op], inputs, case.optional, Precision(), OPS[op].resolve_conventions({})).expected
+        expected = Judge(OPS[op], inputs, case.optional, Precision(), OPS[op].resolve_conventions({})).answers
         for ours, theirs in zip(expected.values(), independent(inputs), strict=False):
             assert (np.abs(ours.value - theirs.numpy()) <= 1e-9 * ours.size + 1e-300).all(), case

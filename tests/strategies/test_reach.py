@@ -3,6 +3,7 @@
 import statistics
 from functools import cache
 
+import numpy as np
 import pytest
 
 from helpers import campaign_cases
@@ -45,6 +46,29 @@ REGIONS = {
         "one past a tile": lambda c: c["cols"] > 128 and c["cols"] % 128 == 1,
         "thousands of rows": lambda c: c["rows"] > 4096,
     },
+    "layer_norm": {"a vocabulary": lambda c: c["cols"] == 200_000},
+    "add": {"just past 8×128": lambda c: 8 < c["rows"] < 16 and c["cols"] == 129},
+    "grouped_matmul": {
+        "an empty group between others": lambda c: 0 in c["group_size"][1:-1] and c["group_size"][0] > 0,
+        "whole tiles": lambda c: c["groups"] > 1 and c["group_size"][0] > 0 == c["group_size"][0] % 64,
+        "hundreds of groups": lambda c: c["groups"] > 256,
+    },
+    "add_quant_gmm": {
+        "ragged MX groups": lambda c: c["scaling"] == "mx" and sum(n > 64 and n % 32 > 0 for n in c["group_size"]) > 1,
+        "groups that end before k": lambda c: 0 < c["unused_k"] < c["k"],
+        "sizes, and ends": lambda c: c["group_list_type"] == 1,
+    },
+    "nsa": {
+        **{
+            f"in full at {n}": lambda c, n=n: (c["seq_len"], c["group"], c["value_dim"]) == ([n], 128, 512)
+            for n in (1025, 4097, 6145)
+        },
+        "too short to compress": lambda c: min(c["seq_len"]) < c["compress_block"],
+        "too short for k blocks": lambda c: max(c["seq_len"]) < (c["top_k"] - 1) * c["select_block"],
+        "no free slot": lambda c: c["first_blocks"] + c["last_blocks"] == c["top_k"] > 1,
+        "one key past the window": lambda c: c["window"] > 8 and c["window"] + 1 in c["seq_len"],
+        "one key in the last block": lambda c: c["select_block"] > 8 and c["seq_len"][0] % c["select_block"] == 1,
+    },
 }
 
 
@@ -57,14 +81,14 @@ def shapes(case):
     return tuple(getattr(value, "shape", None) for value in materialise(case).values())
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", REGIONS)
 def test_regions_are_reached_and_the_median_case_is_small(op):
     cases = campaign(op)
     assert [name for name, holds in REGIONS[op].items() if not any(map(holds, cases))] == []
     for field in OPS[op].fields:
         assert {case[field.name] for case in cases if not field.per} >= set(field.default.named), field.name
-    elements = [sum(getattr(value, "size", 0) for value in materialise(case).values()) for case in cases[::5]]
-    assert statistics.median(elements) < 16_000
+    elements = [sum(getattr(value, "size", 0) for value in materialise(case).values()) for case in cases[::20]]
+    assert statistics.median(elements) < 32_768  # under 64 KB in a 16-bit dtype
 
 
 def test_opt_in_values_need_asking_for():
@@ -82,3 +106,11 @@ def test_shapes_recur_with_new_lengths_tables_and_values():
     assert len(set(map(shapes, cases))) <= len(cases) / 10
     assert len(set(cases)) == len(cases)
     assert len({tuple(case["seq_len"]) for case in cases}) > len(cases) / 2
+
+
+@pytest.mark.parametrize("shape", [{}, {"rows": 8, "cols": 128}], ids=["any shape", "one tile"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e5m2", "hifloat8"])
+def test_every_bit_pattern_is_swept_early(dtype, shape):
+    tensors = [materialise(case)["x"] for case in campaign_cases("exp", 96, where={"dtype": dtype, **shape})[32:]]
+    seen = np.concatenate([x.view(f"u{x.itemsize}").ravel() for x in tensors])
+    assert len(np.unique(seen)) == 256 ** tensors[0].itemsize

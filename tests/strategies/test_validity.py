@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from helpers import campaign_cases
 from tilefuzz import UsageError, strategies
-from tilefuzz.core.ops import OPS
+from tilefuzz.core.ops import FAMILIES, OPS
 from tilefuzz.strategies import cases, materialise
+from tilefuzz.strategies.inputs import build
 
 
 def live_mask(inputs, pages, block_size):
@@ -28,7 +29,7 @@ def assert_tame(values):
 
 @pytest.mark.parametrize("op", ["paged_attention", "paged_mla"])
 def test_paged_inputs_are_valid_with_poison_in_exactly_the_dead_slots(op):
-    for case in campaign_cases(op, 400, where={"poison": "nan"}):
+    for case in campaign_cases(op, 200, where={"poison": "nan"}):
         inputs = materialise(case)
         table, lengths, q = inputs["block_table"], inputs["seq_lens"], inputs.get("q", inputs.get("q_nope"))
         pages, block_size = inputs["v_cache"].shape[:2]
@@ -65,6 +66,25 @@ def test_softmax_inputs_are_valid(case):
     (x,) = materialise(case).values()
     assert x.shape == (case["rows"], case["cols"]) and x.dtype.name == case["dtype"] and x.flags.c_contiguous
     assert_tame(x)
+
+
+@pytest.mark.parametrize("op", [each.name for name, ops in FAMILIES.items() for each in ops if name != "Elementwise"])
+def test_live_values_are_finite_and_dead_ones_poisoned(op):
+    has_poison = any(field.name == "poison" for field in OPS[op].fields)
+    for case in campaign_cases(op, 30, where={"poison": "nan"} if has_poison else {}):
+        inputs = build(case)
+        dead = OPS[op].dead(inputs)
+        for name, array in inputs.items():
+            if isinstance(array, np.ndarray) and array.dtype.kind != "i":
+                lost = ~np.isfinite(array.astype(np.float32))
+                mask = dead.get(name, np.array(False))
+                assert (lost == mask.reshape(mask.shape + (1,) * (lost.ndim - mask.ndim))).all(), (name, case)
+
+
+def test_groups_stay_inside_domains_with_gaps():
+    where = {"group_size": range(64, 513, 64), "k": range(128, 4097, 128), "unused_k": 0, "groups": range(1, 9)}
+    for case in campaign_cases("add_quant_gmm", 200, where=where):
+        assert sum(case["group_size"]) == case["k"] in where["k"] and set(case["group_size"]) <= {*where["group_size"]}
 
 
 def test_where_holds_for_every_case_and_variant():

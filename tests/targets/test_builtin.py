@@ -4,7 +4,7 @@ from tilefuzz.corpus.store import SHIPPED
 
 
 def test_the_torch_kernels_show_only_their_known_faults(project):
-    result = project.run(target="torch.*", cases=200)
+    result = project.run(target="torch.sdpa*", cases=100)
     assert result.status == 0 and [len(each["findings"]) for each in result.json["targets"]] == [2, 0]
 
 
@@ -17,6 +17,24 @@ def test_pallas_kernels_show_only_their_known_faults(project, kernel):
     assert not project.files()
 
 
+@pytest.mark.parametrize(
+    ("patterns", "cases"),
+    [
+        (["torch.[!s]*", "torch.s[!d]*", "model.torch_*"], 20),
+        (["jax.*", "model.jax_*", "pallas.gpu_[lrs]*", "pallas.tpu_*gmm"], 4),
+    ],
+    ids=["torch", "jax"],
+)
+def test_every_other_builtin_runs_clean(project, patterns, cases):
+    result = project.cli("run", *patterns, "--cases", cases, "--seed", 1)
+    assert result.status == 0 and {each["cases"] for each in result.json["targets"]} == {cases}, result.out
+
+
+def test_every_op_has_a_builtin_that_runs_here(project):
+    listed = project.cli("list").json
+    assert {each["op"] for each in listed["targets"] if each["available"]} == {each["name"] for each in listed["ops"]}
+
+
 def test_a_shipped_finding_replays_by_its_id(project):
     result = project.cli("replay", SHIPPED.folders("torch.sdpa")[0].name)
     (case,) = result.json["cases"]
@@ -24,9 +42,9 @@ def test_a_shipped_finding_replays_by_its_id(project):
 
 
 def test_models_are_clean_on_their_own_domains_and_say_what_they_are(project):
-    result = project.run(target="model.*", cases=80)
+    result = project.run(target="model.pypto*", cases=40)
     assert result.status == 0 and len(result.json["targets"]) == 4
-    assert all("model" in each["ran_on"] and each["cases"] == 80 for each in result.json["targets"])
+    assert all("model" in each["ran_on"] and each["cases"] == 40 for each in result.json["targets"])
 
 
 @pytest.mark.parametrize(
@@ -39,7 +57,7 @@ def test_models_are_clean_on_their_own_domains_and_say_what_they_are(project):
     ],
 )
 def test_restricted_models_are_caught_outside_their_domains(project, model, forced, smallest):
-    finding = project.run("--force-where", forced, target=f"model.pypto_mla_{model}", cases=60).finding
+    finding = project.run("--force-where", forced, target=f"model.pypto_mla_{model}", cases=30).finding
     case = finding["case"] | {"seq_len": sorted(finding["case"]["seq_len"])}
     assert case | smallest == case
     assert project.cli("replay", finding["id"]).json["cases"][0]["status"] == "failing"

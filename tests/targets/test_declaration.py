@@ -3,6 +3,7 @@ import json
 import pytest
 
 import tilefuzz
+from helpers import KERNELS
 from tilefuzz import Precision, UsageError
 
 
@@ -92,3 +93,32 @@ def test_atomics_allow_reruns_to_differ_within_the_bound(project):
     assert project.run(cases=30).finding["kind"] == "nondeterministic"
     project.softmax(wobble, 'where={"dtype": "float32"}, atomics=True')
     assert project.run(cases=30).status == 0
+
+
+def test_nz_layouts_reach_the_kernel_and_come_back(project):
+    project.write("""
+        @tilefuzz.target("sqrt", where={"dtype": "float32"}, layout={"x": "col row nz", "out": "col row nz"})
+        def tiled(x):
+            assert x.ndim == 4 and x.shape[2:] == (16, 16) and x.flags.c_contiguous
+            return np.sqrt(x)
+
+        @tilefuzz.target("sqrt", where={"dtype": "float32"}, layout={"x": "nz"}, inplace="x")
+        def forgets_second_tile(x):
+            x[:1] = np.sqrt(x[:1])
+    """)
+    sound, faulty = project.run(cases=30).json["targets"]
+    assert not sound["findings"] and [each["case"]["cols"] for each in faulty["findings"]] == [17]
+
+
+@pytest.mark.parametrize("dtype", ["hifloat8", "float8_e4m3fnuz"])
+def test_rare_formats_run_and_are_saved(project, dtype):
+    project.write(f"""
+        HIFLOAT8 = np.loadtxt({str(KERNELS.parent / "core" / "hifloat8.txt")!r}).ravel()
+
+        @tilefuzz.target("cast", where={{"dtype": "{dtype}", "to": "float32"}})
+        def kernel(x, to):
+            y = (HIFLOAT8[x] if x.dtype == np.uint8 else x).astype(to)
+            return np.where(y == 224, 0, y)
+    """)
+    assert "expected 224.0" in project.run(cases=40).finding["report"]["worst"]
+    assert project.cli("replay", "--target", "k.py").json["cases"][0]["status"] == "failing"
