@@ -1,5 +1,6 @@
-"""Runs the command line as a user would, one process for each target."""
+"""Runs the command line as a user would. JOBS in the environment says how many at once."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -8,8 +9,22 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tilefuzz.core.ops import FAMILIES
+from tilefuzz.targets.declare import DECLARED
+
 TESTS = Path(__file__).resolve().parents[1] / "tests"
+FAMILY_OF = {op.name: family for family, ops in FAMILIES.items() for op in ops}
 sys.path.insert(0, str(TESTS))
+
+
+def samples(*modules: str) -> dict:
+    """The spec of each sample kernel in these modules, by its TARGET argument."""
+    found = {}
+    for module in modules:
+        first = len(DECLARED)
+        importlib.import_module(f"kernels.{module}")
+        found |= {f"{TESTS}/kernels/{module}.py::{each.spec.name}": each.spec for each in DECLARED[first:]}
+    return found
 
 
 def fuzz(target: str, cases: int, seed: int) -> dict:
@@ -23,6 +38,6 @@ def fuzz(target: str, cases: int, seed: int) -> dict:
         return json.loads(Path(folder, "run.json").read_text())["targets"][0]
 
 
-def fuzz_all(jobs: list[tuple[str, int, int]]):
+def in_parallel(function, *arguments) -> list:
     with ThreadPoolExecutor(int(os.environ.get("JOBS", os.cpu_count() or 1))) as pool:
-        yield from pool.map(lambda job: fuzz(*job), jobs)
+        return list(pool.map(function, *arguments))

@@ -1,31 +1,40 @@
-"""Fuzzes the sound kernels, 20,000 cases for each op, and counts the findings. Any finding is a false alarm."""
+"""Fuzzes the sound kernels, 20,000 cases for each group, and counts the findings. Any finding is a false alarm.
 
-import importlib
+Arguments, if any, name the groups to run.
+"""
+
 import sys
 from collections import defaultdict
 
-from common import TESTS, fuzz_all
+from common import FAMILY_OF, fuzz, in_parallel, samples
 
-from tilefuzz.targets.declare import DECLARED
+from tilefuzz import Precision
+from tilefuzz.targets.builtin import SPECS
 
-CASES_PER_OP = 20_000
+CASES = 20_000
+OWN_GROUP = ("paged_attention", "paged_mla", "attention", "softmax")
 
-importlib.import_module("kernels.sound")
-names = defaultdict(list)
-for target in DECLARED:
-    names[target.spec.op].append(target.spec.name)
+kernels = samples("sound")
+kernels |= {target: spec for target, spec in samples("matmul", "rows", "nsa").items() if spec.name.startswith("sound")}
+# The built-ins that claim the default precision, except those that run in a slow interpreter.
+kernels |= {
+    spec.name: spec
+    for spec in SPECS
+    if spec.op not in OWN_GROUP and spec.precision == Precision() and not spec.name.startswith("pallas.")
+}
+groups = defaultdict(list)
+for target, spec in kernels.items():
+    groups[spec.op if spec.op in OWN_GROUP else FAMILY_OF[spec.op]].append(target)
 
 alarms = 0
-print("| op | kernels | cases | false alarms | undecided | largest error / bound |\n|---|---|---|---|---|---|")
-for op, kernels in names.items():
-    share = -(-CASES_PER_OP // len(kernels))
+print("| Ops | Kernels | Cases | False alarms | Undecided |\n|---|---|---|---|---|")
+for group in sys.argv[1:] or groups:
+    targets = groups[group]
     # A seed of its own for each kernel, so that they do not all see the same cases.
-    jobs = [(f"{TESTS}/kernels/sound.py::{name}", share, seed) for seed, name in enumerate(kernels, 1)]
-    runs = list(fuzz_all(jobs))
+    runs = in_parallel(fuzz, targets, [-(-CASES // len(targets))] * len(targets), range(1, len(targets) + 1))
     cases, undecided = (sum(run[key] for run in runs) for key in ("cases", "vacuous"))
     findings = [finding for run in runs for finding in run["findings"]]
-    closest = max(run["closest_to_bound"] for run in runs)
-    print(f"| `{op}` | {len(runs)} | {cases:,} | {len(findings)} | {undecided / cases:.1%} | {closest:.3f} |")
+    print(f"| {group} | {len(runs)} | {cases:,} | {len(findings)} | {undecided / cases:.1%} |", flush=True)
     for finding in findings:
         print(finding, file=sys.stderr)
     alarms += len(findings)

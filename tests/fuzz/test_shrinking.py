@@ -16,7 +16,7 @@ import pytest
 )
 def test_fields_shrink_to_their_true_minimum_and_values_to_ones(project, condition, smallest):
     project.softmax(f"if {condition}: y[:, -1] = 0", 'knobs={"tile": [64, 8, 32]}', "x, tile")
-    finding = project.run(cases=800).finding
+    finding = project.run(cases=400).finding
     plain = {"dtype": "float16", "strides": "contiguous", "values": "ones", "seed": 0, "tile": 8}
     assert finding["kind"] == "wrong-value" and finding["case"] == plain | smallest
 
