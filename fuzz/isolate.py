@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -123,7 +123,7 @@ def shrink(
                 )
                 continue
             gross = gross_on_other_values(prober, small) if final.kind is Kind.PRECISION else None
-            if gross and not is_known(*gross):
+            if (gross and not is_known(*gross)) or (not gross and _never_faint(prober, small, final)):
                 final = replace(final, kind=Kind.WRONG_VALUE)
             if final.kind is Kind.PRECISION and failure.kind is not Kind.PRECISION and complete:
                 keep_kind = True  # it slid from a gross error into a subtle one
@@ -159,20 +159,26 @@ def _confirm(prober: Prober, case: Case, failure: Failure, method: Method) -> li
     return [failure] if seen.outcome.stop else []
 
 
-def gross_on_other_values(prober: Prober, case: Case) -> tuple[Case, Failure] | None:
-    """The same shape with louder values, on which weak arithmetic stops being an excuse.
-
-    One dominant score is the hardest to excuse, so that recipe gets the most tries.
-    """
+def _on_other_values(prober: Prober, case: Case) -> Iterator[tuple[Case, Failure]]:
+    """The same shape's finite wrong results. One dominant score is hardest to excuse, so it gets the most tries."""
     space = prober.space
     recipes, seeds = space.domains["values"], space.domains["seed"].numbers
     with contextlib.suppress(OutOfBudget):
         for recipe, seed in [*product(recipes, seeds[:2]), *product(recipes & Domain(("spike",)), seeds[2:12])]:
-            other = space.settle({**case, "values": recipe, "seed": seed})
-            for each in (other and prober.failures(other)) or ():
-                if other and each.wrong_result and each.kind is not Kind.PRECISION and not each.non_finite:
-                    return other, each
-    return None
+            if other := space.settle({**case, "values": recipe, "seed": seed}):
+                found = prober.failures(other) or ()
+                yield from ((other, each) for each in found if each.wrong_result and not each.non_finite)
+
+
+def gross_on_other_values(prober: Prober, case: Case) -> tuple[Case, Failure] | None:
+    """The same shape with louder values, on which weak arithmetic stops being an excuse."""
+    return next((each for each in _on_other_values(prober, case) if each[1].kind is not Kind.PRECISION), None)
+
+
+def _never_faint(prober: Prober, case: Case, failure: Failure) -> bool:
+    """Weak arithmetic can ruin a long sum, but then it also gives small errors on other values."""
+    ruined = failure.kind is Kind.PRECISION and failure.ruined
+    return ruined and all(each.ruined for _, each in _on_other_values(prober, case))
 
 
 def _shrink_with_history(prober: Prober, case: Case, failure: Failure, method: Method) -> Shrunk:

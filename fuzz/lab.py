@@ -81,7 +81,8 @@ class Observation:
                 kind = Kind.PRECISION if judge.weaker_arithmetic_explains(name, got, mismatch) else Kind.WRONG_VALUE
                 return Failure(
                     kind, name, where=mismatch.where, worst=mismatch.worst, wrong_result=True,
-                    non_finite=mismatch.non_finite, index=mismatch.index, metrics=mismatch.metrics,
+                    non_finite=mismatch.non_finite, ruined=mismatch.ruined,
+                    index=mismatch.index, metrics=mismatch.metrics,
                 )  # fmt: skip
         return None
 

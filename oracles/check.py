@@ -38,6 +38,8 @@ def assert_correct(
     """
     __tracebackhide__ = True
     signature = find_op(op)
+    if precision is not None and not isinstance(precision, Precision):
+        raise UsageError(f"precision must be a tilefuzz.Precision, not {precision!r}.")
     given = {name: value for name, value in inputs.items() if value is not None and name != "out"}
     optional = [name for name in signature.optional if name in given]
     outputs = {"out": result} | {each.name: given.pop(each.name) for each in signature.outputs if each.name in given}
@@ -48,7 +50,7 @@ def assert_correct(
         if problem := judge.misshapen(name, got):
             raise AssertionError(f"{op}: wrong-shape: {problem}")
         if mismatch := judge.mismatch(name, got):
-            kind = "precision" if judge.weaker_arithmetic_explains(name, got, mismatch) else "wrong-value"
+            kind = judge.kind_of(name, got, mismatch)
             raise AssertionError(f"{op}: {kind}\nwhere  {mismatch.where}\nworst  {mismatch.worst}")
 
 
@@ -79,6 +81,8 @@ def _read_argument(argument: Argument, value: object) -> Any:
                 f"{argument.name} must be {'an integer' if argument.integer else 'a scalar'}, not {value!r}."
             )
         return array.item()
+    if not array.ndim:
+        raise UsageError(f"{argument.name} must be a tensor [{argument.axes}], not a scalar.")
     if argument.integer and not np.issubdtype(array.dtype, np.integer):
         raise UsageError(f"{argument.name} must hold integers, not {array.dtype}.")
     if not argument.integer and stored_name(array.dtype) not in FORMATS:

@@ -1,7 +1,7 @@
 """Comparing one output with what the oracle expects."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,6 +15,8 @@ class Mismatch:
     worst: str
     index: tuple[int, ...]  # of the worst element
     non_finite: bool = False  # some result is not finite where the truth is, or the other way round
+    # Some error is as large as the results themselves. That weak arithmetic could do this too says little.
+    ruined: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
 
 
@@ -67,9 +69,15 @@ def compare(name: str, axes: Sequence[str], got: Array, expected: Expected, rati
         return None
     index = tuple(int(each) for each in np.unravel_index(ratio.argmax(), ratio.shape))
     numbers = decoded(got)
+    # Of several right answers, the one that it came closest to.
+    answers = [expected, *expected.others]
+    misses = [abs(numbers[index] - each.value[index]) / (each.bound[index] or 1e-300) for each in answers]
+    closest = int(np.argmin(np.nan_to_num(misses, nan=np.inf, posinf=np.inf)))
+    expected = replace(answers[closest], operands=expected.operands)
     found, wanted = float(numbers[index]), float(expected.value[index])
     # Enough digits to show the difference, and no more.
     digits = next((n for n in range(4, 17) if f"{found:.{n - 1}g}" != f"{wanted:.{n - 1}g}"), 17)
+    digits = max(digits, *(len(str(int(abs(each)))) for each in (found, wanted, 0) if abs(each) < 1e9))
     worst = f"got {float(f'{found:.{digits}g}')}, expected {float(f'{wanted:.{digits}g}')}"
     if expected.bits is not None:
         worst += f" (bits {int(raw(got)[index]):#x} for {int(raw(expected.bits)[index]):#x})"
@@ -79,7 +87,10 @@ def compare(name: str, axes: Sequence[str], got: Array, expected: Expected, rati
         worst += f" ({float(f'{ratio[index]:.3g}'):,g}×)"
     worst += "".join(f", {key}={operand[index]:.9g}" for key, operand in expected.operands.items())
     non_finite = bool((wrong & ~(np.isfinite(numbers) & np.isfinite(expected.value))).any())
-    return Mismatch(describe_elements(name, axes, wrong), worst, index, non_finite, ascend_metrics(numbers, expected))
+    sizes = np.nan_to_num(np.abs(expected.value), posinf=0.0)
+    ruined = bool((wrong & (np.abs(numbers - expected.value) > np.maximum(sizes, sizes.mean()) / 2)).any())
+    where = describe_elements(name, axes, wrong)
+    return Mismatch(where, worst, index, non_finite, ruined, ascend_metrics(numbers, expected))
 
 
 def ascend_metrics(got: Array, expected: Expected) -> dict[str, float]:

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from tilefuzz.core.case import Inputs
+from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import Array, Format, format_of, stored_name
 from tilefuzz.core.ops.elementwise import BINARY, UNARY
 from tilefuzz.core.precision import Precision
@@ -80,6 +81,18 @@ class Judge:
         answer = self.answers["out"]
         return isinstance(answer, Expected) and answer.is_vacuous(format_of(self.specs["out"][1]))
 
+    @property
+    def zeros_pass(self) -> float:
+        """The share of the result's nonzero elements at which 0 would be accepted. 1 if there are none."""
+        answer = self.answers["out"]
+        if isinstance(answer, Choice):
+            return 0.0
+        format = format_of(self.specs["out"][1])
+        with np.errstate(all="ignore"):
+            ratio = error_ratio(np.zeros(answer.value.shape), answer.rounded_to(format), format, "either")
+            nonzero = np.abs(answer.value) > 2 * format.underflow
+        return float((ratio[nonzero] <= 1).mean()) if nonzero.any() else 1.0
+
     def misshapen(self, name: str, got: Array) -> str | None:
         """What is wrong with the shape or dtype of an output, if anything."""
         shape, allowed = self.specs[name][0], self.op.output_dtypes(name, self.inputs)
@@ -106,16 +119,25 @@ class Judge:
             ratio = error_ratio(got, expected, format, self.conventions.get("float8_overflow", "either"))
             return compare(name, axes, got, expected, ratio), float(ratio.max(initial=0.0))
 
+    def kind_of(self, name: str, got: Array, mismatch: Mismatch) -> Kind:
+        """For a result that is seen on these inputs only."""
+        explained = not mismatch.ruined and self.weaker_arithmetic_explains(name, got, mismatch)
+        return Kind.PRECISION if explained else Kind.WRONG_VALUE
+
     def weaker_arithmetic_explains(self, name: str, got: Array, mismatch: Mismatch) -> bool:
         if mismatch.non_finite:
             return False
         for precision in WEAK:
             weak, declared = self._answers(precision)[name], self.answers[name]
             if isinstance(weak, Expected) and isinstance(declared, Expected):
-                # An overflow would have shown as a non-finite result, so it excuses nothing here.
-                bound = np.where(weak.bound == np.inf, declared.bound, weak.bound)
-                under = None if weak.under is None else np.minimum(weak.under, bound)
-                weak = replace(weak, bound=bound, under=under)
+                weak = _without_overflows(weak, declared)
             if self._compare(name, got, weak)[0] is None:
                 return True
         return False
+
+
+def _without_overflows(weak: Expected, declared: Expected) -> Expected:
+    """An overflow would have shown as a non-finite result, so it excuses nothing."""
+    bound = np.where(weak.bound == np.inf, declared.bound, weak.bound)
+    under = None if weak.under is None else np.minimum(weak.under, bound)
+    return replace(weak, bound=bound, under=under, others=[_without_overflows(each, declared) for each in weak.others])

@@ -100,7 +100,8 @@ def operand(case: Case, name: str) -> Array:
     if format is E8M0 or (case.op in _POSITIVE_DOMAIN and recipe != "specials"):
         values = np.abs(values)
     stored = format.encode(values)
-    if format.has_infinity and format.dtype.itemsize > 1:
+    raw(stored)[np.isnan(values)] = format.nan_code  # arithmetic leaves a NaN's sign to the machine
+    if format.dtype.itemsize > 1:
         # NaNs with only their lowest bit set, or with every bit: careless rounding makes numbers of them.
         infinity = int(raw(format.encode(np.array([np.inf])))[0])
         quiet = infinity | (format.nan_code - infinity + 1) // 2

@@ -75,12 +75,20 @@ def _padded(problem: Problem, x: Array, width: int) -> Array:
     return padded
 
 
-def _attention(problem: Problem, width: int, names: tuple[str, str] = ("k", "v"), shift: Array | None = None) -> Inputs:
-    q, k = queries_and_keys(problem)
-    k = k if shift is None else k + shift
-    padded = (_padded(problem, each, width) for each in (k, values(problem)))
+def _attention(
+    problem: Problem, width: int, names: tuple[str, str] = ("k", "v"), *, ranked: bool = False
+) -> Inputs:  # fmt: skip
+    (q, k), v = queries_and_keys(problem), values(problem)
+    if ranked:
+        # Averaging over keys and heads flattens random scores, and would leave every selection a near tie. So
+        # each block gets a score of its own that all heads agree on, and values by which it can be told.
+        case, noise = problem.case, problem.noise
+        block = problem.keys.seq * 1_000_003 + problem.keys.position // case["select_block"]
+        q[..., 0], k[..., 0] = 1 / (problem.scale or 1.0), 2 * noise.normal("rank", block, case["kv_heads"])
+        if case["values"] in ("normal", "peaked"):
+            v = v + 2 * noise.normal("block", block, case["kv_heads"], case["value_dim"])
     common = {"q": problem.store_queries(q), "seq_lens": _lengths(problem.case), "scale": problem.scale}
-    return common | dict(zip(names, padded, strict=True))
+    return common | {name: _padded(problem, each, width) for name, each in zip(names, (k, v), strict=True)}
 
 
 def window_attention_inputs(case: Case) -> Inputs:
@@ -171,14 +179,10 @@ def whole_inputs(case: Case) -> Inputs:
     problem = _problem(
         Case(case.op, {**case, "window": noise.option("window", (case["window"], None))}), case["seq_len"]
     )
-    shift = None
-    if case["values"] in ("normal", "peaked"):
-        # Averaging flattens independent keys, and would leave every selection a near tie.
-        block = problem.keys.seq * 1_000_003 + problem.keys.position // case["select_block"]
-        shift = noise.normal("block", block, case["kv_heads"], case["head_dim"])
+    ranked = case["values"] in ("normal", "peaked", "flat", "marked", "huge", "tiny")
     plain = case if case["values"] == "ones" else Case(case.op, {**case, "values": "normal"})
     return {
-        **_attention(problem, blocks.max_len(case), shift=shift),
+        **_attention(problem, blocks.max_len(case), ranked=ranked),
         "k_weight": _channel_weights(case, "k_weight", case["head_dim"]),
         "v_weight": _channel_weights(case, "v_weight", case["value_dim"]),
         **_gate(plain, case["batch"], case["kv_heads"] * case["group"]),

@@ -1,5 +1,6 @@
 """Drawing whole cases."""
 
+import math
 import random
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
@@ -49,6 +50,11 @@ def cases_in(draw: st.DrawFn, space: Space) -> Case:
         if len(domain) <= FEW and reach in (Reach.MEDIUM, Reach.POPULAR):
             reaches[name] = Reach.ANY  # a listed size has to run now and then, whatever the mood's budget
         values[name] = pick_sizes(pick, space, field, reach, values)
+        if field.beyond and (lot := pick(2 * len(field.beyond)) - len(field.beyond)) >= 0:
+            # With a window or a selection as large as production's, usual lengths would never reach its edge.
+            threshold = math.prod(values[each] for each in field.beyond[lot])
+            values[name][0] += threshold + pick(threshold + 1) * pick(2)
+            reaches[name] = Reach.ANY if threshold > field.usual else reaches[name]
     return _within_budget(space, space.settle(values) or space.simplest(), reaches, mood.budget)
 
 

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import asdict, dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,8 @@ class Fresh:
     def case(self, op: Op, also_optional: tuple[str, ...]) -> Case:
         if self.preset is not None and self.preset not in op.presets:
             raise unknown(f"preset of {op.name}", self.preset, op.presets)
-        space = Space.for_fields(op, [*self.optional, *also_optional], self.fields)
+        preset = op.presets.get(self.preset or "", {})
+        space = Space.for_fields(op, [*self.optional, *also_optional], {**preset, **self.fields})
         given: dict[str, Any] = {}
         for name, written in self.fields.items():
             if isinstance(written, range):
@@ -66,13 +68,14 @@ class Fresh:
                 raise UsageError(f"--set {name} takes one value, not {len(values)}.")
             checked = [field.domain([value])[0] for value in values]
             given[name] = checked if field.per else checked[0]
-        wanted = {"values": "normal", "poison": "nan", **op.presets.get(self.preset or "", {}), **given}
+        wanted = {"values": "normal", "poison": "nan", **preset, **given}
         for name, field in space.fields.items():
             if name in given and isinstance(field.per, str):
                 wanted[field.per] = given.get(field.per, len(given[name]))
                 wanted[name] = given[name] = given[name] * (wanted[field.per] if len(given[name]) == 1 else 1)
-                if field.within and field.within not in given:
-                    wanted[field.within] = sum(given[name]) + given.get("unused_k", 0)
+        for field in space.fields.values():
+            if field.within and field.per:
+                _share_out(wanted, field.name, str(field.per), field.within)
         # Pinning the given fields makes the others give way to the op's rules.
         case = space.where(given).settle(wanted)
         if changed := [name for name in given if case is None or case[name] != given[name]]:
@@ -83,12 +86,30 @@ class Fresh:
         return case
 
 
+def _share_out(wanted: dict[str, Any], parts: str, count: str, total: str) -> None:
+    """Fills in whichever of a total, its parts and its unused end was left open."""
+    if parts not in wanted:
+        groups = wanted.get(count, 1)
+        wanted[parts] = [(wanted.setdefault(total, groups) - wanted.get("unused_k", 0)) // groups] * groups
+    elif total in wanted:
+        wanted.setdefault("unused_k", wanted[total] - sum(wanted[parts]))
+    else:
+        wanted[total] = sum(wanted[parts]) + wanted.get("unused_k", 0)
+
+
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
 def _judge(golden: Golden) -> Judge:
     return Judge(OPS[golden.case.op], golden.inputs, golden.case.optional, golden.precision, golden.conventions)
+
+
+def _warning(judge: Judge) -> str:
+    if not judge.vacuous and judge.zeros_pass <= 0.25:
+        return ""
+    share = f"zeros would pass on {judge.zeros_pass:.0%} of the result"
+    return f"this case decides little: {share}. Try other sizes, or other `values`"
 
 
 def _answer(answer: Expected | Choice) -> Array:
@@ -126,7 +147,8 @@ def export(
         golden = Golden(case, RECIPES.build(case), Precision(), {})
         name += f"-{fresh.preset}" if fresh.preset else ""
     elif fresh != Fresh(None, {}, []):
-        raise UsageError(f"--preset, --set and --optional choose a new case. {unknown('op', name, OPS)}")
+        hint = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, OPS, 1))
+        raise UsageError(f"--preset, --set and --optional choose a new case of an op, and {name!r} is none.{hint}")
     else:
         try:
             entry = one_entry(corpus, name)
@@ -158,7 +180,7 @@ def export(
         ("case", case_text(Space.of(op, optional), golden.case)),
         ("inputs", inputs),
         ("scalars", " ".join(f"{key}={value}" for key, value in manifest["scalars"].items())),
-        ("note", "the bound is too wide to judge this case" * judge.vacuous),
+        ("note", _warning(judge)),
         ("you write", results),
         ("then run", shlex.join(["tilefuzz", "check", str(folder)])),
     ]))  # fmt: skip
@@ -185,19 +207,20 @@ def check(folder: Path, result: Path | None, dtype: str | None, rules: Rules, js
             raise UsageError(f"{folder / MANIFEST} is damaged: {problem}. Export the case again.")
         answer, mismatch, kind = judge.answers[name], judge.mismatch(name, got), None
         if mismatch:
-            kind = Kind.PRECISION if judge.weaker_arithmetic_explains(name, got, mismatch) else Kind.WRONG_VALUE
+            kind = judge.kind_of(name, got, mismatch)
         with np.errstate(all="ignore"):
             metrics = ascend_metrics(decoded(got), answer) if isinstance(answer, Expected) else {}
         where, worst = (mismatch.where, mismatch.worst) if mismatch else ("", "")
-        undecided = not mismatch and judge.vacuous
+        undecided = not mismatch and bool(_warning(judge))
         verdicts.append(
             {"name": name, "kind": kind, "undecided": undecided, "where": where, "worst": worst, "metrics": metrics}
         )
-        heading = [f"{'FAIL' if kind else 'ok'} {slots[name].path}", op.name, *([kind] if kind else [])]
+        path = slots[name].path if slots[name].path.exists() else slots[name].nz_path
+        heading = [f"{'FAIL' if kind else 'ok'} {path}", op.name, *([kind] if kind else [])]
         say(render.lines(" · ".join(heading), [
             ("cause", "weaker arithmetic would explain it on this case; see --precision" * (kind is Kind.PRECISION)),
             ("where", where), ("worst", worst), ("errors", render.metrics_text(metrics)),
-            ("undecided", "the bound is too wide to judge this case" * undecided),
+            ("undecided", _warning(judge) * undecided),
         ]))  # fmt: skip
     records.write(json_path, {"op": op.name, "outputs": verdicts})
     return FINDING if any(each["kind"] for each in verdicts) else CLEAN

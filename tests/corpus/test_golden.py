@@ -114,3 +114,7 @@ def test_pypto_gate_files(project):
     w1 = read(project, "gate_w1_nz", "f2", 32, 128, 16).swapaxes(0, 1).reshape(128, 512)
     columns = 1 / (1 + np.exp(-read(project, "x", "f2", 32, 128) @ w1)) @ read(project, "gate_w2", "f2", 512, 384)
     assert np.allclose(read(project, "gating_score_fp32", "f4", 32, 128, 3), columns.reshape(32, 3, 128).mT, atol=1e-6)
+
+
+def test_a_case_that_decides_little_says_so(project):
+    assert "decides little" in project.cli("export", "nsa_compress", "--set", "compress_block=32").out

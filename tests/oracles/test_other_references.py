@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from helpers import campaign_cases
+from kernels import nsa
 from tilefuzz import Precision, UsageError
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.ops.elementwise import BINARY, UNARY
@@ -162,3 +163,17 @@ def test_an_uncertain_softmax_still_averages_its_values():
 def test_senseless_inputs_are_refused(op, change, message):
     with pytest.raises(UsageError, match=message):
         assert_correct(op, build(Space.of(OPS[op]).simplest()) | change, np.zeros(1))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_full_configuration_notices_a_wrong_selection(dtype):
+    inputs = build(Space.of(OPS["nsa"]).settle({**OPS["nsa"].presets["4k1"], "values": "normal", "dtype": dtype}))
+    with np.errstate(all="ignore"):
+        results = [nsa.whole(**inputs, bug=bug) for bug in (None, "last_blocks_not_forced")]
+    assert [passes("nsa", inputs, each, conventions={"block_scores": "paper"}) for each in results] == [True, False]
+
+
+def test_zeros_are_not_excused_as_precision():
+    inputs = build(Space.of(OPS["nsa_gate"]).settle({**OPS["nsa_gate"].presets["mini"], "values": "normal"}))
+    with pytest.raises(AssertionError, match="wrong-value"):
+        assert_correct("nsa_gate", inputs, np.zeros((32, 128, 3), F32))

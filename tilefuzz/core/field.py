@@ -40,6 +40,7 @@ class Field:
     popular: tuple[int, ...] = ()  # sizes that production uses
     tile: str | None = None  # the field whose multiples are this one's edges
     edges: tuple[str, ...] = ()  # more such fields, used only in drawing
+    beyond: tuple[tuple[str, ...], ...] = ()  # products of fields that lengths must often exceed
     within: str | None = None  # the field that this one is drawn up to; a list is drawn as parts of it
     per: str | int | None = None  # makes the value a list, of this length or as long as that field says
     follows: str | None = None  # takes that field's `where` when it has none of its own

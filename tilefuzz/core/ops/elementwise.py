@@ -31,7 +31,7 @@ _ROWS, _COLS = replace(ROWS, usual=10, popular=(8, 8, 16, 32)), replace(COLS, us
 _X, _Y = Argument("x", "row col"), Argument("y", "row col")
 
 
-def _focus(case: Fields, index: tuple[int, ...]) -> Iterator[dict[str, Any]]:
+def focus_on_element(case: Fields, index: tuple[int, ...]) -> Iterator[dict[str, Any]]:
     row, col = index
     for rows_dropped, cols_dropped in ((True, True), (True, False), (False, True)):
         moved = {"rows": 1} if rows_dropped else {}
@@ -47,7 +47,7 @@ def _op(name: str, about: str, arguments: tuple[Argument, ...], recipes: tuple[s
     return Op(
         name=name, about=about, arguments=arguments, outputs=(Output("out", "row col", dtypes=_like_x),),
         fields=(replace(DTYPE, opt_in=FLOAT8S + RARE_FLOAT8S), _ROWS, _COLS, STRIDES, values(recipes), SEED),
-        conventions=_OVERFLOW | conventions, focus=_focus, work=matrix_work,
+        conventions=_OVERFLOW | conventions, focus=focus_on_element, work=matrix_work,
     )  # fmt: skip
 
 
@@ -72,7 +72,7 @@ _CAST = Op(
         replace(_TO, name="dtype", about=DTYPE.about, opt_in=(*_TO.opt_in, E8M0.name)), _TO, _ROWS, _COLS, STRIDES,
         values((*_RECIPES, "midpoints", "every_pattern")), SEED,
     ),
-    conventions=_OVERFLOW, focus=_focus, work=matrix_work,
+    conventions=_OVERFLOW, focus=focus_on_element, work=matrix_work,
 )  # fmt: skip
 
 _PAIRS = (*_RECIPES, "midpoints", "close")

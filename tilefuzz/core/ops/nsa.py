@@ -66,6 +66,9 @@ _COMPRESSED = Output(
 )
 _BLOCK_SCORES = {"block_scores": ("pypto", "torch_npu", "paper", "overlap")}
 
+# Below these lengths every block is selected, the window holds every key, or nothing is compressed.
+_THRESHOLDS = (("top_k", "select_block"), ("top_k", "select_block"), ("window",), ("compress_block",))
+
 # DeepSeek's configuration, with MLA's widths.
 _FULL = {
     "batch": 1, "kv_heads": 1, "group": 128, "head_dim": 576, "value_dim": 512, "compress_block": 32,
@@ -99,6 +102,7 @@ def _stage(
     tiles = tuple(each for each in ("select_block", "compress_stride", "window") if each in names)
     lengths = size(
         "seq_len", "the length of each sequence", 65_536, usual=56, per="batch", tile=tiles[0], edges=tiles[1:],
+        beyond=tuple(each for each in _THRESHOLDS if set(each) <= set(names)),
         popular=(1025, 4096, 4097, 4112, 6145), opt_in=(0,), headline=True,
     )  # fmt: skip
     spare = size("spare_keys", "padding past the longest sequence", 8192, usual=6, least=0, favour=(0,))

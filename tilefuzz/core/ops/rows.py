@@ -5,6 +5,7 @@ from typing import Any
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.field import Field, Role, choice, size
 from tilefuzz.core.ops.common import COLS, DTYPE, ROWS, SEED, STRIDES, matrix_work, values
+from tilefuzz.core.ops.elementwise import focus_on_element
 from tilefuzz.core.rules import Within
 from tilefuzz.core.signature import Argument, Op, Output, indices, need
 
@@ -65,7 +66,8 @@ ROW_OPS = (
             size("stop", "the end of the slice", 262_144, usual=72, within="cols", headline=True),
             size("start", "its first column", 262_143, usual=24, least=0, within="stop", headline=True),
         ),
-        values(("counting", "normal", "bits"), ("specials",)), Output("out", "row taken"), sizes=_slice_sizes,
+        values(("counting", "normal", "tiny", "bits"), ("specials",)), Output("out", "row taken"), sizes=_slice_sizes,
+        focus=lambda case, index: focus_on_element(case, (index[0], case["start"] + index[1])),
         rules=(
             Within(("start",), "cols", "start must be below cols", gap=1),
             Within(("stop",), "cols", "stop may not exceed cols"),
