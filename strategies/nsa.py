@@ -180,10 +180,19 @@ def whole_inputs(case: Case) -> Inputs:
         Case(case.op, {**case, "window": noise.option("window", (case["window"], None))}), case["seq_len"]
     )
     ranked = case["values"] in ("normal", "peaked", "flat", "marked", "huge", "tiny")
-    plain = case if case["values"] == "ones" else Case(case.op, {**case, "values": "normal"})
     return {
         **_attention(problem, blocks.max_len(case), ranked=ranked),
         "k_weight": _channel_weights(case, "k_weight", case["head_dim"]),
         "v_weight": _channel_weights(case, "v_weight", case["value_dim"]),
-        **_gate(plain, case["batch"], case["kv_heads"] * case["group"]),
+        **_sharp_gate(case),
     }
+
+
+def _sharp_gate(case: Case) -> Inputs:
+    """Each gate is a sum of one sign. One that cancelled would have an error large enough to hide a branch's."""
+    heads, is_plain = case["kv_heads"] * case["group"], case["values"] == "ones"
+    gate = _gate(case if is_plain else Case(case.op, {**case, "values": "normal"}), case["batch"], heads)
+    if not is_plain:
+        sizes = Noise(case["seed"]).normal("gates", _lines(3, heads)) * 2.0 ** (1 - case["inner"].bit_length() // 2)
+        gate["w2"] = FORMATS[case["dtype"]].encode(np.abs(gate["w2"].astype(np.float32)) * sizes)
+    return gate
