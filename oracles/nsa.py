@@ -29,12 +29,8 @@ def _windows(x: Array, inputs: Inputs) -> Array:
     return sliding_window_view(padded, block, axis=2)[:, :, :: inputs["compress_stride"]][:, :, :count]
 
 
-def compressed_mask(inputs: Inputs, width: int) -> Array:
-    return blocks.first(blocks.compressed_count(inputs, inputs["seq_lens"]), width)
-
-
 def _whole_blocks(expected: Expected, inputs: Inputs) -> Expected:
-    value, bound, size = (only(compressed_mask(inputs, each.shape[2]), each) for each in expected.arrays)
+    value, bound, size = (only(blocks.compressed(inputs, each.shape[2]), each) for each in expected.arrays)
     return Expected(value, bound, size)
 
 
@@ -93,7 +89,7 @@ def _attend(
 
 
 def compressed_attention(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
-    live = compressed_mask(inputs, inputs["k_compressed"].shape[2])
+    live = blocks.compressed(inputs, inputs["k_compressed"].shape[2])
     attention, q, k, out = _attend(inputs, arithmetic, conventions, live, ("k_compressed", "v_compressed"))
     return {"out": out, "probs": attention.probabilities(q, k, live[:, :, None]).reshaped((*out.value.shape[:2], -1))}
 
@@ -133,7 +129,7 @@ def scores_of(
 
 def block_scores(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     need(inputs["max_len"] >= inputs["seq_lens"].max(initial=0), "max_len must be at least the longest of seq_lens.")
-    probs = only(compressed_mask(inputs, inputs["probs"].shape[3])[:, None], inputs["probs"])
+    probs = only(blocks.compressed(inputs, inputs["probs"].shape[3])[:, None], inputs["probs"])
     exact = Expected(probs, np.zeros_like(probs), probs)
     return {"out": scores_of(exact, inputs, arithmetic, conventions, inputs["max_len"])}
 

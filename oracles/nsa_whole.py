@@ -32,7 +32,7 @@ def whole(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> d
 
     averages = (nsa.averaged(inputs[name], inputs[f"{name}_weight"], inputs, arithmetic) for name in "kv")
     k_compressed, v_compressed = (Operand(each.value, error=each.rounded_to(format).bound) for each in averages)
-    visible = nsa.compressed_mask(inputs, k_compressed.value.shape[2])[:, :, None]
+    visible = blocks.compressed(inputs, k_compressed.value.shape[2])[:, :, None]
     compressed, _ = attention(q, k_compressed, v_compressed, visible, None)
     probs = attention.probabilities(q, k_compressed, visible)
     probs.bound = np.minimum(probs.bound, 2.0)  # undecided, and so anything that a weight can be

@@ -21,7 +21,9 @@ _EPOCH = 32
 # Where a new shape is cheap, a run opens with this many different ones, since most faults show at once.
 _OPENING = 16
 _NUDGE = 6
+# Drawn cases between one sweep or preset and the next, so that a short run still sees mostly new shapes.
 _BETWEEN_FIXED = 32
+# Admits NSA's full configuration, at a few seconds a case.
 _LARGEST_PRESET = 20 * CEILING
 
 

@@ -32,6 +32,11 @@ def first(counts: Array, width: int) -> Array:
     return mask
 
 
+def compressed(inputs: Inputs, width: int) -> Array:
+    """The compressed blocks [batch 1 block] that each sequence has."""
+    return first(compressed_count(inputs, inputs["seq_lens"]), width)
+
+
 def in_window(inputs: Inputs) -> Array:
     lengths, width = inputs["seq_lens"], inputs["k"].shape[2]
     mask: Array = first(lengths, width) & ~first(lengths - inputs["window"], width)
