@@ -61,7 +61,7 @@ def product(
     largest = np.maximum(a_size.max(-1, keepdims=True, initial=0.0), b_size.max(-2, keepdims=True, initial=0.0))
     # Non-finite operands decide nothing: whether 0 × NaN is computed is up to the kernel.
     fits = (largest <= arithmetic.operands.largest) & (size <= arithmetic.accumulator.largest)
-    return Expected(value, np.where(fits, bound, np.inf), size)
+    return Expected(value, np.where(fits & ~np.isnan(bound), bound, np.inf), size)
 
 
 def layer(x: Array, x_error: Array | None, weight: Array, arithmetic: Arithmetic) -> Expected:
@@ -81,7 +81,8 @@ def squashed(scores: Expected, arithmetic: Arithmetic) -> Expected:
     own = np.maximum.reduce(
         [sigmoid_error(arithmetic, x + side * error, sigmoid(x + side * error)) for side in (-1, 0, 1)]
     )
-    return Expected(value, np.maximum(most - value, value - least) + own, value)
+    bound = np.maximum(most - value, value - least) + own
+    return Expected(value, np.where(np.isfinite(error), bound, np.inf), value)
 
 
 def mlp(x: Array, x_error: Array | None, w1: Array, w2: Array, arithmetic: Arithmetic) -> Expected:

@@ -116,7 +116,7 @@ def _answer(answer: Expected | Choice) -> Array:
     return answer.example() if isinstance(answer, Choice) else answer.value
 
 
-def _golden_outputs(judge: Judge, result_dtype: str | None) -> dict[str, dict[str, Array]]:
+def golden_outputs(judge: Judge, result_dtype: str | None) -> dict[str, dict[str, Array]]:
     outputs = {}
     for name, (_, dtype) in judge.specs.items():
         answer, dtype = judge.answers[name], numpy_dtype(result_dtype) if result_dtype else dtype
@@ -167,7 +167,7 @@ def export(
 
     judge = _judge(golden)
     golden = replace(
-        golden, outputs=_golden_outputs(judge, style.result_dtype), stems=style.stems,
+        golden, outputs=golden_outputs(judge, style.result_dtype), stems=style.stems,
         extras=style.extras(golden.inputs, solve), nz=nz or names == "pypto",
     )  # fmt: skip
     folder = folder or Path(f"golden-{name}")

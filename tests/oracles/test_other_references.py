@@ -1,5 +1,7 @@
 """The references for products, rows, elementwise ops and NSA agree with float64 torch, and with worked examples."""
 
+from itertools import cycle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from tilefuzz import Precision, UsageError
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.ops.elementwise import BINARY, UNARY
 from tilefuzz.core.space import Space
+from tilefuzz.fuzz.commands.golden import golden_outputs
 from tilefuzz.oracles import assert_correct
 from tilefuzz.oracles.judge import Judge
 from tilefuzz.strategies.inputs import build
@@ -177,3 +180,14 @@ def test_zeros_are_not_excused_as_precision():
     inputs = build(Space.of(OPS["nsa_gate"]).settle({**OPS["nsa_gate"].presets["mini"], "values": "normal"}))
     with pytest.raises(AssertionError, match="wrong-value"):
         assert_correct("nsa_gate", inputs, np.zeros((32, 128, 3), F32))
+
+
+@pytest.mark.parametrize("op", [name for name in OPS if name not in ("subtract", "minimum", *list(UNARY)[1:-2])])
+def test_the_rounded_reference_passes_on_opt_in_inputs_and_under_weak_arithmetic(op):
+    fields = [field for field in OPS[op].fields if field.opt_in]
+    where = {each.name: range(40) if each.type == "size" else [*each.default, *each.opt_in] for each in fields}
+    weak = Precision(operands="input", accumulator="float16", device="tpu_v4")
+    for case, precision in zip(campaign_cases(op, 30, where=where), cycle([Precision(), weak])):
+        judge = Judge(OPS[op], build(case), case.optional, precision, OPS[op].resolve_conventions({}))
+        for name, files in golden_outputs(judge, None).items():
+            assert not judge.misshapen(name, files["expected"]) and not judge.mismatch(name, files["expected"]), case

@@ -32,9 +32,7 @@ SELECTION = (
     _count("first_blocks", "leading blocks, always selected", 64, 2, 1, least=0, role=Role.SETTING, feature=True),
     _count("last_blocks", "trailing blocks, always selected", 64, 3, 2, least=0, role=Role.SETTING, feature=True),
 )  # fmt: skip
-WINDOW = replace(
-    attention.WINDOW, about="how many of the last keys count", default=Domain.of(range(1, 8193)), needs=None
-)
+WINDOW = replace(attention.WINDOW, about="how many last keys count", default=Domain.of(range(1, 8193)), needs=None)
 HIDDEN = size("hidden", "the size of the gate's input", 8192, usual=20, popular=(128,))
 INNER = size("inner", "the size of the MLP's inner layer", 32_768, usual=12, popular=(128, 512))
 ROPE_DIM = replace(
