@@ -16,11 +16,11 @@ OWN_GROUP = ("paged_attention", "paged_mla", "attention", "softmax")
 
 kernels = samples("sound")
 kernels |= {target: spec for target, spec in samples("matmul", "rows", "nsa").items() if spec.name.startswith("sound")}
-# The built-ins that claim the default precision, except those that run in a slow interpreter.
+# The built-ins that claim the default precision, except those that need a device or a slow interpreter.
 kernels |= {
     spec.name: spec
     for spec in SPECS
-    if spec.op not in OWN_GROUP and spec.precision == Precision() and not spec.name.startswith("pallas.")
+    if spec.op not in OWN_GROUP and spec.precision == Precision() and spec.name.startswith(("torch.", "jax.", "model."))
 }
 groups = defaultdict(list)
 for target, spec in kernels.items():

@@ -21,11 +21,21 @@ class Report:
     cause: str = ""
     where: str = ""
     worst: str = ""
+    results: str = ""
     passes_if: str = ""
     no_effect: str = ""
     memory: str = ""
     ran_on: str = ""
     log: str = ""
+
+
+@dataclass(frozen=True)
+class Against:
+    """The other kernel of a pair."""
+
+    target: str
+    source: str  # only ever printed, as the finding's own is
+    device: str
 
 
 @dataclass(kw_only=True)
@@ -50,15 +60,21 @@ class Finding:
     precision: Precision = field(default_factory=Precision)
     conventions: dict[str, str] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    device: str = "auto"  # as --device gave it
+    compile_for: str | None = None
+    against: Against | None = None
+    instructions: dict[str, int] = field(default_factory=dict)  # counted in the listing
+    listing: str = ""  # of the compiled kernel. It has a file of its own, and is not read back
     report: Report = field(default_factory=Report)
 
     def to_json(self) -> dict[str, Any]:
-        record = {each.name: getattr(self, each.name) for each in fields(self)}
+        record = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "listing"}
         return {"format": FORMAT, "op": self.case.op, "optional": self.case.optional} | record | {
             "case": dict(self.case),
             "before": [dict(case) for case in self.before],
             "forced": {name: domain.to_json() for name, domain in self.forced.items()},
             "precision": asdict(self.precision),
+            "against": self.against and asdict(self.against),
             "report": asdict(self.report),
         }  # fmt: skip
 
@@ -72,7 +88,11 @@ class Finding:
         case, *before = (_valid_case(record, each) for each in (record["case"], *record["before"]))
         forced = {name: Domain.from_json(domain) for name, domain in record["forced"].items()}
         report = Report(**{each.name: str(record["report"].get(each.name, "")) for each in fields(Report)})
+        other, generation = record.get("against"), record.get("compile_for")
         return Finding(
+            device=str(record.get("device", "auto")), compile_for=generation and str(generation),
+            against=other and Against(*(str(other[each.name]) for each in fields(Against))),
+            instructions={name: int(count) for name, count in record.get("instructions", {}).items()},
             case=case, before=before, forced=forced, report=report, precision=Precision(**record.get("precision", {})),
             conventions=find_op(case.op).resolve_conventions(record.get("conventions")),
             metrics={name: float(value) for name, value in record.get("metrics", {}).items()}, **plain,

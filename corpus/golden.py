@@ -13,13 +13,13 @@ import numpy as np
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import FORMATS, Array, numpy_dtype, stored_name
-from tilefuzz.core.layout import from_nz, nz_shape, to_nz
+from tilefuzz.core.layout import Layout, from_nz, nz_shape, to_nz
 from tilefuzz.core.ops import OPS, find_op
 from tilefuzz.core.precision import Precision
 from tilefuzz.corpus import tensors
 from tilefuzz.corpus.files import Newer, read_bytes, reading, write_atomically
 
-MANIFEST, FORMAT = "manifest.json", 1
+MANIFEST, SUMMARY, FORMAT = "manifest.json", "manifest.txt", 1
 Record = dict[str, Any]
 
 
@@ -34,6 +34,8 @@ class Golden:
     stems: Mapping[str, str] = field(default_factory=dict)  # file names, where they are not the tensors' own
     extras: Mapping[str, Array] = field(default_factory=dict)
     nz: bool = False
+    wanted: Mapping[str, "Slot"] = field(default_factory=dict)  # results to ask for, whether or not `outputs` has them
+    layouts: Mapping[str, Layout] = field(default_factory=dict)  # those that the tensors are in already
 
     def write(self, folder: Path) -> Record:
         files: dict[str, Array] = {}
@@ -45,17 +47,23 @@ class Golden:
                 record["nz"] = describe(f"{self.stems.get(stem, stem)}_nz", to_nz(array))
             return record | {"sha256": _digest(array)}
 
+        def axes(name: str, rank: int) -> list[str]:
+            layout = self.layouts.get(name, Layout())
+            return layout.axes(op.axes(name, optional, rank - 2 * layout.nz))
+
         op, optional = OPS[self.case.op], self.case.optional
         arrays, scalars = tensors.split(self.inputs)
         inputs = {
-            name: describe(name, array, twin=True) | {"axes": op.axes(name, optional, array.ndim)}
-            for name, array in arrays.items()
+            name: describe(name, array, twin=True) | {"axes": axes(name, array.ndim)} for name, array in arrays.items()
         }
-        outputs = {}
+        outputs: Record = {}
         for name, parts in self.outputs.items():
             known = {key: describe(f"{name}_{key}", each, twin=key == "expected") for key, each in parts.items()}
             wanted = {key: known["expected"][key] for key in ("dtype", "shape")}
             outputs[name] = {"file": f"{name}.bin", **wanted, "axes": op.axes(name, optional), **known}
+        for name, slot in self.wanted.items():
+            asked = {"file": slot.path.name, "dtype": slot.dtype, "shape": list(slot.shape)}
+            outputs[name] = outputs.get(name, {}) | asked | {"axes": axes(name, len(slot.shape))}
         manifest = {
             "format": FORMAT, "op": op.name, "optional": list(optional), "case": dict(self.case),
             "precision": asdict(self.precision), "conventions": self.conventions, "scalars": scalars, "inputs": inputs,
@@ -66,6 +74,7 @@ class Golden:
             folder.mkdir(parents=True, exist_ok=True)
             for name, array in files.items():
                 write_atomically(folder / name, _view(array))
+            write_atomically(folder / SUMMARY, _summary(manifest).encode())
             write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
         except OSError as error:
             raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
@@ -137,6 +146,18 @@ class Slot:
         fitting = [name for name in other_dtypes if numpy_dtype(name).itemsize * count == size]
         hint = f" If it holds {fitting[0]}, say so with --dtype {fitting[0]}." if fitting else ""
         raise UsageError(f"{self.path} has {size:,} bytes, but {holds} takes {count * dtype.itemsize:,}.{hint}")
+
+
+def _summary(manifest: Record) -> str:
+    """For a program without a JSON parser."""
+    lines = [
+        f"{part[:-1]} {name} {each['dtype']} {' '.join(map(str, each['shape']))}"
+        for part in ("inputs", "outputs")
+        for name, each in manifest[part].items()
+    ]
+    for name, value in manifest["scalars"].items():
+        lines.append(f"scalar {name} {int(value) if isinstance(value, bool) else 'none' if value is None else value}")
+    return "\n".join(lines) + "\n"
 
 
 def _view(array: Array) -> memoryview:

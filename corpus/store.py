@@ -18,7 +18,7 @@ from tilefuzz.corpus import tensors
 from tilefuzz.corpus.files import Newer, read_bytes, reading, write_atomically
 from tilefuzz.corpus.finding import FORMAT, Finding
 
-CASE_FILE, INPUTS_FILE = "case.json", "inputs.safetensors"
+CASE_FILE, INPUTS_FILE, LISTING_FILE = "case.json", "inputs.safetensors", "listing.txt"
 # Larger inputs are rebuilt from the case, so that a corpus stays small enough to commit.
 _LARGEST_STORED = 10**6
 
@@ -70,6 +70,9 @@ class Entry:
                 record["stored"] = True
             else:
                 (folder / INPUTS_FILE).unlink(missing_ok=True)
+            (folder / LISTING_FILE).unlink(missing_ok=True)
+            if finding.listing:
+                write_atomically(folder / LISTING_FILE, finding.listing.encode()[:_LARGEST_STORED])
         entry.update()
         return entry
 
@@ -82,7 +85,7 @@ class Entry:
 
     def remove(self) -> None:
         with _writing(self.folder):
-            for name in (CASE_FILE, INPUTS_FILE):
+            for name in (CASE_FILE, INPUTS_FILE, LISTING_FILE):
                 (self.folder / name).unlink(missing_ok=True)
         for folder in (self.folder, self.folder.parent):
             with contextlib.suppress(OSError):  # not empty

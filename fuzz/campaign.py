@@ -10,6 +10,7 @@ from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.store import SHIPPED, Corpus, Entry
+from tilefuzz.fuzz import pair
 from tilefuzz.fuzz.events import Event, Finished, Found, Progress, TargetRun
 from tilefuzz.fuzz.examine import examine
 from tilefuzz.fuzz.isolate import OnlySlow
@@ -18,6 +19,7 @@ from tilefuzz.fuzz.probe import Prober
 from tilefuzz.fuzz.selection import Selected, Selection
 from tilefuzz.fuzz.triage import Triage
 from tilefuzz.strategies.stream import stream
+from tilefuzz.targets.devices import Unavailable
 from tilefuzz.targets.runner import Limits, Runner
 
 # A target that turns down this many cases in a row is not going to take one.
@@ -33,48 +35,77 @@ class Plan:
     seconds: float | None
     cases: int | None
     limits: Limits = field(default_factory=Limits)
+    exact: bool = False  # whether the two kernels of a pair must agree in every bit
 
 
 @dataclass(frozen=True)
-class Job:
+class Side:
+    selection: Selection
     selected: Selected
     run: TargetRun
     space: Space
     forced: dict[str, Domain]
 
 
-def run_campaign(selection: Selection, jobs: list[Job], plan: Plan, emit: Callable[[Event], None]) -> None:
-    """Fills in each job's `run`, which holds whatever was found even if this is interrupted."""
+# One target, or two that get the same cases.
+Job = list[Side]
+
+
+def run_campaign(jobs: list[Job], plan: Plan, emit: Callable[[Event], None]) -> None:
+    """Fills in each side's `run`, which holds whatever was found even if this is interrupted."""
     end = time.monotonic() + (plan.seconds or math.inf)
     # A failure found at the last moment still deserves some shrinking.
     grace = max(8.0, (plan.seconds or 0) / 10)
     for position, job in enumerate(jobs):
         began = time.monotonic()
-        if not job.run.skipped:
-            share = (end - began) / sum(not each.run.skipped for each in jobs[position:])
+        if not job[0].run.skipped:
+            share = (end - began) / sum(not each[0].run.skipped for each in jobs[position:])
             # Shrinking may borrow from later targets, but leaves them half of what remains.
             last_probe = min(end, began + max(share, (end - began) / 2)) + grace
             try:
-                _Fuzzer(selection, job, plan, emit, last_probe).fuzz(began + share)
+                _fuzz([_Fuzzer(side, plan, emit, last_probe) for side in job], plan, began + share)
+            except Unavailable as reason:
+                for side in job:
+                    side.run.skipped = str(reason)
             except UsageError as problem:  # the other targets may be in working order
-                job.run.problems.append(str(problem))
+                job[0].run.problems.append(str(problem))
             finally:
-                job.run.seconds = time.monotonic() - began
-        emit(Finished(job.run))
+                for side in job:
+                    side.run.seconds = time.monotonic() - began
+        for side in job:
+            emit(Finished(side.run))
+
+
+def _fuzz(fuzzers: list["_Fuzzer"], plan: Plan, end: float) -> None:
+    first, *others = fuzzers
+    for other in others:
+        pair.join(first.lab, other.lab, (first.run.source, other.run.source), exact=plan.exact)
+    try:
+        for each in fuzzers:
+            each.rerun_saved()
+        refusals, compiles = 0, any(each.lab.framework.compiles for each in fuzzers)
+        for case in stream(first.lab.space, f"{plan.seed} {first.run.spec.op}", compiles=compiles):
+            ran = [each.try_case(case if each is first else first.lab.turned(case)) for each in fuzzers]
+            refusals, cases = 0 if all(ran) else refusals + 1, min(each.run.cases for each in fuzzers)
+            if cases == plan.cases or refusals >= _MOST_REFUSALS:
+                return
+            # However short its share of the time, a target gets a fair chance to run one case.
+            if time.monotonic() > end and (cases or refusals > 100):
+                return
+    finally:
+        for each in fuzzers:
+            each.finish()
 
 
 class _Fuzzer:
-    def __init__(
-        self, selection: Selection, job: Job, plan: Plan, emit: Callable[[Event], None], last_probe: float
-    ) -> None:
-        self.job, self.run, self.plan, self.emit = job, job.run, plan, emit
+    def __init__(self, side: Side, plan: Plan, emit: Callable[[Event], None], last_probe: float) -> None:
+        self.side, self.run, self.plan, self.emit = side, side.run, plan, emit
         self.doing = "starting"
-        supervisor = selection.supervisor(job.selected)
+        supervisor = side.selection.supervisor(side.selected)
         supervisor.on_wait = self._progress
-        self.lab = Lab(Runner(supervisor, job.run.spec, plan.limits), job.space)
-        self.run.ran_on, self.run.version = self.lab.ran_on, self.lab.version
+        self.lab = Lab(Runner(supervisor, side.run.spec, plan.limits), side.space)
         self.triage = Triage(
-            Prober(self.lab, last_probe), plan.corpus, job.run.source, job.forced,
+            Prober(self.lab, last_probe), plan.corpus, side.run.source, side.forced,
             lambda failure: self._progress(f"shrinking ({failure.kind})"), self.run.buckets,
         )  # fmt: skip
         self.most_work = math.inf  # falls if large cases prove too slow for the timeout
@@ -83,26 +114,25 @@ class _Fuzzer:
         self.doing = doing or self.doing
         self.emit(Progress(self.run, self.doing))
 
-    def fuzz(self, end: float) -> None:
-        try:
-            self._rerun_saved()
-            self._loop(end)
-        finally:
-            self.run.buckets += self.triage.pending
+    def finish(self) -> None:
+        self.run.ran_on, self.run.version = self.lab.ran_on, self.lab.version
+        self.run.buckets += self.triage.pending
         for bucket in self.run.buckets:
             if bucket.new:
                 bucket.entry.finding.seen, bucket.entry.finding.cases = bucket.seen, self.run.cases
                 bucket.entry.update()
 
-    def _rerun_saved(self) -> None:
+    def rerun_saved(self) -> None:
         name = self.run.spec.name
-        folders = self.plan.corpus.folders(name) + (SHIPPED.folders(name) if self.job.selected.builtin else [])
+        folders = self.plan.corpus.folders(name) + (SHIPPED.folders(name) if self.side.selected.builtin else [])
         for folder in {folder.name: folder for folder in reversed(folders)}.values():
             self._progress("replaying saved findings")
             try:
                 entry = Entry.read(folder)
                 case = entry.finding.case
-                if self.job.space.settle(case) != case or not self.lab.runner.accepts(case):
+                if self.side.space.settle(case) != case or not self.lab.accepts(case):
+                    continue
+                if self.lab.why_blind_to(entry.finding):
                     continue
                 if self.triage.adopt(entry):
                     self.emit(Found(self.run, self.run.buckets[-1]))
@@ -111,23 +141,12 @@ class _Fuzzer:
             except UsageError as problem:
                 self.run.problems.append(str(problem))
 
-    def _loop(self, end: float) -> None:
-        refusals = 0
-        run_seed = f"{self.plan.seed} {self.run.spec.op}"
-        for case in stream(self.job.space, run_seed, compiles=self.lab.framework.compiles):
-            self._progress("fuzzing")
-            refusals = 0 if self._try(case) else refusals + 1
-            if self.run.cases == self.plan.cases or refusals >= _MOST_REFUSALS:
-                return
-            # However short its share of the time, a target gets a fair chance to run one case.
-            if time.monotonic() > end and (self.run.cases or refusals > 100):
-                return
-
-    def _try(self, case: Case) -> bool:
+    def try_case(self, case: Case) -> bool:
         """Returns whether the case ran."""
         run, lab = self.run, self.lab
+        self._progress("fuzzing")
         lab.runner.recycle_if_worn()
-        if not lab.runner.accepts(case):
+        if not lab.accepts(case):
             run.rejected += 1
             return False
         if lab.space.op.work(case) >= self.most_work:

@@ -11,11 +11,27 @@ import typer
 
 from tilefuzz import __version__
 from tilefuzz.core.errors import UsageError
-from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz.commands import PROBLEM
-from tilefuzz.fuzz.settings import parse_memory, parse_pairs, parse_time, parse_where, read_settings
+from tilefuzz.fuzz.options import (
+    TIMEOUT,
+    Against,
+    AgainstDevice,
+    CompileFor,
+    Convention,
+    CorpusDir,
+    DeviceOption,
+    Id,
+    JsonFile,
+    Memory,
+    PrecisionOption,
+    Targets,
+    Timeout,
+    corpus_of,
+    limits_of,
+    setup_of,
+)  # fmt: skip
+from tilefuzz.fuzz.settings import parse_pairs, parse_time, parse_where, read_settings
 from tilefuzz.targets.fresh_memory import keep_freed_memory
-from tilefuzz.targets.runner import Limits
 
 app = typer.Typer(
     help="Finds the inputs on which an accelerator kernel is wrong, and hands back the smallest one.",
@@ -23,46 +39,6 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )  # fmt: skip
-
-Id = Annotated[str, typer.Argument(metavar="ID", help="A finding's id, the start of it, or its folder.")]
-CorpusDir = Annotated[
-    Path | None,
-    typer.Option("--corpus", metavar="DIR", help="Where findings lie. [default: tilefuzz-corpus]"),
-]
-JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results as JSON.")]
-Timeout = Annotated[str, typer.Option(metavar="T", help="A kernel call that takes longer is a hang.")]
-Memory = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SIZE",
-        help="A kernel call that takes more is a crash. [default: 4G, or a quarter of RAM if less]",
-    ),
-]
-Targets = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--target", metavar="TARGET",
-        help="Kernels to use, named as for `run`. [default: the built-ins, and targets in pyproject.toml]",
-    ),
-]  # fmt: skip
-PrecisionOption = Annotated[
-    list[str] | None,
-    typer.Option("--precision", metavar="PART=VALUE", help="As in tilefuzz.Precision, such as scores=bfloat16."),
-]
-Convention = Annotated[
-    list[str] | None,
-    typer.Option("--convention", metavar="NAME=VALUE", help="Pin a convention; `tilefuzz list OP` shows them."),
-]
-_TIMEOUT = f"{Limits.timeout:g}s"
-
-
-def _corpus(option: Path | None) -> Corpus:
-    return Corpus(option or read_settings().corpus)
-
-
-def _limits(timeout: str, memory: str | None) -> Limits:
-    seconds = parse_time(timeout, "--timeout")
-    return Limits(seconds) if memory is None else Limits(seconds, parse_memory(memory))
 
 
 def _print_version(wanted: bool) -> None:
@@ -106,7 +82,12 @@ def run(
         list[str] | None,
         typer.Option(metavar="FIELD=A,B", help="Replace a field's domain, even beyond what the target declares."),
     ] = None,
-    timeout: Timeout = _TIMEOUT,
+    device: DeviceOption = "auto",
+    compile_for: CompileFor = None,
+    against: Against = None,
+    against_device: AgainstDevice = None,
+    exact: Annotated[bool, typer.Option("--exact", help="With --against, any differing bit is a finding.")] = False,
+    timeout: Timeout = TIMEOUT,
     memory: Memory = None,
     corpus: CorpusDir = None,
     json: JsonFile = None,
@@ -117,15 +98,21 @@ def run(
     Examples:
       tilefuzz run kernels.py --time 10m
       tilefuzz run torch.sdpa --cases 500 --where dtype=bfloat16 --where seq_len=100..300
+      tilefuzz run new.py --against old.py --exact
     """
     from tilefuzz.fuzz.campaign import Plan
     from tilefuzz.fuzz.commands import run as command
 
+    if (exact or against_device) and not against:
+        raise UsageError(f"{'--exact' if exact else '--against-device'} needs a second kernel. Name it with --against.")
+    if against and not targets:
+        raise UsageError("--against needs a first kernel, as in `tilefuzz run new.py --against old.py`.")
     seconds = parse_time(time, "--time") if time is not None else None if cases else 60.0
     seed = secrets.randbelow(10**6) if seed is None else seed
-    plan = Plan(_corpus(corpus), seed, seconds, cases, _limits(timeout, memory))
+    plan = Plan(corpus_of(corpus), seed, seconds, cases, limits_of(timeout, memory), exact)
+    setup = setup_of(device, compile_for, against, against_device)
     domains = parse_where(where or [], "--where"), parse_where(force_where or [], "--force-where")
-    raise typer.Exit(command.run(targets or read_settings().targets, plan, *domains, json, corpus))
+    raise typer.Exit(command.run(targets or read_settings().targets, plan, setup, *domains, json, corpus))
 
 
 @app.command()
@@ -135,7 +122,11 @@ def replay(
         typer.Argument(metavar="[ID or PATH]...", help="The findings to rerun. [default: all in the corpus]"),
     ] = None,
     target: Targets = None,
-    timeout: Timeout = _TIMEOUT,
+    device: DeviceOption = "auto",
+    compile_for: CompileFor = None,
+    against: Against = None,
+    against_device: AgainstDevice = None,
+    timeout: Timeout = TIMEOUT,
     memory: Memory = None,
     corpus: CorpusDir = None,
     json: JsonFile = None,
@@ -145,9 +136,11 @@ def replay(
     A finding runs on its own target if that is among the kernels, and otherwise on each --target of its op.
     """
     from tilefuzz.fuzz.commands import saved
+    from tilefuzz.fuzz.commands.kernels import Kernels
 
-    kernels = saved.Kernels(target or [], read_settings().targets, _limits(timeout, memory))
-    raise typer.Exit(saved.replay_all(_corpus(corpus), findings or [], kernels, json))
+    setup = setup_of(device, compile_for, against, against_device)
+    kernels = Kernels(target or [], read_settings().targets, limits_of(timeout, memory), setup)
+    raise typer.Exit(saved.replay_all(corpus_of(corpus), findings or [], kernels, json))
 
 
 @app.command("list")
@@ -159,7 +152,18 @@ def list_(
     """List ops, targets and saved findings."""
     from tilefuzz.fuzz.commands.listing import list_everything
 
-    raise typer.Exit(list_everything(op, read_settings().targets, _corpus(corpus), json))
+    raise typer.Exit(list_everything(op, read_settings().targets, corpus_of(corpus), json))
+
+
+@app.command()
+def doctor(device: DeviceOption = "auto", json: JsonFile = None) -> None:
+    """Try each back end on one case, and say what to install for the rest.
+
+    With --device, it exits 2 if nothing runs there.
+    """
+    from tilefuzz.fuzz.commands.doctor import examine_machine
+
+    raise typer.Exit(examine_machine(setup_of(device, None, None, None).device, json))
 
 
 @app.command()
@@ -167,7 +171,7 @@ def show(finding: Id, corpus: CorpusDir = None) -> None:
     """Print a saved finding and its inputs, without running anything."""
     from tilefuzz.fuzz.commands import saved
 
-    raise typer.Exit(saved.show(_corpus(corpus), _corpus(None), finding))
+    raise typer.Exit(saved.show(corpus_of(corpus), corpus_of(None), finding))
 
 
 @app.command()
@@ -175,15 +179,21 @@ def shrink(
     finding: Id,
     target: Targets = None,
     time: Annotated[str, typer.Option(metavar="T", help="The most to spend.")] = "10m",
-    timeout: Timeout = _TIMEOUT,
+    device: DeviceOption = "auto",
+    compile_for: CompileFor = None,
+    against: Against = None,
+    against_device: AgainstDevice = None,
+    timeout: Timeout = TIMEOUT,
     memory: Memory = None,
     corpus: CorpusDir = None,
 ) -> None:
     """Shrink a saved finding further. It keeps its id."""
     from tilefuzz.fuzz.commands import saved
+    from tilefuzz.fuzz.commands.kernels import Kernels
 
-    kernels = saved.Kernels(target or [], read_settings().targets, _limits(timeout, memory))
-    raise typer.Exit(saved.shrink(_corpus(corpus), _corpus(None), finding, kernels, parse_time(time, "--time")))
+    setup = setup_of(device, compile_for, against, against_device)
+    kernels = Kernels(target or [], read_settings().targets, limits_of(timeout, memory), setup)
+    raise typer.Exit(saved.shrink(corpus_of(corpus), corpus_of(None), finding, kernels, parse_time(time, "--time")))
 
 
 @app.command()
@@ -198,7 +208,7 @@ def known(
 
     if clear == bool(reason and reason.strip()):
         raise UsageError("give either a reason, or --clear to remove the mark.")
-    raise typer.Exit(saved.mark_known(_corpus(corpus), finding, None if clear else reason))
+    raise typer.Exit(saved.mark_known(corpus_of(corpus), finding, None if clear else reason))
 
 
 @app.command()
@@ -236,7 +246,7 @@ def export(
 
     fresh = golden.Fresh(preset, parse_where(fields or [], "--set"), optional or [])
     rules = golden.Rules(parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention"))
-    raise typer.Exit(golden.export(what, _corpus(corpus), fresh, rules, out, names, nz))
+    raise typer.Exit(golden.export(what, corpus_of(corpus), fresh, rules, out, names, nz))
 
 
 @app.command()

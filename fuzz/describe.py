@@ -10,10 +10,12 @@ from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.space import Space
-from tilefuzz.corpus.finding import Finding, Report
+from tilefuzz.corpus.finding import Against, Finding, Report
+from tilefuzz.fuzz import pair
 from tilefuzz.fuzz.identity import Witness
 from tilefuzz.fuzz.isolate import Shrunk
 from tilefuzz.fuzz.lab import Lab
+from tilefuzz.targets.frameworks.tpu_compiler import Listing
 
 _LONGEST_LIST = 12
 
@@ -40,16 +42,30 @@ def finding(lab: Lab, shrunk: Shrunk, source: str, forced: dict[str, Domain]) ->
     """Without an id, which the corpus gives."""
     witness = shrunk.witness
     reruns, erratic = _rerun(lab, witness) if shrunk.complete else ("", False)
+    device, rival = lab.runner.supervisor.device, lab.rival
+    listing = _listing(lab, witness) if device.compile_for and shrunk.complete else ""
     return Finding(
+        device=str(device), compile_for=device.compile_for, listing=listing, instructions=Listing(listing).counts,
+        against=rival and Against(rival.lab.spec.name, rival.source, str(rival.lab.runner.supervisor.device)),
         id="", target=lab.spec.name, kind=witness.failure.kind, case=witness.case, knobs=lab.space.knobs,
         before=list(witness.method.before), source=source, forced=forced, shrunk=shrunk.complete,
         flaky=erratic or witness.method.repeats > 1, cases=1, shrink_calls=shrunk.calls,
-        precision=lab.spec.precision, conventions=lab.spec.conventions, metrics=witness.failure.metrics,
-        neighbours=witness.trigger.to_json(witness.case), report=_report(lab, witness, reruns),
+        precision=lab.runner.precision, conventions=lab.spec.conventions, metrics=witness.failure.metrics,
+        neighbours=witness.trigger.to_json(witness.case), report=_report(lab, witness, reruns, shrunk.complete),
     )  # fmt: skip
 
 
-def _report(lab: Lab, witness: Witness, reruns: str) -> Report:
+def _listing(lab: Lab, witness: Witness) -> str:
+    lab.runner.wants_listing = True
+    try:
+        return "" if witness.failure.costly else lab.observe(lab.subject(witness.case)).outcome.listing
+    except Unsupported:
+        return ""
+    finally:
+        lab.runner.wants_listing = False
+
+
+def _report(lab: Lab, witness: Witness, reruns: str, final: bool) -> Report:
     failure, trigger = witness.failure, witness.trigger
     cures = []
     for name in witness.case:
@@ -65,6 +81,7 @@ def _report(lab: Lab, witness: Witness, reruns: str) -> Report:
         cause=cause,
         where=failure.where,
         worst=failure.worst,
+        results=pair.side_by_side(lab, lab.subject(witness.case), failure) if lab.rival and final else "",
         passes_if=", or ".join(cures),
         no_effect=", ".join(trigger.no_effect),
         memory=reruns,
@@ -85,7 +102,7 @@ def _rerun(lab: Lab, witness: Witness) -> tuple[str, bool]:
         return "", False
     same = max(sum(lab.agree(one, other) for other in seen) for one in seen)
     parts = []
-    if lab.framework.shares_memory and all(each.outcome.outputs for each in seen):
+    if lab.framework.guarded and all(each.outcome.outputs for each in seen):
         damage = {each.kind for observation in seen for each in observation.outcome.damage}
         parts.append("guards overwritten" if Kind.OUT_OF_BOUNDS in damage else "guards intact")
         parts.append("inputs changed" if Kind.INPUT_MODIFIED in damage else "inputs unchanged")

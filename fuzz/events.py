@@ -14,6 +14,7 @@ class TargetRun:
     spec: Spec
     source: str  # what to pass to --target to get this target again
     skipped: str = ""  # why it did not run at all
+    against: str = ""  # the other kernel of a pair
     ran_on: str = ""
     version: str = ""
     cases: int = 0

@@ -6,6 +6,7 @@ import numpy as np
 
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import decoded
+from tilefuzz.fuzz import pair
 from tilefuzz.fuzz.lab import CALM, Lab, Level, Observation, Subject, differences
 from tilefuzz.oracles.compare import describe_elements
 
@@ -14,6 +15,8 @@ _DEPENDENCE = {
     "guard": (Kind.OUT_OF_BOUNDS, "the guards around the tensors, so the kernel reads outside them"),
     "fresh": (Kind.UNWRITTEN_OUTPUT, "what an output or scratch buffer held before the call"),
 }
+# No change of surroundings could explain these better.
+_PLAIN_ENOUGH = (Kind.WRONG_SHAPE, Kind.OUT_OF_BOUNDS, Kind.RACE, Kind.COMPILE_ERROR)
 
 
 def examine(lab: Lab, subject: Subject, *, repeats: int = 1, thorough: bool = True) -> list[Failure]:
@@ -23,6 +26,8 @@ def examine(lab: Lab, subject: Subject, *, repeats: int = 1, thorough: bool = Tr
     """
     loud = lab.observe(subject)
     damage = loud.outcome.damage
+    if lab.rival and lab.rival.exact and (differing := pair.mismatch(lab, loud)):
+        damage = [*damage, differing]
     for _ in range(repeats - 1):
         if loud.outcome.stop:
             break
@@ -32,7 +37,7 @@ def examine(lab: Lab, subject: Subject, *, repeats: int = 1, thorough: bool = Tr
             loud = again
         elif not lab.agree(loud, again):
             return [*damage, _unstable(loud, again)]
-    if loud.failure and (loud.failure.costly or loud.failure.kind in (Kind.WRONG_SHAPE, Kind.OUT_OF_BOUNDS)):
+    if loud.failure and (loud.failure.costly or loud.failure.kind in _PLAIN_ENOUGH):
         return [*damage, loud.failure]
     if not (loud.failure or thorough):
         return damage
@@ -66,7 +71,7 @@ def _diagnose(lab: Lab, loud: Observation, repeats: int) -> list[Failure]:
 def _causes(lab: Lab, loud: Observation, calm: Observation, repeats: int) -> dict[str, Observation]:
     """The sorts of memory that change the result on their own; none if the kernel is just erratic."""
     subject = loud.subject
-    sorts = ["dead"] * bool(subject.dead) + ["fresh"] + ["guard"] * lab.framework.shares_memory
+    sorts = ["dead"] * bool(subject.dead) + ["fresh"] + ["guard"] * lab.framework.guarded
     causes: dict[str, Observation] = {}
     for sort in sorts:
         surroundings = replace(CALM, **{sort: Level.LOUD})

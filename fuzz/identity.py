@@ -23,7 +23,10 @@ from tilefuzz.fuzz.trigger import Trigger, largest
 Values = Mapping[str, Any]
 
 # The line that raised, or the tensor that was written, says which fault it is.
-_KNOWN_BY_PLACE = {Kind.EXCEPTION, Kind.INPUT_MODIFIED, Kind.OUT_OF_BOUNDS, Kind.WRONG_SHAPE}
+_KNOWN_BY_PLACE = {
+    Kind.EXCEPTION, Kind.INPUT_MODIFIED, Kind.OUT_OF_BOUNDS, Kind.WRONG_SHAPE, Kind.RACE,
+    Kind.COMPILE_ERROR, Kind.MISMATCH,
+}  # fmt: skip
 _PLAIN_RECIPES = ("ones", "normal", "integers", "counting")
 # Sizes tried in a row when looking for a fault's period, and the seconds that this may take.
 _SCAN, _SCAN_SECONDS = 96, 5.0

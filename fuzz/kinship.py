@@ -21,6 +21,8 @@ EMPTY_LOOP_KINDS = {Kind.EXCEPTION, Kind.UNWRITTEN_OUTPUT}
 def related(prober: Prober, old: Witness, new: Witness, *, is_known: bool) -> bool:
     """A finding that `is_known` fails no run, so it takes in nothing on a mere likelihood."""
     space, a, b = prober.space, old.failure, new.failure
+    if {a.kind, b.kind} & {Kind.MISMATCH, Kind.COMPILE_ERROR}:
+        return a.signature == b.signature
     if old.method != PLAIN or new.method != PLAIN:
         return same_symptom(a, b) and bool(old.method.before) == bool(new.method.before)
     alike = (same_symptom(a, b) or same_symptom(b, a)) and (a.kind is Kind.PRECISION) == (b.kind is Kind.PRECISION)

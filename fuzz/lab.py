@@ -10,6 +10,7 @@ from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import Array, decoded
 from tilefuzz.core.space import Space
+from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Recipes
 from tilefuzz.oracles.judge import Judge
 from tilefuzz.strategies.inputs import RECIPE_VERSION, build, fill_dead
@@ -17,6 +18,7 @@ from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.runner import Fills, Outcome, Runner
 
 RECIPES = Recipes(RECIPE_VERSION, build)
+RIVAL_KNOB = "against."
 
 # Repeated, these bytes are NaN, a huge number, and an ordinary number in every float format.
 _NAN, _HUGE, _ORDINARY = 0xFF, 0x7B, 0x3C
@@ -94,23 +96,33 @@ def differences(a: Array, b: Array) -> Array:
     return differ
 
 
+@dataclass(frozen=True)
+class Rival:
+    """The kernel that a lab's own is run against."""
+
+    lab: "Lab"
+    source: str
+    exact: bool
+
+
 class Lab:
     """A target, the space it is fuzzed in, and the means to try a case on it."""
 
     def __init__(self, runner: Runner, space: Space) -> None:
         self.runner, self.spec, self.space = runner, runner.spec, space
         self.framework = FRAMEWORKS[self.spec.framework]
+        self.rival: Rival | None = None
         self.calls = 0
         self.slowest = 0.0  # seconds, of the calls that returned
         self.timeout: float | None = None  # replaces the user's for a while
 
     @property
     def ran_on(self) -> str:
-        return str(self.runner.supervisor.greeting["ran_on"])
+        return self.runner.ran_on
 
     @property
     def version(self) -> str:
-        return str(self.runner.supervisor.greeting["version"])
+        return self.runner.version
 
     @property
     def short_timeout(self) -> float:
@@ -119,7 +131,28 @@ class Lab:
 
     def subject(self, case: Case, inputs: Inputs | None = None) -> Subject:
         inputs = build(case) if inputs is None else inputs
-        return Subject(case, Judge(self.space.op, inputs, case.optional, self.spec.precision, self.spec.conventions))
+        return Subject(case, Judge(self.space.op, inputs, case.optional, self.runner.precision, self.spec.conventions))
+
+    def turned(self, case: Case) -> Case:
+        """The same case as the rival sees it: each has the other's knobs under a prefix."""
+        names = {name: RIVAL_KNOB + name for name in self.spec.knobs}
+        fields = {names.get(name, name.removeprefix(RIVAL_KNOB)): value for name, value in case.items()}
+        order = self.rival.lab.space.fields if self.rival else fields
+        return Case(case.op, {name: fields[name] for name in order}, case.optional)
+
+    def accepts(self, case: Case) -> bool:
+        """Whether `requires` holds, for the rival too."""
+        return self.runner.accepts(case) and (not self.rival or self.rival.lab.runner.accepts(self.turned(case)))
+
+    def why_blind_to(self, finding: Finding) -> str | None:
+        """Some findings cannot show in every set-up, and must not pass for fixed there."""
+        if finding.kind == Kind.MISMATCH and not (self.rival and self.rival.exact):
+            other = finding.against.source if finding.against else "TARGET"
+            return f"a mismatch needs the other kernel. Name it with --against {other}"
+        on_cpu = self.runner.ran_on.startswith("cpu") and not self.runner.supervisor.device.compile_for
+        if finding.kind == Kind.COMPILE_ERROR and on_cpu:
+            return "nothing is compiled for a device here. Use its device, or --compile-for"
+        return None
 
     def observe(self, subject: Subject, surroundings: Surroundings = LOUD) -> Observation:
         """Raises Unsupported if the target declines the case."""

@@ -72,7 +72,7 @@ class Prober:
         if time.monotonic() > self.deadline:
             raise OutOfBudget
         lab = self.lab
-        if self.space.op.work(case) > WORK_LIMIT or not lab.runner.accepts(case):
+        if self.space.op.work(case) > WORK_LIMIT or not lab.accepts(case):
             return None
         lab.timeout = None if method.fresh_worker else lab.short_timeout
         try:

@@ -44,7 +44,8 @@ def finding_record(entry: Entry) -> Record:
         "id": finding.id, "target": finding.target, "op": finding.case.op, "kind": finding.kind,
         "known": finding.known, "shrunk": finding.shrunk, "flaky": finding.flaky, "case": dict(finding.case),
         "earlier_calls": len(finding.before), "path": str(entry.folder), "metrics": finding.metrics,
-        "report": asdict(finding.report),
+        "report": asdict(finding.report), "against": finding.against and finding.against.target,
+        "instructions": finding.instructions,
     }  # fmt: skip
 
 
@@ -61,6 +62,7 @@ def run_record(run: TargetRun) -> Record:
     ]
     return {
         "name": run.spec.name, "op": run.spec.op, "ran_on": run.ran_on, "framework": run.version,
+        "against": run.against or None,
         "skipped": run.skipped or None, "cases": run.cases, "seconds": round(run.seconds, 2),
         "vacuous": run.vacuous, "rejected": run.rejected, "declined": run.declined.total(),
         "declined_because": dict(run.declined), "avoided": run.avoided, "too_slow": run.too_slow,

@@ -45,6 +45,11 @@ def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: P
     heading.append(f"seen {count(seen, 'time')} in {count(cases, 'case')}" if seen else "its saved case still fails")
     no_effect = f";  no effect: {report.no_effect}" if report.no_effect else ""
     options = ["--target", source] * bool(source) + ["--corpus", str(corpus)] * bool(corpus)
+    options += ["--device", finding.device] * (finding.device != "auto" and not finding.compile_for)
+    if other := finding.against:
+        heading[0] += f" against {other.target}"
+        options += ["--against", other.source] + ["--against-device", other.device] * (other.device != finding.device)
+    counts = ", ".join(f"{name}×{number}" for name, number in finding.instructions.items())
     changes = [
         " ".join(f"{name}={value_text(each[name])}" for name in each if each[name] != finding.case[name])
         or "the same case"
@@ -58,11 +63,13 @@ def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: P
         ("cause", report.cause),
         ("where", report.where),
         ("worst", report.worst),
+        ("results", report.results),
         ("errors", metrics_text(finding.metrics)),
         ("passes if", report.passes_if + no_effect) if report.passes_if else ("no effect", report.no_effect),
         ("flaky", "does not fail the same way on every call" * finding.flaky),
         ("memory", report.memory),
         ("stderr", _tail(report.log)),
+        ("compiled", counts and f"{sum(finding.instructions.values())} compute instructions, in listing.txt: {counts}"),
         ("ran on", report.ran_on),
         ("replay", shlex.join(["tilefuzz", "replay", finding.id, *options])),
         ("shrink", "" if finding.shrunk else shlex.join(["tilefuzz", "shrink", finding.id, *options])),
@@ -76,7 +83,11 @@ def summary_text(run: TargetRun) -> str:
     known = sum(bool(bucket.entry.finding.known) for bucket in run.buckets)
     found = [count(len(run.buckets) - known, "finding")] * run.failed + [f"{known} known"] * bool(known)
     word = "FAILED" if run.failed else "NOT RUN" if not run.cases else "ok"
-    heading = [f"{word} {spec.name}", f"{count(run.cases, 'case')} in {run.seconds:.1f} s", *found]
+    heading = [
+        f"{word} {spec.name}" + f" against {run.against}" * bool(run.against),
+        f"{count(run.cases, 'case')} in {run.seconds:.1f} s",
+        *found,
+    ]
     drawn = run.cases + run.rejected + run.declined.total()
     reasons = "; ".join(f"{reason} ({times:,})" for reason, times in run.declined.most_common(3))
     return lines(" · ".join([*heading, f"{run.ran_on}, {run.version}"] if run.ran_on else heading), [
@@ -102,7 +113,7 @@ def replayed_text(result: Replayed) -> str:
         ("case", finding.report.smallest),
         *([
             ("cause", failure.cause), ("where", failure.where), ("worst", failure.worst),
-            ("errors", metrics_text(failure.metrics)),            ("stderr", _tail(failure.log)),
+            ("results", result.results), ("errors", metrics_text(failure.metrics)), ("stderr", _tail(failure.log)),
         ] if failure else []),
         ("ran on", result.ran_on * (result.status is not Status.COULD_NOT_RUN)),
     ])  # fmt: skip

@@ -12,6 +12,7 @@ from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Entry
+from tilefuzz.fuzz import pair
 from tilefuzz.fuzz.describe import value_text
 from tilefuzz.fuzz.isolate import FLAKY, after_earlier_calls
 from tilefuzz.fuzz.lab import RECIPES, Lab, Subject
@@ -34,6 +35,7 @@ class Replayed:
     failure: Failure | None = None
     note: str = ""
     ran_on: str = ""
+    results: str = ""  # of both kernels of a pair
 
     @property
     def known(self) -> bool:
@@ -50,7 +52,8 @@ def space_for(spec: Spec, finding: Finding) -> Space:
     """A case found with --force-where stays runnable on the target that it was forced on."""
     space = spec.space
     forced = {name: each for name, each in finding.forced.items() if name in space.fields}
-    return space.where(forced) if spec.name == finding.target else space
+    names = (finding.target, finding.against and finding.against.target)
+    return space.where(forced) if spec.name in names else space
 
 
 def failures_now(lab: Lab, subject: Subject, finding: Finding, method: Method) -> list[Failure]:
@@ -91,7 +94,7 @@ def adapt(lab: Lab, case: Case, inputs: Inputs, knobs: list[str]) -> Subject:
         listed = "; ".join(f"{name}={value_text(case[name])} is not in {space.domains[name]}" for name in outside[:3])
         raise Unsupported(f"the case is outside this target's domain: {listed}")
     assert adapted is not None
-    if not lab.runner.accepts(adapted):
+    if not lab.accepts(adapted):
         raise Unsupported("the target's `requires` rejects the case")
     return lab.subject(adapted, inputs)
 
@@ -104,15 +107,21 @@ def replay(lab: Lab, entry: Entry) -> Replayed:
     """Raises UsageError if the saved files are damaged."""
     finding = entry.finding
     inputs = entry.inputs(RECIPES)
-    result = Replayed(finding, lab.spec.name, Status.FIXED, ran_on=f"{lab.ran_on}, {lab.version}")
+    result = Replayed(finding, lab.spec.name, Status.FIXED)
+    if reason := lab.why_blind_to(finding):
+        return replace(result, status=Status.COULD_NOT_RUN, note=reason)
     try:
         subject = adapt(lab, finding.case, inputs, finding.knobs)
         before = tuple(adapt(lab, each, RECIPES.build(each), finding.knobs).case for each in finding.before)
         method = Method(repeats=1 if before else 64 if finding.flaky else 3, fresh_worker=True, before=before)
         found = failures_now(lab, subject, finding, method)
+        result = replace(result, ran_on=f"{lab.ran_on}, {lab.version}")
+        if finding.against and not lab.rival:
+            result = replace(result, note=f"run alone. For the pair, add --against {finding.against.source}")
         if not found:
             return result
         failure = found[0]
+        result = replace(result, results=pair.side_by_side(lab, subject, failure) if lab.rival else "")
         if before or failure.costly or not (finding.flaky or failure.kind is Kind.NONDETERMINISTIC):
             return replace(result, status=Status.FAILING, failure=failure)
         calls = [lab.observe(subject) for _ in range(20)]

@@ -2,27 +2,31 @@
 
 import re
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.targets import builtin
-from tilefuzz.targets.frameworks import why_unavailable
+from tilefuzz.targets.devices import Device, installed
+from tilefuzz.targets.frameworks import install_hint
 from tilefuzz.targets.sources import is_file
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.supervisor import Supervisor
 
 # What `run` fuzzes when nothing is named: real kernels, and few enough for each to get a share of a minute.
-DEFAULT_TARGETS = (
+DEFAULT_TARGETS: tuple[str, ...] = (
     "torch.sdpa*", "torch.grouped_mm", "torch.scaled_mm", "torch.layer_norm", "torch.gelu", "pallas.*_paged_attention",
 )  # fmt: skip
+if installed("torch_npu"):
+    DEFAULT_TARGETS += ("npu.paged_*", "npu.grouped_matmul", "npu.add_quant_gmm_*_", "npu.gelu")
 
 
 @dataclass(frozen=True)
 class Selected:
     source: str
     spec: Spec
+    device: Device = Device()  # noqa: RUF009
 
     @property
     def builtin(self) -> bool:
@@ -30,11 +34,12 @@ class Selected:
 
     @property
     def address(self) -> str:
-        return self.spec.name if self.builtin else f"{self.source}::{self.spec.name}"
+        return self.spec.declared_as if self.builtin else f"{self.source}::{self.spec.declared_as}"
 
     @property
     def unavailable(self) -> str | None:
-        return why_unavailable(self.spec.framework)
+        """As far as can be told without starting a worker."""
+        return next((install_hint(module) for module in self.spec.needs if not installed(module)), None)
 
 
 BUILTINS = [Selected(builtin.__name__, spec) for spec in builtin.SPECS]
@@ -43,23 +48,28 @@ BUILTINS = [Selected(builtin.__name__, spec) for spec in builtin.SPECS]
 class Selection(ExitStack):
     """Keeps one host alive at a time, since a host may hold a device."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device = Device()) -> None:  # noqa: B008
         super().__init__()
+        self.device = device
         self._host: Supervisor | None = None
         self._declared: dict[str, list[Selected]] = {}
 
     def supervisor(self, selected: Selected) -> Supervisor:
-        return self._host_for(selected.source)
+        return self._host_for(selected.source, selected.device)
 
-    def _host_for(self, source: str) -> Supervisor:
-        if self._host is None or self._host.source != source:
+    def _host_for(self, source: str, device: Device) -> Supervisor:
+        if self._host is None or (self._host.source, self._host.device) != (source, device):
             self.close()
-            self._host = self.enter_context(Supervisor(source))
+            self._host = self.enter_context(Supervisor(source, device))
         return self._host
+
+    @property
+    def builtins(self) -> list[Selected]:
+        return [replace(each, device=self.device) for each in BUILTINS]
 
     def resolve(self, argument: str) -> list[Selected]:
         source, separator, name = argument.partition("::")
-        if not separator and (found := _matching(BUILTINS, argument)):
+        if not separator and (found := _matching(self.builtins, argument)):
             return found
         declared = self._load(source)
         if separator and not (found := _matching(declared, name)):
@@ -75,7 +85,8 @@ class Selection(ExitStack):
         key = str(Path(source).resolve()) if is_file(source) else source
         if key not in self._declared:
             try:
-                self._declared[key] = [Selected(source, spec) for spec in self._host_for(source).specs()]
+                specs = self._host_for(source, self.device).specs()
+                self._declared[key] = [Selected(source, spec, self.device) for spec in specs]
             except UsageError as error:
                 missing = re.search(r"No module named '([\w.]+)'", str(error))
                 if missing and not is_file(source) and f"{source}.".startswith(f"{missing[1]}."):
@@ -84,14 +95,31 @@ class Selection(ExitStack):
         return self._declared[key]
 
 
+@dataclass(frozen=True)
+class Setup:
+    """What --device, --against and their companions ask for."""
+
+    device: Device
+    against: str | None = None
+    against_device: Device | None = None
+
+    def selections(self) -> tuple[Selection, Selection]:
+        """For the targets, and for those that they are run against."""
+        return Selection(self.device), Selection(self.against_device or self.device)
+
+
 def _matching(targets: list[Selected], pattern: str) -> list[Selected]:
     exact = [each for each in targets if each.spec.name == pattern]
     return exact or [each for each in targets if fnmatchcase(each.spec.name, pattern)]
 
 
 def _unknown_target(name: str) -> UsageError:
-    error = unknown("target", name, [each.spec.name for each in BUILTINS])
-    return UsageError(f"{error} Or name your own: kernels.py, kernels.py::name, or a module.")
+    error = str(unknown("target", name, [each.spec.name for each in BUILTINS])).partition(" Valid: ")[0]
+    families = ", ".join(sorted({f"{each.spec.name.partition('.')[0]}.*" for each in BUILTINS}))
+    return UsageError(
+        f"{error} `tilefuzz list` shows the built-ins ({families}). Or name your own: kernels.py, kernels.py::name, "
+        "or a module."
+    )
 
 
 def distinct(targets: list[Selected]) -> list[Selected]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilefuzz.core.formats import FLOAT32, FORMATS, Array, Format
-from tilefuzz.core.precision import DEVICE_ULPS, Precision
+from tilefuzz.core.formats import COMPUTE_FORMATS, FLOAT8S, FLOAT32, Array, Format
+from tilefuzz.core.precision import DEVICE_ULPS, FLOAT8_SUMS, MATRIX_OPERANDS, Precision
 from tilefuzz.oracles.expected import EPSILON
 
 # What "weaker arithmetic would explain it" means: everything in one 16-bit format, with crude functions.
@@ -27,9 +27,13 @@ class Arithmetic:
     precision: Precision
 
     @staticmethod
-    def of(precision: Precision, input: Format) -> "Arithmetic":
+    def of(precision: Precision, input: Format, *, matrix_unit: bool = False) -> "Arithmetic":
         names = (precision.scores, precision.operands, precision.accumulator, precision.partials)
-        scores, operands, accumulator, partials = (FORMATS.get(name, input) for name in names)
+        scores, operands, accumulator, partials = (COMPUTE_FORMATS.get(name, input) for name in names)
+        if matrix_unit and operands is FLOAT32:
+            operands = MATRIX_OPERANDS.get(precision.device, FLOAT32)
+        if matrix_unit and accumulator is FLOAT32 and input.name in FLOAT8S:
+            accumulator = FLOAT8_SUMS.get(precision.device, FLOAT32)
         return Arithmetic(input, scores, operands, accumulator, partials, precision)
 
     def error_of(self, *functions: str) -> float:

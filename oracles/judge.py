@@ -9,6 +9,7 @@ import numpy as np
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import Array, Format, format_of, stored_name
+from tilefuzz.core.ops import FAMILIES
 from tilefuzz.core.ops.elementwise import BINARY, UNARY
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.signature import Conventions, Op
@@ -46,6 +47,8 @@ _ORACLES: dict[str, Callable[[Inputs, Arithmetic, Conventions], Answers]] = {
     "nsa_combine": nsa.combine,
     "nsa": nsa_whole.whole,
 }
+# The ops that have no use for a device's matrix unit.
+_WITHOUT_PRODUCTS = {op.name for family in ("Rows", "Elementwise") for op in FAMILIES[family]} | {"nsa_select"}
 
 
 @dataclass
@@ -58,7 +61,9 @@ class Judge:
     closest: float = 0.0  # the largest error over bound among the outputs that passed
 
     def _answers(self, precision: Precision) -> Answers:
-        arithmetic = Arithmetic.of(precision, self.op.input_format(self.inputs))
+        arithmetic = Arithmetic.of(
+            precision, self.op.input_format(self.inputs), matrix_unit=self.op.name not in _WITHOUT_PRODUCTS
+        )
         assert self.specs  # which refuses inputs that no oracle could make sense of
         with np.errstate(all="ignore"):
             return _ORACLES[self.op.name](self.inputs, arithmetic, self.conventions)

@@ -35,8 +35,13 @@ class Slot:
     def view(self, memory: Array, base: int = 0) -> Array:
         return self.placement.view(memory, self.start - base, self.dtype)
 
+    @property
+    def first(self) -> int:
+        """Where its first element lies."""
+        return self.start + self.placement.offset * self.dtype.itemsize
+
     def following(self, memory: Array) -> Array:
-        return memory[self.start + self.placement.offset * self.dtype.itemsize : self.end]
+        return memory[self.first : self.end]
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"dtype": str(self.dtype), "placement": vars(self.placement)}

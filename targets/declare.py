@@ -15,6 +15,7 @@ from tilefuzz.core.ops import find_op
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.signature import Op, indices
 from tilefuzz.core.space import Space
+from tilefuzz.targets.devices import device_kind
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.spec import Spec
 
@@ -44,6 +45,8 @@ def target(
     op: str,
     *,
     framework: str = "numpy",
+    device: str | Collection[str] | None = None,
+    needs: str | Collection[str] = (),
     name: str | None = None,
     where: Mapping[str, Any] | None = None,
     requires: Callable[[Case], object] | None = None,
@@ -62,7 +65,9 @@ def target(
 
     Args:
         op: the operation that the kernel implements; `tilefuzz list OP` shows its arguments and fields.
-        framework: "numpy", "torch" or "jax": the kind of array that the function takes.
+        framework: "numpy", "torch", "jax" or "triton" (torch tensors): the kind of array that the function takes.
+        device: the kinds of device that the kernel can run on, if not all: "cpu", "cuda", "npu" or "tpu".
+        needs: the modules that the function imports. Without them the target is skipped, with the reason.
         name: replaces the function's name.
         where: replaces the domains of fields, each with one value, a list or a range.
         requires: a rule across fields. Cases for which it is false are not run.
@@ -89,6 +94,8 @@ def target(
         if value is not None and not isinstance(value, wanted):
             kind = "dict" if wanted is Mapping else wanted.__name__
             raise UsageError(f"{label} must be a {kind}, not {value!r}.")
+    devices = _devices(framework, device)
+    modules = [*FRAMEWORKS[framework].modules, *["torch_npu"] * (devices == ["npu"]), *map(str, _listed(needs))]
     if requires is not None and not callable(requires):
         raise UsageError(f"requires must be a function of the case, not {requires!r}.")
 
@@ -105,8 +112,11 @@ def target(
             _check_inplace(narrowed, parameters, inplace, layout or {})
             spec = Spec(
                 name=title,
+                declared_as=title,
                 op=signature.name,
                 framework=framework,
+                devices=devices,
+                needs=modules,
                 about=(inspect.getdoc(function) or "").partition("\n")[0],
                 parameters=parameters,
                 left_at_default=left,
@@ -128,6 +138,18 @@ def target(
     return declare
 
 
+def _listed(given: object) -> Collection[Any]:
+    return given if isinstance(given, Collection) and not isinstance(given, str) else [given]
+
+
+def _devices(framework: str, given: object) -> list[str]:
+    kinds = FRAMEWORKS[framework].kinds
+    wanted = kinds if given is None else [device_kind(each) for each in _listed(given)]
+    if given is not None and not (wanted and set(wanted) <= set(kinds or ["cpu"])):
+        raise UsageError(f"device={given!r} does not fit {framework}, which runs on {', '.join(kinds or ['cpu'])}.")
+    return [kind for kind in kinds if kind in wanted]
+
+
 def _label(value: object) -> Any:
     if isinstance(value, str | bool | None):
         return value
@@ -145,7 +167,7 @@ def _knobs(op: Op, knobs: Mapping[str, Any]) -> tuple[dict[str, Domain], dict[st
     for name, given in knobs.items():
         if name in taken:
             raise UsageError(f"the knob {name} has the name of a field or argument. Rename it, or use where.")
-        listed = given if isinstance(given, Collection) and not isinstance(given, str) else [given]
+        listed = _listed(given)
         if not len(listed):
             raise UsageError(f"the knob {name} has no values.")
         if isinstance(listed, range):
@@ -193,7 +215,7 @@ def _check_omissions(space: Space, parameters: list[str], framework: str) -> Non
             continue
         pin = f" If the kernel fixes it, pin it: where={{{name!r}: ...}}." if name in space.domains else ""
         raise UsageError(f"the function does not take {name}. {space.op.name} needs {', '.join(required)}.{pin}")
-    if not FRAMEWORKS[framework].shares_memory and list(space.domains["strides"]) != ["contiguous"]:
+    if not FRAMEWORKS[framework].guarded and list(space.domains["strides"]) != ["contiguous"]:
         raise UsageError(f"{framework} arrays have no strides, so where cannot ask for them.")
 
 

@@ -47,3 +47,20 @@ def filled_with(byte: int) -> Iterator[None]:
     finally:
         _fill = None
         _mallopt(_M_PERTURB, 0)
+
+
+def on_device(byte: int) -> Any:
+    """A context in which torch's uninitialised tensors start as this byte. A device's allocator cannot be told to."""
+    import torch
+
+    allocators = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
+
+    class Filling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            tensor = function(*args, **(kwargs or {}))
+            if function in allocators and tensor.dtype != torch.bool and tensor.numel():
+                span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+                tensor.detach().as_strided((span,), (1,)).view(torch.uint8).fill_(byte)
+            return tensor
+
+    return Filling()

@@ -7,9 +7,9 @@ started threads, as initialising a device does, forking is unsafe and the host b
 import contextlib
 import ctypes
 import faulthandler
-import importlib
 import os
 import resource
+import shutil
 import signal
 import socket
 import sys
@@ -18,16 +18,31 @@ from pathlib import Path
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.targets import fresh_memory, sources, wire
+from tilefuzz.targets.devices import SCRATCH, Device
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.serve import serve
 
 _PR_SET_PDEATHSIG = 1
+_workers: list[int] = []
 
 
 def _when_parent_dies(parent: int, signal_number: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal_number)
     if os.getppid() != parent:  # it died before the line above took effect
         os._exit(1)
+
+
+def _end_workers() -> None:
+    while _workers:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(_workers.pop(), signal.SIGKILL)
+
+
+def _leave(*_: object) -> None:
+    """Once the fuzzer has gone, nobody else will clear up."""
+    _end_workers()
+    shutil.rmtree(os.environ[SCRATCH], ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _can_fork() -> bool:
@@ -61,28 +76,33 @@ def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
         _, (channel_fd,), _, _ = socket.recv_fds(control, 1, 1)
         channel = socket.socket(fileno=channel_fd)
         channel.set_inheritable(False)
-        target = targets[wire.receive(channel)[0]["target"]]
+        request, _ = wire.receive(channel)
+        target, device = targets[request["target"]], Device(**request["device"])
         target.spec.load_dtypes()
         with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
-            importlib.import_module(FRAMEWORKS[target.spec.framework].module)
+            FRAMEWORKS[target.spec.framework].preload()
         if not _can_fork():
             _when_parent_dies(parent, signal.SIGKILL)
-            serve(target, channel, arena_fd)
+            serve(target, device, channel, arena_fd)
         # From here on the host only waits, so it can take along whatever its workers have started.
-        signal.signal(signal.SIGHUP, lambda *_: os.killpg(0, signal.SIGKILL))
+        signal.signal(signal.SIGHUP, _leave)
         _when_parent_dies(parent, signal.SIGHUP)
         host, worker = os.getpid(), os.fork()
         if not worker:
             _when_parent_dies(host, signal.SIGKILL)
+            os.setpgid(0, 0)  # so that what it starts can be ended with it
             control.close()
-            serve(target, channel, arena_fd)
+            serve(target, device, channel, arena_fd)
+        _workers.append(worker)
         channel.close()
-        wire.send(control, {"exit": os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])})
+        status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+        _end_workers()
+        wire.send(control, {"exit": status})
 
 
 if __name__ == "__main__":
     try:
         main(sys.argv[1], *map(int, sys.argv[2:]))
     except (ValueError, EOFError, ConnectionError):  # the fuzzer has gone
-        os.killpg(0, signal.SIGKILL)
+        _leave()
     os._exit(0)

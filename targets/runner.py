@@ -2,7 +2,7 @@
 
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.formats import Array, numpy_dtype
+from tilefuzz.core.formats import Array, numpy_dtype, stored_name
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.strides import style_for
@@ -51,6 +51,7 @@ class Outcome:
     stop: Failure | None = None  # why there are no outputs
     damage: list[Failure] = field(default_factory=list)
     seconds: float = 0.0
+    listing: str = ""
 
 
 class Runner:
@@ -58,9 +59,15 @@ class Runner:
         self.supervisor, self.spec, self.limits = supervisor, spec, limits
         self.history: list[Case] = []  # one entry for each call that this worker has served
         self.restart()
+        self.ran_on: str = supervisor.greeting["ran_on"]
+        self.version: str = supervisor.greeting["version"]
+        profile, precision = supervisor.greeting["profile"], spec.precision
+        self.precision = replace(precision, device=profile) if profile and precision.device == "cpu" else precision
+        self.wants_listing = False
+        self._simplest = dict(spec.space.simplest())
 
     def restart(self) -> None:
-        self.supervisor.start(self.spec.name)
+        self.supervisor.start(self.spec.declared_as)
         self.history = []
         self._memory_at_start = self.supervisor.memory()
 
@@ -80,7 +87,7 @@ class Runner:
         if not self.supervisor.running:
             self.restart()
         try:
-            reply, _ = self.supervisor.ask({"case": dict(case)}, Limits.timeout, self.limits.memory)
+            reply, _ = self.supervisor.ask({"case": self._simplest | dict(case)}, Limits.timeout, self.limits.memory)
         except WorkerLost as lost:
             raise UsageError(f"in requires of {self.spec.name}, {lost.failure.cause}.") from None
         if "error" in reply:
@@ -91,15 +98,22 @@ class Runner:
         """Raises Unsupported if the target declines the case."""
         if not self.supervisor.running:
             self.restart()
-        specs = OPS[case.op].output_specs(inputs, case.optional)
+        # Against another kernel, a case has only the optional arguments that both take.
+        op, optional = OPS[case.op], self.spec.space.optional
+        lacking = [each for each in op.arguments if each.name in optional and each.name not in inputs]
+        inputs = inputs | {each.name: each.neutral(inputs) for each in lacking}
+        specs = op.output_specs(inputs, optional)
         staged = self.supervisor.arena.stage(self._tensors(case, inputs, specs, fills), fills.fresh)
         scalars = {name: case[name] for name in self.spec.knobs}
         scalars |= {name: value for name, value in inputs.items() if not isinstance(value, np.ndarray)}
+        shape, dtype = specs["out"]
         request = {
             "slots": [slot.to_json() for slot in staged.slots],
             "scalars": {name: value for name, value in scalars.items() if name in self.spec.parameters},
             "arena_size": len(staged.memory),
             "fresh": fills.fresh,
+            "result": (self._layout("out").shape(shape, dtype.itemsize), stored_name(dtype)),
+            "listing": self.wants_listing,
         }
         self.history.append(case)
         began = time.monotonic()
@@ -112,17 +126,20 @@ class Runner:
             return Outcome(stop=damage[0] if overran else lost.failure)
         if "error" in reply:
             raise UsageError(reply["error"])
+        self.ran_on = reply.get("ran_on", self.ran_on)
         if "declined" in reply:
             raise Unsupported(reply["declined"])
-        outcome = Outcome(damage=staged.damage(), seconds=time.monotonic() - began)
-        if "exception" in reply:
-            outcome.stop = Failure(Kind.EXCEPTION, reply["place"], reply["exception"], log=self.supervisor.log())
+        outcome = Outcome(damage=staged.damage(), seconds=time.monotonic() - began, listing=reply.get("listing", ""))
+        if "kind" in reply:
+            outcome.stop = Failure(Kind(reply["kind"]), reply["place"], reply["cause"], log=self.supervisor.log())
+            if reply.get("fatal"):
+                self.supervisor.stop()
         elif "not_an_array" in reply:
             cause = f"returned {reply['not_an_array']}. Return the result, or name `out` and fill it"
             outcome.stop = Failure(Kind.WRONG_SHAPE, "out", cause)
         else:
             outputs = _returned(reply, payload) | staged.outputs()
-            self._collect(outcome, outputs, specs)
+            self._collect(outcome, outputs, {name: specs[name] for name in specs if name in ("out", *case.optional)})
         return outcome
 
     def _layout(self, name: str) -> Layout:

@@ -1,12 +1,12 @@
 """The worker's loop: takes calls from the fuzzer and makes them."""
 
-import contextlib
 import inspect
 import mmap
 import os
 import socket
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,22 +14,26 @@ import numpy as np
 
 from tilefuzz.core.arrays import to_numpy
 from tilefuzz.core.case import Case
-from tilefuzz.core.errors import Unsupported
-from tilefuzz.targets import fresh_memory, wire
+from tilefuzz.core.errors import Unsupported, UsageError
+from tilefuzz.core.failure import Kind
+from tilefuzz.targets import wire
 from tilefuzz.targets.arena import Slot
 from tilefuzz.targets.declare import Target
+from tilefuzz.targets.devices import Device, Unavailable
 from tilefuzz.targets.frameworks import FRAMEWORKS
+from tilefuzz.targets.frameworks.base import Call, Fault, Framework
 
 Reply = tuple[dict[str, Any], bytes]
 
 # A result this much larger than the whole staged call has the wrong shape, whatever it holds.
 _LARGEST_RESULT = 4
+_OWN_FRAMES = (__file__, str(Path(__file__).with_name("frameworks")))
 
 
-def serve(target: Target, channel: socket.socket, arena_fd: int) -> NoReturn:
+def serve(target: Target, device: Device, channel: socket.socket, arena_fd: int) -> NoReturn:
     status = 1
     try:
-        wire.send(channel, _greeting(target))
+        framework = _start(target, device, channel)
         memory = np.zeros(0, np.uint8)
         while True:
             request, _ = wire.receive(channel)
@@ -38,7 +42,7 @@ def serve(target: Target, channel: socket.socket, arena_fd: int) -> NoReturn:
                 continue
             if len(memory) != request["arena_size"]:
                 memory = np.frombuffer(mmap.mmap(arena_fd, request["arena_size"]), np.uint8)
-            wire.send(channel, *_call(target, request, memory))
+            wire.send(channel, *_call(target, framework, request, memory))
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
         print(f"SystemExit: {exit.code}", file=sys.stderr)
@@ -49,14 +53,27 @@ def serve(target: Target, channel: socket.socket, arena_fd: int) -> NoReturn:
     os._exit(status)
 
 
-def _greeting(target: Target) -> dict[str, Any]:
-    framework = FRAMEWORKS[target.spec.framework]
+def _start(target: Target, device: Device, channel: socket.socket) -> Framework:
+    spec = target.spec
     try:
-        device, runs_as = framework.device(), target.runs_as()
-        ran_on = f"{device} ({runs_as})" if runs_as else device
-        return {"pid": os.getpid(), "ran_on": ran_on, "version": framework.version()}
+        framework = FRAMEWORKS[spec.framework](device, spec.devices)
+        greeting = {
+            "pid": os.getpid(), "ran_on": _ran_on(target, framework), "version": framework.version(),
+            "profile": framework.profile, "checks": framework.checks,
+        }  # fmt: skip
+    except Unavailable as reason:
+        greeting = {"error": str(reason), "unavailable": True}
     except Exception as error:
-        return {"error": f"cannot start {framework.module}: {type(error).__name__}: {error}"}
+        greeting = {"error": f"cannot start {spec.framework}: {type(error).__name__}: {error}"}
+    wire.send(channel, greeting)
+    if "error" in greeting:
+        raise EOFError
+    return framework
+
+
+def _ran_on(target: Target, framework: Framework) -> str:
+    notes = "; ".join(filter(None, dict.fromkeys([target.runs_as(), framework.mode])))
+    return f"{framework.device_name} ({notes})" if notes else framework.device_name
 
 
 def _accepts(target: Target, request: dict[str, Any]) -> dict[str, Any]:
@@ -76,30 +93,32 @@ class _Shown(Case):
         self._fields = fields
 
 
-def _call(target: Target, request: dict[str, Any], memory: Any) -> Reply:
-    framework = FRAMEWORKS[target.spec.framework]
+def _call(target: Target, framework: Framework, request: dict[str, Any], memory: Any) -> Reply:
     slots = [Slot.from_json(record) for record in request["slots"]]
-    arguments = target.with_knob_values(request["scalars"])
-    for slot in slots:
-        convert = framework.buffer if slot.is_output else framework.argument
-        arguments[slot.name] = convert(slot.view(memory), slot.following(memory))
-    filling = fresh_memory.filled_with(request["fresh"]) if framework.shares_memory else contextlib.nullcontext()
+    kernel = partial(target.function, **target.with_knob_values(request["scalars"]))
     try:
-        with filling:
-            result = target.function(**arguments)
-        # Devices run ahead, so an error may surface only when a result is read.
-        for slot in slots:
-            if slot.is_output:
-                framework.read_back(arguments[slot.name], slot.view(memory))
-        return ({}, b"") if "out" in arguments or target.spec.inplace else _result(result, len(memory))
-    except Unsupported as reason:
-        return {"declined": str(reason) or "no reason given"}, b""
-    except ImportError as error:
-        return {"error": f"{target.spec.name} cannot run: {type(error).__name__}: {error}. Fix that import."}, b""
+        result = framework.call(Call(kernel, slots, memory, request["fresh"], request["result"]))
+        filled = "out" in target.spec.parameters or target.spec.inplace
+        reply, payload = ({}, b"") if filled else _result(result, len(memory))
     except SystemExit:
         raise
     except BaseException as error:
-        return _exception(target, error), b""
+        reply, payload = _failure(target, error if isinstance(error, Unsupported) else framework.explain(error)), b""
+    if framework.mode:  # which a call may have been the first to show
+        reply["ran_on"] = _ran_on(target, framework)
+    return reply | ({"listing": framework.listing} if request["listing"] else {}), payload
+
+
+def _failure(target: Target, error: BaseException) -> dict[str, Any]:
+    if isinstance(error, Unsupported):
+        return {"declined": str(error) or "no reason given"}
+    if isinstance(error, Fault):
+        return {"kind": error.kind, "place": error.place, "cause": str(error), "fatal": error.fatal}
+    if isinstance(error, ImportError):
+        return {"error": f"{target.spec.name} cannot run: {type(error).__name__}: {error}. Fix that import."}
+    if isinstance(error, UsageError):
+        return {"error": f"{target.spec.name} cannot run: {error}"}
+    return _exception(target, error)
 
 
 def _result(result: object, arena_size: int) -> Reply:
@@ -113,7 +132,9 @@ def _result(result: object, arena_size: int) -> Reply:
 
 
 def _exception(target: Target, error: BaseException) -> dict[str, Any]:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN_FRAMES)
+    ]
     home = getattr(getattr(inspect.unwrap(target.function), "__code__", None), "co_filename", None)
     # The kernel's own line tells apart two faults that end on the same line of a library.
     sites = [frame for frame in frames if frame.filename == home][-1:] + frames[-1:]
@@ -122,4 +143,4 @@ def _exception(target: Target, error: BaseException) -> dict[str, Any]:
     print("".join(traceback.format_list(frames[-6:])) + summary, file=sys.stderr)
     message = summary.splitlines()
     cause = message[0] if len(message) == 1 else f"{message[0][:200]} … {message[-1]}"
-    return {"exception": cause[:500], "place": f"{type(error).__name__} at {', '.join(lines)}"}
+    return {"kind": Kind.EXCEPTION, "cause": cause[:500], "place": f"{type(error).__name__} at {', '.join(lines)}"}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.targets.declare import DECLARED, Target
-from tilefuzz.targets.frameworks import FRAMEWORKS, install_hint
+from tilefuzz.targets.frameworks import EXTRAS, install_hint
 
 _OWN_FILES = (str(Path(__file__).parents[1]), "<frozen", str(Path(importlib.__file__).parent))
 
@@ -58,7 +58,7 @@ def _import_file(path: Path) -> None:
 
 def _explain(error: BaseException) -> str:
     text = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
-    if isinstance(error, ModuleNotFoundError) and error.name in FRAMEWORKS:
+    if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
         text = install_hint(error.name)
     frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_OWN_FILES)]
     mine = [frame for frame in frames if "site-packages" not in frame.filename] or frames

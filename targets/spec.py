@@ -15,8 +15,11 @@ from tilefuzz.core.space import Space
 @dataclass(frozen=True)
 class Spec:
     name: str
+    declared_as: str  # its name in its source, which `name` may differ from
     op: str
     framework: str
+    devices: list[str]  # the kinds that it can run on
+    needs: list[str]  # the modules that it cannot run without
     about: str
     parameters: list[str]  # the arguments, buffers and knobs that the function takes
     left_at_default: list[str]  # its other parameters

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.targets import wire
 from tilefuzz.targets.arena import Arena
+from tilefuzz.targets.devices import SCRATCH, Device, Unavailable
 from tilefuzz.targets.spec import Spec
 
 # Importing a framework and bringing up a device can take minutes, but not for ever.
@@ -39,10 +41,11 @@ class Supervisor:
     Use it from one long-lived thread: the host is tied to the life of the thread that starts it.
     """
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, device: Device) -> None:
         if sys.platform != "linux":
             raise UsageError("running kernels needs Linux. The strategies and assert_correct work anywhere.")
-        self.source = source
+        self.source, self.device = source, device
+        self._scratch = tempfile.TemporaryDirectory(prefix="tilefuzz-", ignore_cleanup_errors=True)
         self.arena = Arena()
         self.greeting: dict[str, Any] = {}
         self.on_wait: Callable[[], None] = lambda: None
@@ -58,6 +61,7 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         self._stop_host()
         self._log.close()
+        self._scratch.cleanup()
         self.arena.close()
 
     @property
@@ -74,6 +78,7 @@ class Supervisor:
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-u", "-m", "tilefuzz.targets.host", *arguments],
                     stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, pass_fds=descriptors,
+                    env=self.device.environment() | {SCRATCH: self._scratch.name},
                     start_new_session=True,  # Ctrl-C is for the fuzzer, which then ends the whole group
                 )  # fmt: skip
             self._host = process, control
@@ -93,11 +98,10 @@ class Supervisor:
         channel, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._host[1], [b"w"], [theirs.fileno()])
-        wire.send(channel, {"target": target})
+        wire.send(channel, {"target": target, "device": asdict(self.device)})
         spec.load_dtypes()  # while the host does the same
         self.greeting = self._start_up_reply(channel, f"starting {target}")
         self._channel = channel
-        self._statm = Path(f"/proc/{self.greeting['pid']}/statm")
 
     def stop(self) -> None:
         if self.running:
@@ -105,18 +109,24 @@ class Supervisor:
 
     def memory(self) -> int:
         """The worker's private resident memory, in bytes."""
-        try:
-            _, resident, shared, *_ = self._statm.read_bytes().split()
-        except OSError:
-            return 0
-        return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+        return _private_memory(self.greeting["pid"])
+
+    def _largest_child(self) -> int:
+        """The memory of the largest process that the worker has started."""
+        worker, sizes = self.greeting["pid"], [0]
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with contextlib.suppress(OSError):
+                sizes += [_private_memory(pid)] if pid != worker and os.getpgid(pid) == worker else []
+        return max(sizes)
 
     def log(self) -> str:
         """The end of what the worker printed during the last request."""
         size = os.fstat(self._log.fileno()).st_size
         text = os.pread(self._log.fileno(), _LOG_TAIL, max(0, size - _LOG_TAIL)).decode(errors="replace")
         # Python's crash report goes on to our own frames and a list of every extension module.
-        return re.sub(r'(?s)  File "[^"\n]*targets/serve\.py".*|\nExtension modules:.*', "", text).strip()
+        return re.sub(
+            r'(?s)  File "[^"\n]*targets/(serve|frameworks/(base|torch|jax))\.py".*|\nExtension modules:.*', "", text
+        ).strip()
 
     def ask(self, request: dict[str, Any], timeout: float, memory_limit: int) -> tuple[dict[str, Any], bytearray]:
         """Raises WorkerLost if the worker dies, hangs or runs away with memory; it is then gone."""
@@ -124,13 +134,15 @@ class Supervisor:
         channel, (host, control) = self._channel, self._host
         self._log.truncate(0)
         deadline, ceiling = time.monotonic() + timeout, self.memory() + memory_limit
+        polls = 0
         try:
             channel.settimeout(max(timeout, 10.0))
             wire.send(channel, request)
             while channel not in (ready := select.select([channel, control], [], [], _POLL)[0]):
                 if ready or host.poll() is not None:  # dead, but a child of its own holds the channel open
                     raise EOFError
-                if self.memory() > ceiling:
+                polls += 1
+                if self.memory() > ceiling or (polls % 8 == 0 and self._largest_child() > ceiling):
                     self._end_worker(grace=0.0)
                     cause = f"runaway memory: one call took more than {memory_limit / 2**30:.3g} GiB (--memory)"
                     raise WorkerLost(Failure(Kind.CRASH, "memory", cause, log=self.log(), costly=True))
@@ -148,8 +160,8 @@ class Supervisor:
             cause = f"no result after {timeout:g} s (--timeout)"
             raise WorkerLost(Failure(Kind.HANG, cause=cause, log=self.log(), costly=True)) from None
         except (EOFError, ConnectionError):
-            ending = _ending(self._end_worker(grace=5.0))
-            raise WorkerLost(Failure(Kind.CRASH, ending, f"the worker {ending}", log=self.log())) from None
+            end = ending(self._end_worker(grace=5.0))
+            raise WorkerLost(Failure(Kind.CRASH, end, f"the worker {end}", log=self.log())) from None
 
     def _start_up_reply(self, channel: socket.socket, doing: str) -> dict[str, Any]:
         deadline = time.monotonic() + _START_TIMEOUT
@@ -161,11 +173,11 @@ class Supervisor:
             reply, _ = wire.receive(channel)
         except (EOFError, ConnectionError):
             assert self._host is not None
-            ending = _ending(self._exit_status(5.0))
-            reply = {"error": f"{doing} failed: the process {ending}.\n{self.log()}".strip()}
+            end = ending(self._exit_status(5.0))
+            reply = {"error": f"{doing} failed: the process {end}.\n{self.log()}".strip()}
         if "error" in reply:
             self._stop_host()
-            raise UsageError(reply["error"])
+            raise (Unavailable if "unavailable" in reply else UsageError)(reply["error"])
         return reply
 
     def _exit_status(self, patience: float) -> int | None:
@@ -197,6 +209,8 @@ class Supervisor:
 
     def _stop_host(self) -> None:
         if self._channel is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.greeting["pid"], signal.SIGKILL)
             self._channel.close()
             self._channel = None
         if self._host is not None:
@@ -209,7 +223,15 @@ class Supervisor:
             control.close()
 
 
-def _ending(status: int | None) -> str:
+def _private_memory(pid: int) -> int:
+    try:
+        _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_bytes().split()
+    except (OSError, ValueError):
+        return 0
+    return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+
+
+def ending(status: int | None) -> str:
     if status is None:
         return "stopped answering"
     if status >= 0:

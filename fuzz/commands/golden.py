@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.case import Case
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.failure import Kind
-from tilefuzz.core.formats import Array, decoded, dtype_name, format_of, numpy_dtype
+from tilefuzz.core.formats import decoded, dtype_name
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.signature import Op
@@ -24,9 +24,9 @@ from tilefuzz.fuzz.commands import CLEAN, FINDING
 from tilefuzz.fuzz.commands.saved import one_entry
 from tilefuzz.fuzz.console import say
 from tilefuzz.fuzz.describe import case_text, value_text
+from tilefuzz.fuzz.goldens import completed, judge_of
 from tilefuzz.fuzz.lab import RECIPES
 from tilefuzz.oracles.check import read_inputs
-from tilefuzz.oracles.choice import Choice
 from tilefuzz.oracles.compare import ascend_metrics
 from tilefuzz.oracles.expected import Expected
 from tilefuzz.oracles.judge import Judge
@@ -101,36 +101,11 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _judge(golden: Golden) -> Judge:
-    return Judge(OPS[golden.case.op], golden.inputs, golden.case.optional, golden.precision, golden.conventions)
-
-
 def _warning(judge: Judge) -> str:
     if not judge.vacuous and judge.zeros_pass <= 0.25:
         return ""
     share = f"zeros would pass on {judge.zeros_pass:.0%} of the result"
     return f"this case decides little: {share}. Try other sizes, or other `values`"
-
-
-def _answer(answer: Expected | Choice) -> Array:
-    return answer.example() if isinstance(answer, Choice) else answer.value
-
-
-def golden_outputs(judge: Judge, result_dtype: str | None) -> dict[str, dict[str, Array]]:
-    outputs = {}
-    for name, (_, dtype) in judge.specs.items():
-        answer, dtype = judge.answers[name], numpy_dtype(result_dtype) if result_dtype else dtype
-        if isinstance(answer, Choice):
-            outputs[name] = {"expected": answer.example().astype(dtype)}
-            continue
-        with np.errstate(all="ignore"):
-            stored = format_of(dtype)
-            nearest = stored.round(answer.value)
-            nearest = np.where(np.abs(nearest) > stored.largest, nearest * np.inf, nearest)
-            bound = answer.rounded_to(judge.result_format(name, dtype)).bound
-        expected = stored.encode(nearest) if answer.bits is None else answer.bits
-        outputs[name] = {"expected": expected, "exact": answer.value, "bound": bound}
-    return outputs
 
 
 def export(
@@ -156,20 +131,8 @@ def export(
             raise UsageError(f"{error} For a new case, name an op; `tilefuzz list` shows them.") from None
         finding, name = entry.finding, entry.finding.id
         golden = Golden(finding.case, entry.inputs(RECIPES), finding.precision, finding.conventions)
-    style, op = naming(golden.case.op), OPS[golden.case.op]
-    optional = [each for each in op.optional if each in (*golden.case.optional, *style.optional)]
-    golden = rules.apply(golden)
-    golden = replace(golden, case=Case(op.name, golden.case, optional), inputs=style.inputs(golden.inputs))
-
-    def solve(other: str, inputs: Inputs) -> Array:
-        conventions = OPS[other].resolve_conventions(golden.conventions if other == op.name else {})
-        return _answer(Judge(OPS[other], inputs, (), golden.precision, conventions).answers["out"])
-
-    judge = _judge(golden)
-    golden = replace(
-        golden, outputs=golden_outputs(judge, style.result_dtype), stems=style.stems,
-        extras=style.extras(golden.inputs, solve), nz=nz or names == "pypto",
-    )  # fmt: skip
+    golden, judge = completed(rules.apply(golden), naming(golden.case.op), nz=nz or names == "pypto")
+    op, optional = OPS[golden.case.op], golden.case.optional
     folder = folder or Path(f"golden-{name}")
     manifest = golden.write(folder)
     inputs, results = (
@@ -191,7 +154,7 @@ def check(folder: Path, result: Path | None, dtype: str | None, rules: Rules, js
     records.check_writable(json_path)
     golden, slots = Golden.read(folder)
     op = OPS[golden.case.op]
-    judge = _judge(rules.apply(replace(golden, inputs=read_inputs(op, golden.inputs))))
+    judge = judge_of(rules.apply(replace(golden, inputs=read_inputs(op, golden.inputs))))
     allowed = op.output_dtypes("out", judge.inputs)
     if dtype and dtype_name(dtype) not in allowed:
         raise unknown(f"--dtype for the result of {op.name}", dtype, allowed)

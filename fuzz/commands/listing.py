@@ -11,7 +11,7 @@ from tilefuzz.fuzz import records
 from tilefuzz.fuzz.commands import CLEAN, PROBLEM
 from tilefuzz.fuzz.console import complain, say
 from tilefuzz.fuzz.reference import tables
-from tilefuzz.fuzz.selection import BUILTINS, Selection
+from tilefuzz.fuzz.selection import BUILTINS, Selected, Selection
 
 
 def list_everything(op_name: str | None, configured: list[str], corpus: Corpus, json_path: Path | None) -> int:
@@ -20,7 +20,8 @@ def list_everything(op_name: str | None, configured: list[str], corpus: Corpus, 
     names = {op.name for op in ops}
     with Selection() as selection:
         own = [each for argument in configured for each in selection.resolve(argument)]
-    targets = [each for each in {each.address: each for each in own + BUILTINS}.values() if each.spec.op in names]
+        targets = [each for each in {each.address: each for each in own + BUILTINS}.values() if each.spec.op in names]
+        reasons = _why_unavailable(selection, targets)
     problems: list[str] = []
     saved, shipped = (
         [each for each in _read(source, problems) if each.finding.case.op in names] for source in (corpus, SHIPPED)
@@ -30,8 +31,8 @@ def list_everything(op_name: str | None, configured: list[str], corpus: Corpus, 
     else:
         _table("Ops (`tilefuzz list OP` shows arguments and fields)", [(op.name, op.about) for op in ops])
     _table("Targets", [
-        (each.address, each.spec.op, f"unavailable: {each.unavailable}" if each.unavailable else each.spec.about)
-        for each in targets
+        (each.address, each.spec.op, f"unavailable: {reason}" if reason else each.spec.about)
+        for each, reason in zip(targets, reasons, strict=True)
     ])  # fmt: skip
     for title, entries in (
         (f"Findings in {corpus.root}", saved),
@@ -45,15 +46,31 @@ def list_everything(op_name: str | None, configured: list[str], corpus: Corpus, 
     records.write(json_path, {
         "ops": [_op_record(op) for op in ops],
         "targets": [
-            {"name": each.spec.name, "op": each.spec.op, "available": not each.unavailable,
-             "reason": each.unavailable, "framework": each.spec.framework, "about": each.spec.about}
-            for each in targets
+            {"name": each.spec.name, "op": each.spec.op, "available": not reason,
+             "reason": reason, "framework": each.spec.framework, "about": each.spec.about}
+            for each, reason in zip(targets, reasons, strict=True)
         ],
         "findings": [records.finding_record(each) for each in saved],
     })  # fmt: skip
     for problem in problems:
         complain(problem)
     return PROBLEM if problems else CLEAN
+
+
+def _why_unavailable(selection: Selection, targets: list[Selected]) -> list[str | None]:
+    """Only a worker can tell whether a device is usable, so one is started for each back end that needs a device."""
+    tried: dict[tuple[str, ...], str | None] = {}
+    reasons = []
+    for each in targets:
+        back_end = (each.spec.framework, *each.spec.devices)
+        if each.spec.devices and "cpu" not in each.spec.devices and not each.unavailable and back_end not in tried:
+            try:
+                tried[back_end] = None
+                selection.supervisor(each).start(each.spec.declared_as)
+            except UsageError as reason:
+                tried[back_end] = str(reason)
+        reasons.append(each.unavailable or tried.get(back_end))
+    return reasons
 
 
 def _read(corpus: Corpus, problems: list[str]) -> Iterable[Entry]:

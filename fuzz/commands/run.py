@@ -8,17 +8,17 @@ from hypothesis.configuration import set_hypothesis_home_dir
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz import records, render
-from tilefuzz.fuzz.campaign import Job, Plan, run_campaign
+from tilefuzz.fuzz import pair, records, render
+from tilefuzz.fuzz.campaign import Job, Plan, Side, run_campaign
 from tilefuzz.fuzz.commands import CLEAN, FINDING, INTERRUPTED, PROBLEM
 from tilefuzz.fuzz.console import Reporter, complain, say
 from tilefuzz.fuzz.events import Finished, TargetRun
-from tilefuzz.fuzz.selection import DEFAULT_TARGETS, Selected, Selection, distinct
+from tilefuzz.fuzz.selection import DEFAULT_TARGETS, Selected, Selection, Setup, distinct
 
 
 def run(
-    arguments: list[str], plan: Plan, where: dict[str, Any], force: dict[str, Any], json_path: Path | None,
-    corpus_option: Path | None,
+    arguments: list[str], plan: Plan, setup: Setup, where: dict[str, Any], force: dict[str, Any],
+    json_path: Path | None, corpus_option: Path | None,
 ) -> int:  # fmt: skip
     records.check_writable(json_path)
     # Hypothesis would otherwise leave a cache in the working directory.
@@ -26,54 +26,68 @@ def run(
     set_hypothesis_home_dir(Path(cache, "tilefuzz", "hypothesis"))
     problems: list[str] = []
     interrupted = False
-    with Selection() as selection:
+    selection, others = setup.selections()
+    with selection, others:
         groups = {argument: selection.resolve(argument) for argument in arguments}
         groups = groups or {
             "the built-in kernels": [each for glob in DEFAULT_TARGETS for each in selection.resolve(glob)]
         }
-        jobs = _jobs(distinct([each for group in groups.values() for each in group]), where, force)
-        runs = {job.run.spec.name: job.run for job in jobs}
-        if all(job.run.skipped for job in jobs):
-            raise UsageError("\n".join(dict.fromkeys(f"{name}: {each.skipped}" for name, each in runs.items())))
+        targets = distinct([each for group in groups.values() for each in group])
+        rivals = others.resolve(setup.against) if setup.against else []
+        sides = [[(selection, each)] for each in targets]
+        for job in sides if rivals else ():
+            job.append((others, pair.match(job[0][1], rivals, device_named=bool(setup.against_device))))
+        jobs = _jobs(sides, where, force)
+        runs = [side.run for job in jobs for side in job]
+        if all(each.skipped for each in runs):
+            raise UsageError("\n".join(dict.fromkeys(f"{job[0].run.spec.name}: {job[0].run.skipped}" for job in jobs)))
         plan.corpus.check_writable()
-        say(f"Fuzzing {render.count(len(jobs), 'target')} with --seed {plan.seed}. Findings go to {plan.corpus.root}")
+        what = render.count(len(jobs), "pair" if rivals else "target")
+        say(f"Fuzzing {what} with --seed {plan.seed}. Findings go to {plan.corpus.root}")
         with Reporter(corpus_option) as reporter:
             try:
-                run_campaign(selection, jobs, plan, reporter)
+                run_campaign(jobs, plan, reporter)
             except KeyboardInterrupt:
                 interrupted = True
-                if started := [each for each in runs.values() if each.seconds]:
-                    reporter(Finished(started[-1]))
-    for each in runs.values():
+                for side in next((job for job in reversed(jobs) if job[0].run.seconds), []):
+                    reporter(Finished(side.run))
+    for each in runs:
         each.skipped = each.skipped or "the run stopped before its turn" * (not each.seconds)
         problems += each.problems
         say(render.summary_text(each))
+    tested = {job[0].run.spec.name for job in jobs if job[0].run.problems or all(side.run.cases for side in job)}
     for argument, group in groups.items():
-        if not interrupted and not any(runs[each.spec.name].cases or runs[each.spec.name].problems for each in group):
+        if not interrupted and not any(each.spec.name in tested for each in group):
             problems.append(f"no case ran on {argument}, so nothing was tested. The summary says why.")
-    records.write(json_path, {"seed": plan.seed, "targets": [records.run_record(each) for each in runs.values()]})
+    records.write(json_path, {"seed": plan.seed, "targets": [records.run_record(each) for each in runs]})
     for problem in dict.fromkeys(problems):
         complain(problem)
     if problems:
         return PROBLEM
-    return FINDING if any(each.failed for each in runs.values()) else INTERRUPTED if interrupted else CLEAN
+    return FINDING if any(each.failed for each in runs) else INTERRUPTED if interrupted else CLEAN
 
 
-def _jobs(targets: list[Selected], where: dict[str, Any], force: dict[str, Any]) -> list[Job]:
-    spaces = [each.spec.space for each in targets]
+def _jobs(chosen: list[list[tuple[Selection, Selected]]], where: dict[str, Any], force: dict[str, Any]) -> list[Job]:
     for name, values in (*force.items(), *where.items()):
-        _check_on_some_target(spaces, name, values)
-    jobs = []
-    for selected, space in zip(targets, spaces, strict=True):
-        run = TargetRun(selected.spec, selected.address, skipped=selected.unavailable or "")
-        forced = _own(space, force)
-        try:
-            space = space.where(forced).where(_own(space, where), narrow=True)
-        except UsageError as error:
-            run.skipped = run.skipped or str(error)
-        run.not_tried = space.not_tried()
-        jobs.append(Job(selected, run, space, {name: space.domains[name] for name in forced}))
-    return jobs
+        _check_on_some_target([each.spec.space for job in chosen for _, each in job], name, values)
+    return [_job(each, where, force) for each in chosen]
+
+
+def _job(chosen: list[tuple[Selection, Selected]], where: dict[str, Any], force: dict[str, Any]) -> Job:
+    spaces = [each.spec.space for _, each in chosen]
+    skipped = next(filter(None, (each.unavailable for _, each in chosen)), "")
+    try:
+        spaces = [each.where(_own(each, force)).where(_own(each, where), narrow=True) for each in spaces]
+        if len(spaces) == 2:
+            spaces = [pair.common_space(*spaces), pair.common_space(*reversed(spaces))]
+    except UsageError as error:
+        skipped = skipped or str(error)
+    job = []
+    for (selection, selected), space in zip(chosen, spaces, strict=True):
+        against = "".join(each.spec.name for _, each in chosen if each is not selected)
+        run = TargetRun(selected.spec, selected.address, skipped, against, not_tried=space.not_tried())
+        job.append(Side(selection, selected, run, space, {name: space.domains[name] for name in _own(space, force)}))
+    return job
 
 
 def _own(space: Space, domains: dict[str, Any]) -> dict[str, Any]:

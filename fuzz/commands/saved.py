@@ -1,55 +1,20 @@
 """The commands that work on saved findings: `replay`, `show`, `shrink` and `known`."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from tilefuzz.core.errors import Unsupported, UsageError, unknown
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import decoded, stored_name
-from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import CASE_FILE, SHIPPED, Corpus, Entry
 from tilefuzz.fuzz import describe, isolate, records, render
 from tilefuzz.fuzz.commands import CLEAN, FINDING, PROBLEM
+from tilefuzz.fuzz.commands.kernels import Kernels
 from tilefuzz.fuzz.console import complain, say
-from tilefuzz.fuzz.lab import RECIPES, Lab
+from tilefuzz.fuzz.lab import RECIPES
 from tilefuzz.fuzz.probe import Prober
-from tilefuzz.fuzz.replay import Replayed, Status, adapt, failures_now, method_for, replay, space_for
-from tilefuzz.fuzz.selection import BUILTINS, Selected, Selection
-from tilefuzz.targets.runner import Limits, Runner
-
-
-@dataclass(frozen=True)
-class Kernels:
-    """Where kernels may come from. A corpus never names code to import."""
-
-    given: list[str]  # by --target
-    configured: list[str]  # in pyproject.toml
-    limits: Limits
-
-    def resolve(self, selection: Selection) -> list[Selected]:
-        found = [each for argument in self.given or self.configured for each in selection.resolve(argument)]
-        return list({each.address: each for each in (found if self.given else found + BUILTINS)}.values())
-
-    def for_finding(self, available: list[Selected], finding: Finding) -> list[Selected]:
-        same_op = [each for each in available if each.spec.op == finding.case.op]
-        own = [each for each in same_op if each.spec.name == finding.target]
-        return own or (same_op if self.given else [])
-
-    def why_none(self, finding: Finding) -> str:
-        if self.given:
-            return f"no --target implements {finding.case.op}"
-        return (
-            f"{finding.target} is not a built-in or configured target. Name it with --target {finding.source or 'FILE'}"
-        )
-
-    def lab(self, selection: Selection, selected: Selected, finding: Finding) -> Lab:
-        if selected.unavailable:
-            raise Unsupported(selected.unavailable)
-        return Lab(
-            Runner(selection.supervisor(selected), selected.spec, self.limits),
-            space_for(selected.spec, finding),
-        )
+from tilefuzz.fuzz.replay import Replayed, Status, adapt, failures_now, method_for, replay
 
 
 def locate(corpus: Corpus, name: str) -> list[Path]:
@@ -92,8 +57,7 @@ def replay_all(corpus: Corpus, names: list[str], kernels: Kernels, json_path: Pa
     folders = [each for name in names for each in locate(corpus, name)] if names else corpus.folders()
     results: list[Replayed] = []
     unreadable: list[records.Record] = []
-    with Selection() as selection:
-        available = kernels.resolve(selection)
+    with kernels:
         for folder in dict.fromkeys(folders):
             try:
                 entry = Entry.read(folder)
@@ -102,7 +66,7 @@ def replay_all(corpus: Corpus, names: list[str], kernels: Kernels, json_path: Pa
                 complain(str(problem))
                 unreadable.append({"id": folder.name, "status": Status.COULD_NOT_RUN, "note": str(problem)})
                 continue
-            for result in _replay_on_each(selection, kernels, available, entry):
+            for result in _replay_on_each(kernels, entry):
                 results.append(result)
                 say(render.replayed_text(result) + "\n")
     records.write(json_path, {"cases": [*map(records.replay_record, results), *unreadable]})
@@ -115,11 +79,11 @@ def replay_all(corpus: Corpus, names: list[str], kernels: Kernels, json_path: Pa
     return FINDING if any(each.failure and not each.known for each in results) else CLEAN
 
 
-def _replay_on_each(selection: Selection, kernels: Kernels, available: list[Selected], entry: Entry) -> list[Replayed]:
+def _replay_on_each(kernels: Kernels, entry: Entry) -> list[Replayed]:
     finding, results = entry.finding, []
-    for selected in kernels.for_finding(available, finding):
+    for selected in kernels.for_finding(finding):
         try:
-            results.append(replay(kernels.lab(selection, selected, finding), entry))
+            results.append(replay(kernels.lab(selected, finding), entry))
         except Unsupported as reason:
             results.append(Replayed(finding, selected.spec.name, Status.COULD_NOT_RUN, note=str(reason)))
     return results or [Replayed(finding, finding.target, Status.COULD_NOT_RUN, note=kernels.why_none(finding))]
@@ -157,12 +121,14 @@ def show(corpus: Corpus, default: Corpus, name: str) -> int:
 def shrink(corpus: Corpus, default: Corpus, name: str, kernels: Kernels, seconds: float) -> int:
     entry = one_entry(corpus, name)
     finding, inputs = entry.finding, entry.inputs(RECIPES)
-    with Selection() as selection:
-        candidates = kernels.for_finding(kernels.resolve(selection), finding)
+    with kernels:
+        candidates = kernels.for_finding(finding)
         if len(candidates) != 1:
             raise UsageError("name one kernel with --target FILE::NAME." if candidates else kernels.why_none(finding))
         try:
-            lab = kernels.lab(selection, candidates[0], finding)
+            lab = kernels.lab(candidates[0], finding)
+            if blind := lab.why_blind_to(finding):
+                raise Unsupported(blind)
             subject = adapt(lab, finding.case, inputs, finding.knobs)
             before = tuple(adapt(lab, each, RECIPES.build(each), finding.knobs).case for each in finding.before)
             method = replace(method_for(finding), before=before)

@@ -3,12 +3,18 @@
 from tilefuzz.targets.builtin import (  # noqa: F401
     grouped,
     jax_rows,
+    npu,
+    npu_attention,
+    npu_matmul,
     nsa_jax,
     nsa_torch,
     pallas,
+    pallas_attention,
+    pallas_elementwise,
     pypto_models,
     torch_attention,
     torch_rows,
+    triton_kernels,
 )
 from tilefuzz.targets.declare import DECLARED
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilefuzz.core.formats import FLOAT8S
 from tilefuzz.core.ops.matmul import mx_places
-from tilefuzz.targets.builtin.pallas import pallas_tpu, tpu_or_interpreter
+from tilefuzz.targets.builtin.pallas import pallas_tpu
 from tilefuzz.targets.declare import target
 
 _EIGHTS = range(8, 16_385, 8)
@@ -19,8 +19,8 @@ def _spans(listed: Any, are_sizes: int) -> Iterator[tuple[int, int]]:
     return pairwise([0, *(listed.cumsum(0) if are_sizes else listed).tolist()])
 
 
-# Its rows must be whole multiples of 16 bytes.
-@target("grouped_matmul", name="torch.grouped_mm", framework="torch", where={"k": _EIGHTS, "n": _EIGHTS})
+# Its rows must be whole multiples of 16 bytes. On CUDA these three have other limits, which depend on the chip.
+@target("grouped_matmul", name="torch.grouped_mm", framework="torch", device="cpu", where={"k": _EIGHTS, "n": _EIGHTS})
 def grouped_mm(x: Any, w: Any, group_sizes: Any) -> Any:
     """torch._grouped_mm"""
     import torch
@@ -35,7 +35,7 @@ def _scaled_mm(a: Any, b: Any, row_scales: Any, column_scales: Any) -> Any:
     return torch._scaled_mm(a.contiguous(), b.mT.contiguous().mT, *scales, out_dtype=torch.float32)
 
 
-@target("grouped_matmul", name="torch.scaled_mm", framework="torch", where={"dtype": FLOAT8S})
+@target("grouped_matmul", name="torch.scaled_mm", framework="torch", device="cpu", where={"dtype": FLOAT8S})
 def scaled_mm(x: Any, w: Any, group_sizes: Any, x_scale: Any, w_scale: Any, out: Any) -> None:
     """torch._scaled_mm, called once for each group"""
     for group, (start, end) in enumerate(_spans(group_sizes, True)):
@@ -45,7 +45,7 @@ def scaled_mm(x: Any, w: Any, group_sizes: Any, x_scale: Any, w_scale: Any, out:
 
 # On a CPU it takes no MX scales.
 @target(
-    "add_quant_gmm", name="torch.scaled_mm_add_", framework="torch", inplace="y",
+    "add_quant_gmm", name="torch.scaled_mm_add_", framework="torch", device="cpu", inplace="y",
     where={"dtype": FLOAT8S, "x2_dtype": ["same", *FLOAT8S], "scaling": ["per_tensor", "per_channel"]},
 )  # fmt: skip
 def scaled_mm_add(
@@ -70,8 +70,7 @@ def megablox_gmm(x: Any, w: Any, group_sizes: Any, tile: int) -> Any:
     """jax.experimental.pallas.ops.tpu.megablox.gmm"""
     from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm
 
-    with tpu_or_interpreter():
-        return gmm(x, w, group_sizes, tiling=(tile, 128, 128)).block_until_ready()
+    return gmm(x, w, group_sizes, tiling=(tile, 128, 128))
 
 
 @pallas_tpu("add_quant_gmm", "tgmm", knobs=_TILES, where={"k": [128, 256, 384], "m": range(1, 300), **_SMALL})
@@ -92,5 +91,4 @@ def megablox_tgmm(
         left[:, start:end] *= left_scale[:, row, half] if left_scale.ndim == 3 else left_scale[group]
         right[start:end] *= right_scale[row, :, half] if right_scale.ndim == 3 else right_scale[group]
     sizes = jnp.array([end - start for start, end in spans], jnp.int32)
-    with tpu_or_interpreter():
-        return y + tgmm(jnp.asarray(left), jnp.asarray(right), sizes, tiling=(tile, 128, 128)).block_until_ready()
+    return y + tgmm(jnp.asarray(left), jnp.asarray(right), sizes, tiling=(tile, 128, 128))

@@ -7,7 +7,7 @@ from typing import Any
 from tilefuzz.core.formats import FLOAT8_E4M3FNUZ, FLOAT8_E5M2FNUZ, FLOAT8S, WIDE_FLOATS
 from tilefuzz.core.ops.elementwise import BINARY, UNARY
 from tilefuzz.core.precision import Precision
-from tilefuzz.targets.builtin.pallas import on, pallas_gpu
+from tilefuzz.targets.builtin.pallas import on_gpu, pallas_gpu
 from tilefuzz.targets.declare import Kernel, target
 
 _CASTS = (*WIDE_FLOATS, *FLOAT8S, FLOAT8_E4M3FNUZ.name, FLOAT8_E5M2FNUZ.name)
@@ -25,7 +25,7 @@ def _jitted(op: str, **where: Any) -> Callable[[Kernel], Kernel]:
 
 
 @cache
-def _function(name: str) -> Any:
+def function_named(name: str) -> Any:
     import jax
     import jax.numpy as jnp
 
@@ -42,10 +42,10 @@ def _function(name: str) -> Any:
 
 def _declare(name: str) -> None:
     def unary(x: Any) -> Any:
-        return _function(name)(x)
+        return function_named(name)(x)
 
     def binary(x: Any, y: Any) -> Any:
-        return _function(name)(x, y)
+        return function_named(name)(x, y)
 
     kernel = binary if name in BINARY else unary
     kernel.__doc__ = f"JAX's {name} under jax.jit"
@@ -59,19 +59,19 @@ for _name in (*BINARY, *UNARY, "softmax", "log_softmax"):
 @_jitted("cast", dtype=_CASTS, to=_CASTS)
 def cast(x: Any, to: str) -> Any:
     """astype under jax.jit"""
-    return _function("cast")(x, to)
+    return function_named("cast")(x, to)
 
 
 @_jitted("topk")
 def topk(x: Any, k: int) -> Any:
     """jax.lax.top_k under jax.jit"""
-    return _function("topk")(x, k)
+    return function_named("topk")(x, k)
 
 
 @_jitted("slice_copy")
 def slice_copy(x: Any, start: int, stop: int) -> Any:
     """jax.lax.slice_in_dim under jax.jit"""
-    return _function("slice_copy")(x, (start, stop))
+    return function_named("slice_copy")(x, (start, stop))
 
 
 # It subtracts the maximum before it widens.
@@ -80,7 +80,7 @@ def gpu_softmax(x: Any) -> Any:
     """jax.experimental.pallas.ops.gpu.softmax"""
     from jax.experimental.pallas.ops.gpu.softmax import softmax
 
-    return softmax(x, interpret=not on("gpu"))
+    return softmax(x, interpret=not on_gpu())
 
 
 @pallas_gpu("rms_norm", "rms_norm", where=_FEW_ROWS)
@@ -89,7 +89,7 @@ def gpu_rms_norm(x: Any, weight: Any, eps: float) -> Any:
     import jax.numpy as jnp
     from jax.experimental.pallas.ops.gpu.rms_norm import rms_norm
 
-    return rms_norm(x[None], weight, jnp.zeros_like(weight), eps=eps, interpret=not on("gpu"))[0]
+    return rms_norm(x[None], weight, jnp.zeros_like(weight), eps=eps, interpret=not on_gpu())[0]
 
 
 @pallas_gpu("layer_norm", "layer_norm", where=_FEW_ROWS)
@@ -97,4 +97,4 @@ def gpu_layer_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
     """jax.experimental.pallas.ops.gpu.layer_norm"""
     from jax.experimental.pallas.ops.gpu.layer_norm import layer_norm
 
-    return layer_norm(x[None], weight, bias, eps=eps, interpret=not on("gpu"))[0]
+    return layer_norm(x[None], weight, bias, eps=eps, interpret=not on_gpu())[0]

@@ -14,7 +14,8 @@ _TILE = 64
 def _model(op: str) -> Callable[[Kernel], Kernel]:
     def declare(function: Kernel) -> Kernel:
         function.__doc__ = "tilefuzz's own tiled implementation in torch"
-        return target(op, name=f"model.torch_{op}", framework="torch", runs_as="a model of a kernel")(function)
+        name = f"model.torch_{op}"
+        return target(op, name=name, framework="torch", device="cpu", runs_as="a model of a kernel")(function)
 
     return declare
 

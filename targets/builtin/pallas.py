@@ -1,8 +1,7 @@
 """The paged attention kernels that ship with JAX. The branches for a real TPU or GPU have never run."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from tilefuzz.core.precision import Precision
@@ -11,39 +10,21 @@ from tilefuzz.targets.declare import Kernel, target
 _HEADS_FIRST = {"k_cache": "kv_head page slot dim", "v_cache": "kv_head page slot dim"}
 
 
-def on(platform: str) -> bool:
+def on_gpu() -> bool:
     import jax
 
-    return bool(jax.default_backend() == platform)
-
-
-@contextmanager
-def tpu_or_interpreter() -> Iterator[None]:
-    from jax.experimental.pallas import tpu
-
-    if on("tpu"):
-        yield
-        return
-    try:
-        with tpu.force_tpu_interpret_mode():
-            yield
-    except Exception:
-        tpu.reset_tpu_interpret_mode_state()  # or the next call inherits this one's failure
-        raise
+    return bool(jax.config.jax_default_device.platform == "gpu")
 
 
 def pallas_tpu(op: str, name: str, **options: Any) -> Callable[[Kernel], Kernel]:
-    def runs_as() -> str | None:
-        return None if on("tpu") else "Pallas TPU interpreter"
-
-    return target(op, name=f"pallas.tpu_{name}", framework="jax", runs_as=runs_as, **options)
+    return target(op, name=f"pallas.tpu_{name}", framework="jax", device=["tpu", "cpu"], **options)
 
 
 def pallas_gpu(op: str, name: str, **options: Any) -> Callable[[Kernel], Kernel]:
     def runs_as() -> str | None:
-        return None if on("gpu") else "Pallas interpreter"
+        return None if on_gpu() else "Pallas interpreter"
 
-    return target(op, name=f"pallas.gpu_{name}", framework="jax", runs_as=runs_as, **options)
+    return target(op, name=f"pallas.gpu_{name}", framework="jax", device=["cuda", "cpu"], runs_as=runs_as, **options)
 
 
 @pallas_tpu(
@@ -76,13 +57,10 @@ def tpu_paged_attention(
     """jax.experimental.pallas.ops.tpu.paged_attention"""
     from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
 
-    with tpu_or_interpreter():
-        return paged_attention(
-            q, k_cache, v_cache, seq_lens, block_table, attn_logits_soft_cap=softcap,
-            # It must divide the width of the table.
-            pages_per_compute_block=math.gcd(pages_per_block, block_table.shape[1]),
-            inline_seq_dim=inline_seq_dim,
-        ).block_until_ready()  # fmt: skip
+    return paged_attention(
+        q, k_cache, v_cache, seq_lens, block_table, attn_logits_soft_cap=softcap, inline_seq_dim=inline_seq_dim,
+        pages_per_compute_block=math.gcd(pages_per_block, block_table.shape[1]),  # it must divide the table's width
+    )  # fmt: skip
 
 
 @pallas_gpu(
@@ -118,5 +96,5 @@ def gpu_paged_attention(
     with jax.default_matmul_precision("highest"):
         return paged_attention(
             q, k_cache, v_cache, table, seq_lens, attn_logits_soft_cap=softcap, k_splits=splits,
-            pages_per_compute_block=pages_per_block, interpret=not on("gpu"),
+            pages_per_compute_block=pages_per_block, interpret=not on_gpu(),
         )  # fmt: skip

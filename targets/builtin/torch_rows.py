@@ -21,7 +21,10 @@ _CASTS = (*WIDE_FLOATS, *FLOAT8S, FLOAT8_E4M3FNUZ.name, FLOAT8_E5M2FNUZ.name)
 
 
 def _eager(op: str, **where: Any) -> Callable[[Kernel], Kernel]:
-    return target(op, name=f"torch.{op}", framework="torch", where=_ANY_STRIDES | where, precision=_NARROW.get(op))
+    return target(
+        op, name=f"torch.{op}", framework="torch", device=["cuda", "cpu"], where=_ANY_STRIDES | where,
+        precision=_NARROW.get(op),
+    )  # fmt: skip
 
 
 def _function(name: str) -> Any:
@@ -30,7 +33,7 @@ def _function(name: str) -> Any:
     return getattr(torch.nn.functional if name in ("silu", "gelu") else torch, name)
 
 
-def _declare(name: str) -> None:
+def eager_kernel(name: str) -> Callable[..., Any]:
     def unary(x: Any) -> Any:
         return _function(name)(x)
 
@@ -42,11 +45,11 @@ def _declare(name: str) -> None:
 
     kernel = unary if name in UNARY else binary if name in BINARY else along_rows
     kernel.__doc__ = f"torch's eager {name}"
-    _eager(name)(kernel)
+    return kernel
 
 
 for _name in (*BINARY, *UNARY, "softmax", "log_softmax"):
-    _declare(_name)
+    _eager(_name)(eager_kernel(_name))
 
 
 @_eager("cast", dtype=_CASTS, to=_CASTS)

@@ -13,9 +13,12 @@ class Kind(StrEnum):
     INPUT_MODIFIED = "input-modified"
     WRONG_SHAPE = "wrong-shape"
     NONDETERMINISTIC = "nondeterministic"
+    RACE = "race"
+    MISMATCH = "mismatch"
     EXCEPTION = "exception"
     CRASH = "crash"
     HANG = "hang"
+    COMPILE_ERROR = "compile-error"
 
 
 @dataclass(frozen=True)

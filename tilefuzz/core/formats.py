@@ -132,6 +132,10 @@ FORMATS = {
         FLOAT16, BFLOAT16, FLOAT32, FLOAT8_E4M3FN, FLOAT8_E5M2, FLOAT8_E4M3FNUZ, FLOAT8_E5M2FNUZ, HIFLOAT8, E8M0, INT8,
     )
 }  # fmt: skip
+# Formats that tensor cores compute in and nothing is stored in. They truncate, which costs one bit against rounding.
+TFLOAT32 = Format("tfloat32", 11 - 1, -126, FLOAT32.largest, 0)
+FLOAT22 = Format("float22", 14 - 1, -126, FLOAT32.largest, 0)
+COMPUTE_FORMATS = FORMATS | {each.name: each for each in (TFLOAT32, FLOAT22)}
 WIDE_FLOATS = (FLOAT16.name, BFLOAT16.name, FLOAT32.name)
 FLOAT8S = (FLOAT8_E4M3FN.name, FLOAT8_E5M2.name)
 RARE_FLOAT8S = (FLOAT8_E4M3FNUZ.name, FLOAT8_E5M2FNUZ.name, HIFLOAT8.name)
@@ -139,7 +143,7 @@ RARE_FLOAT8S = (FLOAT8_E4M3FNUZ.name, FLOAT8_E5M2FNUZ.name, HIFLOAT8.name)
 _ALIASES = {
     "fp16": "float16", "f16": "float16", "half": "float16",
     "bf16": "bfloat16",
-    "fp32": "float32", "f32": "float32",
+    "fp32": "float32", "f32": "float32", "tf32": "tfloat32",
     "e4m3": "float8_e4m3fn", "e4m3fn": "float8_e4m3fn", "e4m3fnuz": "float8_e4m3fnuz",
     "e5m2": "float8_e5m2", "e5m2fnuz": "float8_e5m2fnuz",
     "e8m0": "float8_e8m0fnu", "hif8": "hifloat8",

@@ -40,6 +40,12 @@ class Layout:
         """Some arguments have another rank in some cases, and are then left as they are."""
         return len(self.order) == rank
 
+    def axes(self, names: list[str]) -> list[str]:
+        if not self._applies(len(names)):
+            return names
+        *outer, rows, cols = ["", *(names[axis] for axis in self.order)]
+        return [*outer, *([f"{cols}_tile", f"{rows}_tile"] if self.nz else []), rows, cols][1:]
+
     def apply(self, array: Array) -> Array:
         if not self._applies(array.ndim):
             return array

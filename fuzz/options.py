@@ -1,0 +1,75 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tilefuzz.corpus.store import Corpus
+from tilefuzz.fuzz.settings import parse_memory, parse_time, read_settings
+from tilefuzz.targets.devices import Device
+from tilefuzz.targets.runner import Limits
+
+if TYPE_CHECKING:
+    from tilefuzz.fuzz.selection import Setup
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="A finding's id, the start of it, or its folder.")]
+CorpusDir = Annotated[
+    Path | None,
+    typer.Option("--corpus", metavar="DIR", help="Where findings lie. [default: tilefuzz-corpus]"),
+]
+JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results as JSON.")]
+Timeout = Annotated[str, typer.Option(metavar="T", help="A kernel call that takes longer is a hang.")]
+Memory = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="A kernel call that takes more is a crash. [default: 4G, or a quarter of RAM if less]",
+    ),
+]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--target", metavar="TARGET",
+        help="Kernels to use, named as for `run`. [default: the built-ins, and targets in pyproject.toml]",
+    ),
+]  # fmt: skip
+PrecisionOption = Annotated[
+    list[str] | None,
+    typer.Option("--precision", metavar="PART=VALUE", help="As in tilefuzz.Precision, such as scores=bfloat16."),
+]
+Convention = Annotated[
+    list[str] | None,
+    typer.Option("--convention", metavar="NAME=VALUE", help="Pin a convention; `tilefuzz list OP` shows them."),
+]
+DeviceOption = Annotated[
+    str,
+    typer.Option(
+        "--device", metavar="D", help="cpu, cuda, npu or tpu, with :N for one of several. auto takes the best."
+    ),
+]
+CompileFor = Annotated[
+    str | None,
+    typer.Option(metavar="TPU", help="Also compile Pallas kernels for v3, v4, v5e, v5p, v6e or 7x. Needs libtpu."),
+]
+Against = Annotated[
+    str | None, typer.Option(metavar="TARGET", help="A second kernel that gets the same bytes, in a worker of its own.")
+]
+AgainstDevice = Annotated[str | None, typer.Option(metavar="D", help="The second kernel's device. [default: --device]")]
+TIMEOUT = f"{Limits.timeout:g}s"
+
+
+def corpus_of(option: Path | None) -> Corpus:
+    return Corpus(option or read_settings().corpus)
+
+
+def limits_of(timeout: str, memory: str | None) -> Limits:
+    seconds = parse_time(timeout, "--timeout")
+    return Limits(seconds) if memory is None else Limits(seconds, parse_memory(memory))
+
+
+def setup_of(device: str, compile_for: str | None, against: str | None, against_device: str | None) -> "Setup":
+    from tilefuzz.fuzz.selection import Setup
+
+    second = None if against_device is None else Device.parse(against_device)
+    return Setup(Device.parse(device, compile_for), against, second)

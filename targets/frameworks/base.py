@@ -1,0 +1,100 @@
+"""What every framework does, as numpy does it."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilefuzz.core.failure import Kind
+from tilefuzz.core.formats import Array
+from tilefuzz.targets import fresh_memory
+from tilefuzz.targets.arena import Slot
+from tilefuzz.targets.devices import Device, Unavailable
+
+
+class Fault(Exception):
+    """A failure that the worker can name itself. After one that is `fatal`, the worker is replaced."""
+
+    def __init__(self, kind: Kind, place: str, cause: str, *, fatal: bool = False) -> None:
+        super().__init__(cause)
+        self.kind, self.place, self.fatal = kind, place, fatal
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Callable[..., Any]  # takes the tensors by name
+    slots: list[Slot]
+    memory: Array
+    fresh: int  # the byte that memory which the kernel allocates should start as
+    result: tuple[list[int], str]  # the shape and dtype that a buffer for it would have
+
+
+class Framework:
+    modules: tuple[str, ...] = ("numpy",)  # its own comes first
+    # Whether the kernel's tensors lie as they were staged, so that guards and strides reach it.
+    guarded = True
+    # Whether a new shape usually means a compilation.
+    compiles = False
+    # The devices that it can put tensors on. With none, the kernel is its own master, and --device is not applied.
+    kinds: tuple[str, ...] = ()
+
+    def __init__(self, device: Device, allowed: Sequence[str]) -> None:
+        """`allowed` holds the kinds of device that the target can run on. Raises Unavailable."""
+        self.device_name = "cpu"
+        self.mode = ""  # what really runs, if not the kernel on its hardware
+        self.profile: str | None = None  # the device, as `Precision` names it
+        self.checks: dict[str, str] = {}  # for `doctor`
+        self.listing = ""  # of what the last call compiled
+
+    @classmethod
+    def preload(cls) -> None:
+        """Imports what every worker would. It must not bring up a device."""
+        for module in reversed(cls.modules):
+            importlib.import_module(module)
+
+    def version(self) -> str:
+        return ", ".join(f"{module} {importlib.import_module(module).__version__}" for module in self.modules)
+
+    def call(self, call: Call) -> Any:
+        """Returns once the device has finished, with all that it wrote to the staged tensors back in `memory`."""
+        with fresh_memory.filled_with(call.fresh):
+            return call.kernel(**{slot.name: slot.view(call.memory) for slot in call.slots})
+
+    def explain(self, error: BaseException) -> BaseException:
+        """What an error from `call` means: a Fault, Unsupported, or itself."""
+        return error
+
+    def _choose(self, device: Device, allowed: Sequence[str], why_not: Callable[[str], str | None]) -> str:
+        """The kind of device to use."""
+        if device.kind not in (None, *allowed):
+            raise Unavailable(f"it runs on {' or '.join(allowed)}, not on {device.kind}. Choose another --device.")
+        reasons = []
+        for kind in [device.kind] if device.kind else allowed:
+            if (reason := why_not(kind)) is None:
+                return kind
+            reasons.append(reason)
+        raise Unavailable(" ".join(reasons))
+
+
+class Program(Framework):
+    """Another process, which gets copies of the tensors as files."""
+
+    guarded = False
+
+    def __init__(self, device: Device, allowed: Sequence[str]) -> None:
+        super().__init__(device, allowed)
+        self.device_name = "a program of its own"
+
+    def version(self) -> str:
+        return "through files"
+
+    def call(self, call: Call) -> Any:
+        return call.kernel(result=call.result, **{slot.name: slot.view(call.memory) for slot in call.slots})
+
+
+def last_line(error: BaseException) -> str:
+    return ["", *(line.strip() for line in str(error).splitlines() if line.strip())][-1][:400]
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:400]

@@ -1,0 +1,106 @@
+"""jax arrays on the CPU, a GPU or a TPU. Only the CPU has run on hardware."""
+
+import importlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.failure import Kind
+from tilefuzz.targets.devices import Device, Unavailable
+from tilefuzz.targets.frameworks.base import Call, Fault, Framework, first_line
+
+# The start of jax's name for each chip. A longer name comes before one that it starts with.
+_TPU_PROFILES = {
+    "TPU v2": "tpu_v2", "TPU v3": "tpu_v3", "TPU v4": "tpu_v4", "TPU v5 lite": "tpu_v5e", "TPU v5e": "tpu_v5e",
+    "TPU v5": "tpu_v5p", "TPU v6": "tpu_v6e", "TPU7": "tpu_7x",
+}  # fmt: skip
+_REJECTED = re.compile(r"Mosaic|Pallas TPU lowering|[vs]mem\b|shared memory", re.IGNORECASE)
+
+
+def tpu_profile(chip: str) -> str:
+    """A chip that is not listed gets the widest profile."""
+    return next((profile for start, profile in _TPU_PROFILES.items() if chip.startswith(start)), "tpu_v4")
+
+
+def _devices(kind: str) -> list[Any]:
+    import jax
+
+    return jax.devices("gpu" if kind == "cuda" else kind)
+
+
+def _why_not(kind: str) -> str | None:
+    try:
+        _devices(kind)
+    except RuntimeError as error:
+        return f"jax finds no {kind} device ({first_line(error)})."
+    return None
+
+
+class Jax(Framework):
+    modules = ("jax",)
+    guarded = False
+    compiles = True
+    kinds = ("tpu", "cuda", "cpu")
+
+    @classmethod
+    def preload(cls) -> None:
+        importlib.import_module("tilefuzz.targets.frameworks.pallas_checks")
+
+    def __init__(self, device: Device, allowed: Sequence[str]) -> None:
+        import jax
+
+        from tilefuzz.targets.frameworks.pallas_checks import Interpreter
+
+        super().__init__(device, allowed)
+        self.kind = self._choose(device, allowed, _why_not)
+        devices = _devices(self.kind)
+        if device.index >= len(devices):
+            raise Unavailable(f"there is no {self.kind}:{device.index}: jax sees {len(devices)}, counted from 0.")
+        chip = devices[device.index].device_kind
+        jax.config.update("jax_default_device", devices[device.index])
+        self._interpreter = None
+        if self.kind != "cpu":
+            self.device_name, self.checks["devices"] = f"{self.kind}:{device.index} {chip}", str(len(devices))
+            self.profile = tpu_profile(chip) if self.kind == "tpu" else "cuda_tf32"
+        elif "tpu" in allowed:
+            self._interpreter = Interpreter(device.compile_for)
+            self.checks["Pallas TPU interpreter"] = self._interpreter.state
+
+    def call(self, call: Call) -> Any:
+        if self._interpreter is None:
+            result, buffers = self._run(call)
+        else:
+            try:
+                result, buffers = self._interpreter.run(lambda: self._run(call), call.fresh)
+            finally:
+                self.mode, self.listing = self._interpreter.mode, self._interpreter.listing
+        for slot in call.slots:
+            if slot.is_output:
+                slot.view(call.memory)[...] = buffers[slot.name]
+        return result
+
+    def _run(self, call: Call) -> tuple[Any, dict[str, Any]]:
+        import jax
+
+        # jax may keep a host buffer instead of copying it, and the staged one is about to be reused.
+        arrays = {slot.name: jax.device_put(np.array(slot.view(call.memory))) for slot in call.slots}
+        buffers = {slot.name: jax.new_ref(arrays[slot.name]) for slot in call.slots if slot.is_output}
+        result = jax.block_until_ready(call.kernel(**arrays | buffers))
+        jax.effects_barrier()
+        return result, {name: np.asarray(buffer[...]) for name, buffer in buffers.items()}
+
+    def explain(self, error: BaseException) -> BaseException:
+        import jax
+
+        if self.kind == "cpu":
+            return error
+        if _REJECTED.search(f"{type(error).__name__} {error}"):
+            return Fault(Kind.COMPILE_ERROR, type(error).__name__, f"{type(error).__name__}: {first_line(error)}")
+        if not isinstance(error, jax.errors.JaxRuntimeError):
+            return error
+        if "RESOURCE_EXHAUSTED" in str(error):
+            return Unsupported("out of device memory")
+        return Fault(Kind.CRASH, "device fault", f"the device faulted: {first_line(error)}", fatal=True)

@@ -1,0 +1,113 @@
+"""Runs a target's Pallas kernels in the TPU interpreter with its checks on, and compiles them if asked to."""
+
+import contextlib
+import io
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental.pallas import tpu as pltpu
+
+from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.failure import Kind
+from tilefuzz.core.formats import decoded
+from tilefuzz.targets.devices import Unavailable
+from tilefuzz.targets.frameworks import pallas_private, tpu_compiler
+from tilefuzz.targets.frameworks.base import Fault, first_line, last_line
+
+Result = TypeVar("Result")
+
+_STRAY = re.compile(r"Out-of-bounds .*|Range .* out of bounds.*")
+# What the interpreter says when it is the one that falls short.
+_ITS_OWN_LIMIT = re.compile(r"Transform' object has no attribute|masked load_p|Out-of-bounds masked swap")
+_SOURCE_LINE = re.compile(r"([^/\s]+\.py:\d+)")
+
+
+class Interpreter:
+    def __init__(self, compile_for: str | None) -> None:
+        self._compile_for = compile_for
+        self._patched = pallas_private.install(compile_for)
+        self.state = "ok" if self._patched else f"unpatched, since jax {jax.__version__} is not known"
+        self.mode = self.listing = ""
+        if compile_for and not self._patched:
+            raise Unavailable(f"--compile-for needs jax {' or '.join(pallas_private.KNOWN_VERSIONS)}*.")
+
+    def run(self, function: Callable[[], Result], fresh: int) -> Result:
+        """A copy happens as late as it may, and then as early. Raises Fault for what the checks find."""
+        self.listing = ""
+        late = self._once(function, "on_wait", fresh)
+        if any(kernel.copies for kernel in pallas_private.launched):
+            early = self._once(function, "eager", fresh)
+            if not all(map(_same, jax.tree.leaves(late), jax.tree.leaves(early))):
+                raise Fault(Kind.RACE, "DMA", "the result depends on when a DMA runs between its start and its wait")
+        return late
+
+    def _once(self, function: Callable[[], Result], dma_mode: str, fresh: int) -> Result:
+        printed = io.StringIO()
+        try:
+            with (
+                contextlib.redirect_stdout(printed),
+                pltpu.force_tpu_interpret_mode(pallas_private.prepare(dma_mode, fresh)),
+            ):
+                result = function()
+        except Exception as error:
+            pallas_private.recover()
+            self._note_kernels()
+            _raise_races(printed.getvalue())
+            raise _explained(error) from None
+        finally:
+            sys.stdout.write(printed.getvalue()[-2000:] * ("RACE DETECTED" not in printed.getvalue()))
+        self._note_kernels()
+        _raise_races(printed.getvalue())
+        return result
+
+    def _note_kernels(self) -> None:
+        kernels = list(dict.fromkeys(pallas_private.launched))
+        for_tpu = [kernel for kernel in kernels if kernel.for_tpu]
+        if kernels:
+            self.mode = "Pallas TPU interpreter" if for_tpu else "Pallas interpreter"
+        if self._compile_for and for_tpu:
+            self.mode += f"; compiled for TPU {self._compile_for}, not run on one"
+            self.listing = "\n".join(str(self._compiled(kernel, self._compile_for)) for kernel in for_tpu)
+
+    def _compiled(self, kernel: pallas_private.Kernel, generation: str) -> tpu_compiler.Listing:
+        if kernel.compiled is None:
+            try:
+                kernel.compiled = tpu_compiler.compile_for(generation, kernel.call, *kernel.arguments)
+            except Exception as error:
+                said = f"{type(error).__name__}: {first_line(error)}"
+                # Sizes and types differ between repeats of one rejection.
+                place = " ".join(re.findall(r"\b[A-Za-z_.]+\b", said)[:14])
+                kernel.compiled = Fault(Kind.COMPILE_ERROR, place, f"the compiler for {generation} says {said}")
+        if isinstance(kernel.compiled, Fault):
+            raise kernel.compiled
+        listing: tpu_compiler.Listing = kernel.compiled
+        return listing
+
+
+def _same(a: Any, b: Any) -> bool:
+    return not hasattr(a, "dtype") or np.array_equal(decoded(np.asarray(a)), decoded(np.asarray(b)), equal_nan=True)
+
+
+def _raise_races(printed: str) -> None:
+    """The interpreter only prints these."""
+    if "RACE DETECTED" in printed:
+        accesses = re.findall(r"(read|write) of .*", printed.split("RACE DETECTED")[1])
+        lines = [
+            [*_SOURCE_LINE.findall(each), "the pipeline"][0] for each in re.findall(r"(?:read|write) of .*", printed)
+        ]
+        first, second = (f"a {access} at {line}" for access, line in zip(accesses[:2], lines, strict=False))
+        raise Fault(Kind.RACE, "DMA", f"nothing orders {first} and {second}")
+    if "has non-zero count" in printed:
+        raise Fault(Kind.RACE, "DMA", "a semaphore is not zero at the end: a DMA or a signal was never waited for")
+
+
+def _explained(error: Exception) -> BaseException:
+    if _ITS_OWN_LIMIT.search(str(error)):
+        return Unsupported(f"the Pallas TPU interpreter cannot run it: {last_line(error)}")
+    if isinstance(error, jax.errors.JaxRuntimeError) and (stray := _STRAY.findall(str(error))):
+        return Fault(Kind.OUT_OF_BOUNDS, [*_SOURCE_LINE.findall(stray[-1]), "a block"][0], stray[-1])
+    return error

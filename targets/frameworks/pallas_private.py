@@ -1,0 +1,202 @@
+"""PRIVATE API: every patch to JAX's Pallas TPU interpreter is in this module.
+
+The patches say which kernels ran, change the DMA mode and fresh memory without a new compilation, catch negative
+indices, and add accesses through reshaped and bitcast refs. On a version that is not listed nothing is patched:
+the interpreter's own checks still run, and a kernel that it cannot run is declined.
+"""
+
+import dataclasses
+import importlib
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas import tpu as pltpu
+
+from tilefuzz.core.formats import Array
+
+KNOWN_VERSIONS = ("0.10.2",)
+
+
+@dataclasses.dataclass(eq=False)
+class Kernel:
+    """One pallas_call, as it was traced."""
+
+    for_tpu: bool = True
+    copies: bool = True  # whether it starts DMAs of its own
+    call: Callable[..., Any] = lambda: None  # the same call, but not interpreted
+    arguments: Sequence[Any] = ()
+    compiled: Any = None
+
+
+launched: list[Kernel] = []  # since `prepare`
+_now: dict[str, Any] = {"patched": False}
+
+
+def _private(name: str) -> Any:
+    return importlib.import_module(f"jax._src.{name}")
+
+
+def prepare(dma_mode: Any, fresh: int) -> Any:
+    """The interpreter's parameters for the next call."""
+    launched.clear()
+    _now.update(dma_mode=dma_mode, fresh=fresh)
+    if _now["patched"]:
+        return pltpu.InterpretParams(detect_races=True)
+    return pltpu.InterpretParams(
+        detect_races=True, dma_execution_mode=dma_mode, uninitialized_memory="nan" if fresh else "zero",
+        grid_point_recorder=_record_grid_point,
+    )  # fmt: skip
+
+
+def _record_grid_point(token: Any, *_: Any) -> Any:
+    launched[:] = [Kernel()]
+    return token
+
+
+def recover() -> None:
+    """After an error, which the next call would otherwise inherit."""
+    try:
+        jax.effects_barrier()
+    except Exception:
+        _private("dispatch").runtime_tokens.clear()
+    pltpu.reset_tpu_interpret_mode_state()
+
+
+def install(generation: str | None) -> bool:
+    """Returns whether this version of jax is one that can be patched."""
+    # It logs a long traceback for each error that it also raises.
+    logging.getLogger("jax._src.callback").disabled = True
+    if not jax.__version__.startswith(KNOWN_VERSIONS):
+        return False
+    core = _private("pallas.mosaic.interpret.interpret_pallas_call")
+    core.interpret_pallas_call = partial(_interpret, core.interpret_pallas_call)
+    core._initialize_shared_memory = partial(_initialise, core._initialize_shared_memory)
+    for name in ("get", "store", "swap"):
+        setattr(core, name, core.fail_on_exception(partial(_access, core, name, getattr(core, name).__wrapped__)))
+    _private("pallas.mosaic.interpret.utils").get_uninitialized_array = _fresh_array
+    # Kernels that ask which chip they are on.
+    info = _private("pallas.mosaic.tpu_info")
+    info.registry["cpu"] = lambda: info.get_tpu_info_for_chip(info.ChipVersion(generation or "v5e"), 1)
+    _now["patched"] = True
+    return True
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    yield from jaxpr.eqns
+    for inner in _private("core").subjaxprs(jaxpr):
+        yield from _equations(inner)
+
+
+def _interpret(original: Callable[..., Any], *arguments: Any, interpret_params: Any, **params: Any) -> Any:
+    equations = list(_equations(params["jaxpr"]))
+    names = {each.primitive.name for each in equations}
+    masked_loads = (each for each in equations if each.primitive.name == "masked_load")
+    # A TPU has neither masked loads nor atomics, so such a kernel is one for a GPU.
+    for_tpu = isinstance(params["compiler_params"], pltpu.CompilerParams | None) and not (
+        names & {"atomic_rmw", "atomic_cas"}
+        or any(jax.tree.unflatten(each.params["args_tree"], each.invars)[2] is not None for each in masked_loads)
+    )
+    native = partial(_private("pallas.pallas_call").pallas_call_p.bind, interpret=False, **params)
+    shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arguments]
+    kernel = Kernel(for_tpu, "dma_start" in names, native, shapes)
+    jax.experimental.io_callback(lambda: launched.append(kernel), None, ordered=True)
+    if for_tpu:
+        return original(*arguments, interpret_params=interpret_params, **params)
+    return _private("pallas.hlo_interpreter").pallas_call_hlo_interpret(*arguments, **params)
+
+
+def _initialise(original: Callable[..., Any], *arguments: Any, interpret_params: Any) -> Any:
+    params = dataclasses.replace(interpret_params, dma_execution_mode=_now["dma_mode"])
+    return original(*arguments, interpret_params=params)
+
+
+def _fresh_array(shape: Sequence[int], dtype: Any, _: str) -> Any:
+    dtype = np.dtype(dtype)
+
+    def fresh() -> Array:
+        data = np.full(dtype.itemsize, _now["fresh"], np.uint8)
+        return (data.astype(bool) if dtype.kind == "b" else data.view(dtype)).reshape(())
+
+    return jnp.full(shape, jax.pure_callback(fresh, jax.ShapeDtypeStruct((), dtype)), dtype)
+
+
+def _access(
+    core: Any, name: str, original: Callable[..., Any], token: Any, device: Any, local_core: Any, space: Any,
+    buffer: Any, transforms: Any, *rest: Any, **options: Any,
+) -> Any:  # fmt: skip
+    """A get, store or swap. The original serves those that are plain and in bounds."""
+    shared, space_name = core._get_shared_memory(), core.TPU_MEMORY_SPACE_NAMES[int(space)]
+    key = (space_name, int(buffer), int(device), core._local_core_id_or_zero_if_hbm(int(local_core), space_name))
+    content, steps = shared.mem[key].content, jax.tree.map(int, transforms)
+    mask = np.asarray(rest[1]) if name == "swap" and rest[1] is not None else None
+    if mask is None and all(hasattr(each, "indices") for each in steps):
+        ranges = list(map(_indices, core.interpret_utils.to_range(steps)))
+        if all(
+            each.step == 1 and 0 <= each.start <= each.stop <= n for each, n in zip(ranges, content.shape, strict=False)
+        ):
+            return original(token, device, local_core, space, buffer, transforms, *rest, **options)
+
+    offsets, dtype = _byte_offsets(core, content, steps)
+    active = offsets if mask is None else offsets[mask]
+    verb = "read" if name == "get" else "write"
+    if (active < 0).any():
+        frame = options.get("source_info") and _private("source_info_util").user_frame(options["source_info"].traceback)
+        line = f" at {Path(frame.file_name).name}:{frame.start_line}" if frame else " by a BlockSpec"
+        index = "".join(_index_text(core, each) for each in steps)
+        raise IndexError(f"Out-of-bounds {verb} of ref{index}{line}, in a buffer of shape {content.shape}")
+    memory = content.reshape(-1).view(np.uint8)
+    old = memory[offsets].view(dtype)[..., 0]
+    if name != "get":
+        new = np.array(rest[0], order="C", ndmin=1).view(np.uint8).reshape(offsets.shape)
+        memory[active] = new if mask is None else new[mask]
+    elements = np.unique(active // content.itemsize)
+    corners = np.unravel_index(elements, content.shape) if elements.size and content.ndim else ()
+    box = tuple(slice(int(each.min()), int(each.max()) + 1, 1) for each in corners)
+    # Races are judged on boxes. An access with gaps would be blamed for what lies in them.
+    if elements.size == math.prod(each.stop - each.start for each in box):
+        own_clock = shared.get_buffer_content(key, box, shared.get_global_core_id(int(device), int(local_core)))[2]
+        clock = own_clock if options.get("clock") is None else options["clock"]
+        check = getattr(core.races, f"check_{verb}")
+        check(int(device), int(local_core), clock, key, box, source_info=options.get("source_info"))
+    return token if name == "store" else (token, old)
+
+
+def _indices(index: slice | int) -> range:
+    return range(index, index + 1) if isinstance(index, int) else range(index.start, index.stop, index.step or 1)
+
+
+def _index_text(core: Any, step: Any) -> str:
+    if not hasattr(step, "indices"):
+        return ".view"
+    parts = (
+        each if isinstance(each, int) else f"{each.start}:{each.stop}" for each in core.interpret_utils.to_range([step])
+    )
+    return f"[{', '.join(map(str, parts))}]"
+
+
+def _byte_offsets(core: Any, content: Array, steps: Sequence[Any]) -> tuple[Array, np.dtype[Any]]:
+    """For each element of the view, on a last axis, where its bytes lie in the buffer; -1 if they do not."""
+    offsets, dtype = np.arange(content.nbytes).reshape(*content.shape, content.itemsize), content.dtype
+    for step in steps:
+        if hasattr(step, "indices"):
+            for axis, index in reversed(list(enumerate(core.interpret_utils.to_range([step])))):
+                wanted = np.array(_indices(index), np.int64)
+                offsets = offsets.take(wanted, axis, mode="clip") if (size := offsets.shape[axis]) else offsets
+                np.moveaxis(offsets, axis, 0)[(wanted < 0) | (wanted >= size)] = -1
+                offsets = offsets.squeeze(axis) if isinstance(index, int) else offsets
+        elif type(step).__name__ == "ReshapeTransform":
+            offsets = offsets.reshape(*step.shape, dtype.itemsize)
+        elif type(step).__name__ == "BitcastTransform":
+            # A TPU packs narrow elements from neighbouring rows into one word, so each column is one run of bytes.
+            dtype, columns = np.dtype(step.dtype), offsets.swapaxes(-2, -3)
+            offsets = columns.reshape(*columns.shape[:-2], -1, dtype.itemsize).swapaxes(-2, -3)
+        else:
+            raise AttributeError(f"'{type(step).__name__}' object has no attribute 'indices'")
+    return np.ascontiguousarray(offsets), dtype
