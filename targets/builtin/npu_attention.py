@@ -126,7 +126,7 @@ def select_attention_infer(
     (key, table), (value, _) = _paged(k, page_size), _paged(v, page_size)
     return torch_npu.npu_nsa_select_attention_infer(
         q[:, None], key, value, indices, scale, q.shape[1], k.shape[1], select_block, indices.shape[2], page_size,
-        layout="BSND", block_table=table, actual_seq_qlen=[1] * len(q), actual_seq_kvlen=seq_lens.tolist(),
+        layout="BSND", block_table=table, actual_seq_kvlen=seq_lens.tolist(),
     )[:, 0]  # fmt: skip
 
 

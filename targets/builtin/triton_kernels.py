@@ -86,14 +86,13 @@ def _boundaries(seq_lens: Any) -> tuple[Any, Any]:
 
 @_fla("nsa_selected_attention", select_block=[16, 32, 64], top_k=range(1, 17))
 def fla_selected(q: Any, k: Any, v: Any, indices: Any, seq_lens: Any, scale: float, select_block: int) -> Any:
-    """flash-linear-attention's parallel_nsa, with the blocks given"""
-    from fla.ops.nsa import parallel_nsa
+    """flash-linear-attention's NSA kernel for selected blocks"""
+    from fla.ops.nsa.parallel import ParallelNSAFunction
 
     keys, values = (_end_to_end(each.transpose(1, 2), seq_lens.tolist()) for each in (k, v))
-    return parallel_nsa(
-        q[None], keys, values, block_indices=indices[None], block_counts=indices.shape[2], block_size=select_block,
-        scale=scale, cu_seqlens=_boundaries(seq_lens),
-    )[0]  # fmt: skip
+    return ParallelNSAFunction.apply(
+        q[None], keys, values, indices[None], indices.shape[2], select_block, scale, _boundaries(seq_lens)
+    )[0]
 
 
 # Its compressed blocks do not overlap.

@@ -163,7 +163,19 @@ def _argument(original: Callable[..., Any], value: Any) -> Any:
     return original(value)
 
 
+_prepared: set[str] = set()  # the modules whose functions the current launch has called
+
+
+def _prepare_once(original: Callable[..., Any], function: Any) -> Any:
+    """It walks all of triton.language at each call of a helper, which can be half of the time."""
+    if function.__module__ in _prepared:
+        return None
+    _prepared.add(function.__module__)
+    return original(function)
+
+
 def _fill_gaps() -> None:
+    _wrap(interpreter, "_patch_lang", _prepare_once)
     _wrap(interpreter, "_implicit_cvt", _argument)
     # There is nothing to time, so the first configuration wins.
     setattr(autotuner.Autotuner, "_bench", lambda *_, **__: [1.0, 1.0, 1.0])  # noqa: B010
@@ -211,6 +223,7 @@ def _launch(original: Callable[..., Any], executor: Any, *arguments: Any, **name
     given = dict(zip(executor.arg_names, arguments, strict=False)) | named
     _extents[:] = [extent for name, value in given.items() for extent in _extents_of(value, name)]
     _kernel_name, _makes_pointers = executor.fn.__name__, False
+    _prepared.clear()
     return original(executor, *arguments, **named)
 
 
