@@ -2,8 +2,10 @@ PYTHON ?= python3
 SEED ?= 1
 BIN := .venv/bin
 READY := .venv/.ready
+LIBTPU := .venv/libtpu
+WHEELS := .venv/wheels
 
-.PHONY: fuzz test lint bench docs
+.PHONY: fuzz test test-npu test-libtpu lint bench docs
 
 # Fuzzes the default set of real kernels for a minute.
 fuzz: $(READY)
@@ -11,6 +13,18 @@ fuzz: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n auto
+
+# The wheel is only read. Installed without CANN, it would break `import torch`.
+test-npu: $(READY)
+	$(BIN)/pip download --quiet --no-deps --dest $(WHEELS) torch-npu==2.13.0
+	TORCH_NPU_WHEEL=$$(echo $$PWD/$(WHEELS)/torch_npu-2.13.0-*.whl) $(BIN)/pytest -n auto tests/heavy/test_npu_contract.py
+
+# Left to itself libtpu queries the cloud's metadata server. So it stays off the environment's path, and runs offline.
+test-libtpu: $(READY) $(LIBTPU)/libtpu
+	PYTHONPATH=$$PWD/$(LIBTPU) unshare --map-root-user --net $(BIN)/pytest -n auto tests/heavy/test_libtpu.py
+
+$(LIBTPU)/libtpu: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --target $(LIBTPU) libtpu==0.0.42.1
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -44,9 +44,10 @@ def finding(lab: Lab, shrunk: Shrunk, source: str, forced: dict[str, Domain]) ->
     reruns, erratic = _rerun(lab, witness) if shrunk.complete else ("", False)
     device, rival = lab.runner.supervisor.device, lab.rival
     listing = _listing(lab, witness) if device.compile_for and shrunk.complete else ""
+    against = Against(rival.lab.spec.name, rival.source, str(rival.lab.runner.supervisor.device)) if rival else None
     return Finding(
         device=str(device), compile_for=device.compile_for, listing=listing, instructions=Listing(listing).counts,
-        against=rival and Against(rival.lab.spec.name, rival.source, str(rival.lab.runner.supervisor.device)),
+        against=against,
         id="", target=lab.spec.name, kind=witness.failure.kind, case=witness.case, knobs=lab.space.knobs,
         before=list(witness.method.before), source=source, forced=forced, shrunk=shrunk.complete,
         flaky=erratic or witness.method.repeats > 1, cases=1, shrink_calls=shrunk.calls,

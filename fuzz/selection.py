@@ -16,7 +16,8 @@ from tilefuzz.targets.supervisor import Supervisor
 
 # What `run` fuzzes when nothing is named: real kernels, and few enough for each to get a share of a minute.
 DEFAULT_TARGETS: tuple[str, ...] = (
-    "torch.sdpa*", "torch.grouped_mm", "torch.scaled_mm", "torch.layer_norm", "torch.gelu", "pallas.*_paged_attention",
+    "torch.sdpa*", "torch.grouped_mm", "torch.scaled_mm", "torch.layer_norm", "torch.gelu",
+    "pallas.[gt]pu_paged_attention",
 )  # fmt: skip
 if installed("torch_npu"):
     DEFAULT_TARGETS += ("npu.paged_*", "npu.grouped_matmul", "npu.add_quant_gmm_*_", "npu.gelu")

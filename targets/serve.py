@@ -27,6 +27,7 @@ Reply = tuple[dict[str, Any], bytes]
 
 # A result this much larger than the whole staged call has the wrong shape, whatever it holds.
 _LARGEST_RESULT = 4
+_JAX_NOTE = "--------------------\nFor simplicity"  # which would take the place of the real last line
 _OWN_FRAMES = (__file__, str(Path(__file__).with_name("frameworks")))
 
 
@@ -139,7 +140,7 @@ def _exception(target: Target, error: BaseException) -> dict[str, Any]:
     # The kernel's own line tells apart two faults that end on the same line of a library.
     sites = [frame for frame in frames if frame.filename == home][-1:] + frames[-1:]
     lines = dict.fromkeys(f"{Path(frame.filename).name}:{frame.lineno}" for frame in sites)
-    summary = "".join(traceback.format_exception_only(error)).strip()
+    summary = "".join(traceback.format_exception_only(error)).partition(_JAX_NOTE)[0].strip()
     print("".join(traceback.format_list(frames[-6:])) + summary, file=sys.stderr)
     message = summary.splitlines()
     cause = message[0] if len(message) == 1 else f"{message[0][:200]} … {message[-1]}"

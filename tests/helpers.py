@@ -18,6 +18,12 @@ KERNELS = Path(__file__).parent / "kernels"
 # Hundreds of processes start here: one thread each, and compiled modules kept.
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
 
+
+def with_path(folder):
+    """An environment in which this folder, relative to the tests, is on Python's path."""
+    return ENVIRONMENT | {"PYTHONPATH": str(Path(__file__).parent / folder)}
+
+
 PREAMBLE = """\
 import ctypes, os, sys, time
 import numpy as np

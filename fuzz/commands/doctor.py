@@ -36,7 +36,8 @@ def examine_machine(wanted: Device, json_path: Path | None) -> int:
         for name, (target, device) in _BACK_ENDS.items():
             if wanted.kind in (None, device.kind):
                 selected = replace(by_name[target], device=replace(device, index=wanted.index))
-                rows.append(row := {"name": name} | _try(selection, selected, insist=bool(wanted.kind)))
+                row: records.Record = {"name": name} | _try(selection, selected, insist=bool(wanted.kind))
+                rows.append(row)
                 details = "".join(f"\n  {label}: {outcome}" for label, outcome in row["checks"].items())
                 say(f"{row['status']} {name} · {row['about']}{details}")
     missing = {

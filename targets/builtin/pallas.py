@@ -13,7 +13,7 @@ _HEADS_FIRST = {"k_cache": "kv_head page slot dim", "v_cache": "kv_head page slo
 def on_gpu() -> bool:
     import jax
 
-    return bool(jax.config.jax_default_device.platform == "gpu")
+    return bool(jax.config.values["jax_default_device"].platform == "gpu")
 
 
 def pallas_tpu(op: str, name: str, **options: Any) -> Callable[[Kernel], Kernel]:

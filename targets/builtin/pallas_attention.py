@@ -74,7 +74,7 @@ def _splash(heads: int, queries: int, keys: int, causal: bool, window: int | Non
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     shape = (queries, keys)
-    mask = splash.CausalMask(shape, keys - queries) if causal else splash.FullMask(shape)
+    mask: Any = splash.CausalMask(shape, keys - queries) if causal else splash.FullMask(shape)
     if window is not None:
         mask = splash.LocalMask(shape, (window - 1, 0), keys - queries)
     return jax.jit(jax.vmap(splash.make_splash_mha_single_device(splash.MultiHeadMask([mask] * heads))))

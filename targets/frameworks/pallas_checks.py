@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -95,19 +96,27 @@ def _same(a: Any, b: Any) -> bool:
 def _raise_races(printed: str) -> None:
     """The interpreter only prints these."""
     if "RACE DETECTED" in printed:
-        accesses = re.findall(r"(read|write) of .*", printed.split("RACE DETECTED")[1])
-        lines = [
-            [*_SOURCE_LINE.findall(each), "the pipeline"][0] for each in re.findall(r"(?:read|write) of .*", printed)
+        accesses = [
+            f"a {verb} at {[*_SOURCE_LINE.findall(rest), 'a BlockSpec'][0]}"
+            for verb, rest in re.findall(r"(read|write) of (.*)", printed.partition("RACE DETECTED")[2])[:2]
         ]
-        first, second = (f"a {access} at {line}" for access, line in zip(accesses[:2], lines, strict=False))
-        raise Fault(Kind.RACE, "DMA", f"nothing orders {first} and {second}")
+        # One missing wait can race with many accesses, but they all meet the same write.
+        raise Fault(Kind.RACE, max(accesses, default=""), f"nothing orders {' and '.join(accesses)}")
     if "has non-zero count" in printed:
-        raise Fault(Kind.RACE, "DMA", "a semaphore is not zero at the end: a DMA or a signal was never waited for")
+        raise Fault(
+            Kind.RACE, "semaphore", "a semaphore is not zero at the end: a DMA or a signal was never waited for"
+        )
+
+
+def _interpreter_broke(error: Exception) -> bool:
+    """While it translated the kernel. What it refuses on purpose is a ValueError."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return "mosaic/interpret" in frames[-1].filename and not isinstance(error, ValueError)
 
 
 def _explained(error: Exception) -> BaseException:
-    if _ITS_OWN_LIMIT.search(str(error)):
-        return Unsupported(f"the Pallas TPU interpreter cannot run it: {last_line(error)}")
+    if _ITS_OWN_LIMIT.search(str(error)) or _interpreter_broke(error):
+        return Unsupported(f"the Pallas TPU interpreter cannot run it: {type(error).__name__}: {last_line(error)}")
     if isinstance(error, jax.errors.JaxRuntimeError) and (stray := _STRAY.findall(str(error))):
         return Fault(Kind.OUT_OF_BOUNDS, [*_SOURCE_LINE.findall(stray[-1]), "a block"][0], stray[-1])
     return error

@@ -49,7 +49,7 @@ def _dump_folder() -> Path:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     flags = f"{os.environ.get('LIBTPU_INIT_ARGS', '')} --xla_jf_dump_to={folder}/dump --xla_jf_dump_llo_text=true"
     os.environ.update(OFFLINE_LIBTPU, LIBTPU_INIT_ARGS=flags.strip(), TPU_LOG_DIR="disabled")
-    if not jax.config.jax_platforms:  # or jax would try to bring up a TPU
+    if not jax.config.values["jax_platforms"]:  # or jax would try to bring up a TPU
         jax.config.update("jax_platforms", "cpu")
     return folder / "dump"
 

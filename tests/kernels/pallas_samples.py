@@ -17,7 +17,8 @@ def declare(name, body, **options):
     @jax.jit
     def add(x, y):
         return pl.pallas_call(
-            kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), in_specs=[pl.BlockSpec(memory_space=pl.ANY), pl.BlockSpec()],
+            kernel, jax.ShapeDtypeStruct(x.shape, x.dtype),
+            in_specs=[pl.BlockSpec(memory_space=pl.ANY), pl.BlockSpec()],
             scratch_shapes=[pltpu.VMEM(x.shape, x.dtype), pltpu.SemaphoreType.DMA], **options,
         )(x, y)  # fmt: skip
 

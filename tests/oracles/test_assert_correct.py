@@ -122,3 +122,29 @@ def test_infinity_passes_only_where_the_truth_overflows():
 def test_bad_inputs_are_usage_errors(inputs, message):
     with pytest.raises(UsageError, match=message):
         assert_correct("softmax", inputs, normal(2, 2))
+
+
+def _truncated(x, bits):
+    return (x.astype(np.float32).view(np.uint32) >> (24 - bits) << (24 - bits)).view(np.float32)
+
+
+@pytest.mark.parametrize(("device", "bits"), [("cuda_tf32", 11), ("tpu_v5e", 9)])
+def test_a_devices_profile_allows_its_matrix_unit_and_only_in_products(device, bits):
+    x, w = np.full((1, 1), 2 - 2.0**-22, np.float32), np.full((1, 1, 1), 2 - 2.0**-22, np.float32)
+    inputs, result = {"x": x, "w": w, "group_sizes": np.ones(1, np.int32)}, _truncated(x, bits) @ _truncated(w[0], bits)
+    assert_correct("grouped_matmul", inputs, result, precision=Precision(device=device))
+    with pytest.raises(AssertionError):
+        assert_correct("grouped_matmul", inputs, result, precision=Precision(device="cuda"))
+    with pytest.raises(AssertionError):
+        assert_correct("multiply", {"x": x, "y": x}, result, precision=Precision(device=device))
+
+
+def test_cuda_may_sum_float8_products_in_14_bits():
+    x = np.array([[256.0] + [2.0**-7] * 63]).astype(ml_dtypes.float8_e4m3fn)
+    inputs = {"x": x, "w": np.ones((1, 64, 1), x.dtype), "group_sizes": np.ones(1, np.int32)}
+    total = np.zeros((1, 1), np.float32)
+    for term in x[0].astype(np.float32):
+        total = _truncated(total + term, 14)
+    assert_correct("grouped_matmul", inputs, total, precision=Precision(device="cuda"))
+    with pytest.raises(AssertionError):
+        assert_correct("grouped_matmul", inputs, total)

@@ -22,8 +22,9 @@ def test_pallas_kernels_show_only_their_known_faults(project, kernel):
     [
         (["torch.[!s]*", "torch.s[!d]*", "model.torch_*"], 20),
         (["jax.*", "model.jax_*", "pallas.gpu_[lrs]*", "pallas.tpu_*gmm"], 4),
+        (["pallas.tpu_[adelm]*", "pallas.tpu_[gr][es]*", "pallas.tpu_s[ipqu]*", "pallas.tpu_tanh"], 2),
     ],
-    ids=["torch", "jax"],
+    ids=["torch", "jax", "pallas"],
 )
 def test_every_other_builtin_runs_clean(project, patterns, cases):
     result = project.cli("run", *patterns, "--cases", cases, "--seed", 1)

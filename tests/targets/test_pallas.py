@@ -1,0 +1,43 @@
+import pytest
+
+from helpers import KERNELS
+from tilefuzz.targets.frameworks.jax import tpu_profile
+
+SAMPLES = f"{KERNELS}/pallas_samples.py"
+FAULTS = {
+    "reads_before_the_wait": "race", "never_waits": "race", "reads_past_the_end": "out-of-bounds",
+    "reads_before_the_start": "out-of-bounds", "adds_to_the_output": "unwritten-output",
+}  # fmt: skip
+
+
+def kinds(result):
+    return {run["name"]: [each["kind"] for each in run["findings"]] for run in result.json["targets"]}
+
+
+def test_any_pallas_kernel_meets_the_interpreters_checks(project):
+    result = project.run("--device", "cpu", "--where", "values=normal", target=SAMPLES, cases=2)
+    sound = {"sound_through_views": [], "sound_for_a_gpu": []}
+    assert kinds(result) == sound | {name: [kind] for name, kind in FAULTS.items()}
+    labels = [run["ran_on"] for run in result.json["targets"]]
+    assert labels == ["cpu (Pallas TPU interpreter)"] * 6 + ["cpu (Pallas interpreter)"]
+    assert "ref[-1:0, 0:128] at pallas_samples.py:" in result.out
+
+
+def test_an_unknown_version_keeps_the_stock_checks(project):
+    project.write(f"""
+        import jax
+        jax.__version__ = "9.0.0"
+        sys.path.insert(0, {str(KERNELS)!r})
+        import pallas_samples
+    """)
+    names = ("never_waits", "reads_past_the_end")
+    result = project.cli("run", *(f"k.py::{each}" for each in names), "--cases", 1, "--where", "values=normal")
+    assert kinds(result) == {name: [FAULTS[name]] for name in names}
+
+
+@pytest.mark.parametrize(
+    ("chip", "profile"),
+    [("TPU v4", "v4"), ("TPU v5 lite", "v5e"), ("TPU v5", "v5p"), ("TPU v6 lite", "v6e"), ("TPU7x", "7x")],
+)
+def test_each_chip_gets_its_generations_profile(chip, profile):
+    assert tpu_profile(chip) == f"tpu_{profile}"

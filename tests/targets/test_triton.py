@@ -1,0 +1,45 @@
+import pytest
+
+from helpers import KERNELS
+
+SAMPLES = f"{KERNELS}/triton_samples.py"
+ON_CPU = ("--device", "cpu")
+
+
+def test_sound_kernels_pass_in_the_dtypes_that_the_stock_interpreter_gets_wrong(project):
+    result = project.run(*ON_CPU, target=f"{SAMPLES}::sound_*", cases=24)
+    assert result.status == 0, result.out
+    for each in result.json["targets"]:
+        assert (each["cases"], each["declined"], each["ran_on"]) == (24, 0, "cpu (Triton interpreter)")
+
+
+def test_a_stray_load_or_store_is_reported_with_its_program(project):
+    result = project.run(*ON_CPU, "--where", "rows=3", target=f"{SAMPLES}::*_too_many", cases=5)
+    found = [(each["kind"], each["report"]["cause"]) for run in result.json["targets"] for each in run["findings"]]
+    assert [kind for kind, _ in found] == ["out-of-bounds"] * 2
+    assert found[0][1].startswith("program (2, 0, 0) of softmax loads outside x at triton_samples.py:")
+    assert found[1][1].startswith("program (2, 0, 0) of softmax stores outside out at triton_samples.py:")
+
+
+def test_an_unknown_version_is_not_patched_and_its_broken_dtypes_are_declined(project):
+    project.write(f"""
+        import triton
+        triton.__version__ = "9.0.0"
+        sys.path.insert(0, {str(KERNELS)!r})
+        import triton_samples
+    """)
+    run = project.run(*ON_CPU, target="k.py::sound_multiply", cases=20).target
+    assert (run["cases"], run["findings"]) == (20, []) and "unrepaired" in run["ran_on"]
+    assert ["self-test in bfloat16" in reason for reason in run["declined_because"]] == [True]
+
+
+def test_what_the_interpreter_cannot_do_is_not_blamed_on_the_kernel(project):
+    result = project.cli("run", f"{SAMPLES}::needs_assembly", f"{SAMPLES}::declared_as_torch", *ON_CPU, "--time", 1)
+    assert result.status == 2 and not project.files()
+    assert "cannot run it: inline_asm" in result.out and 'framework="triton"' in result.err
+
+
+@pytest.mark.parametrize(("pattern", "count"), [("triton.[pl]*", 4), ("triton.fla_*", 2)])
+def test_the_builtin_triton_kernels_run_clean(project, pattern, count):
+    result = project.cli("run", pattern, "--cases", 6, "--seed", 1, "--where", "batch=1,2")
+    assert result.status == 0 and [each["cases"] for each in result.json["targets"]] == [6] * count, result.out
