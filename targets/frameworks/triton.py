@@ -1,6 +1,7 @@
 """Triton kernels: on a GPU, or else in Triton's interpreter with its arithmetic repaired and its accesses checked."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ from tilefuzz.core.failure import Kind
 from tilefuzz.targets.devices import Device, Unavailable
 from tilefuzz.targets.frameworks.base import Call, Fault, last_line
 from tilefuzz.targets.frameworks.torch import Torch
+
+# What the stock interpreter says of autotuning, of libdevice, and of a float argument.
+_STOCK_GAPS = re.compile(r"0 active drivers|cannot convert None|'(float|NoneType)' object has no attribute")
 
 
 def _interpreting() -> bool:
@@ -25,6 +29,7 @@ class Triton(Torch):
         if kind not in allowed:
             raise Unavailable(f"it runs on {' or '.join(allowed)}, and Triton is set up for {kind}. See --device.")
         self._broken: dict[str, str] = {}
+        self._unrepaired = False
         super().__init__(device, [kind] if device.kind is None else allowed)
         if self.kind == "cuda":
             self.profile = "cuda_tf32"  # tl.dot's default for float32
@@ -34,8 +39,8 @@ class Triton(Torch):
             return
         from tilefuzz.targets.frameworks import triton_private, triton_selftest
 
-        repaired = triton_private.install()
-        self.mode = "Triton interpreter" if repaired else "Triton interpreter, unrepaired and without bounds checks"
+        self._unrepaired = not triton_private.install()
+        self.mode = "Triton interpreter" + ", unrepaired and without bounds checks" * self._unrepaired
         self._broken = triton_selftest.failures()
         self.checks = {f"self-test in {name}": self._broken.get(name, "ok") for name in triton_selftest.DTYPES}
 
@@ -57,6 +62,8 @@ class Triton(Torch):
 
         if isinstance(error, CompilationError | OutOfResources):
             return Fault(Kind.COMPILE_ERROR, type(error).__name__, f"{type(error).__name__}: {last_line(error)}")
+        if self._unrepaired and _STOCK_GAPS.search(str(error)):
+            return Unsupported(f"Triton's interpreter cannot run it: {last_line(error)}")
         if not isinstance(error, InterpreterError):
             return super().explain(error)
         cause: BaseException = error

@@ -70,7 +70,7 @@ def test_two_kernels_get_the_same_bytes_over_their_common_domain(project):
     ("arguments", "phrase"),
     [
         (["torch.exp", "--against", "torch.log"], "no exp target"),
-        (["torch.exp", "--against", "[jt]*.exp"], "more than one"),
+        (["jax.exp", "--against", "[nt]*.exp"], "more than one"),
         (["torch.exp", "--exact"], "--against"),
         (["pallas.tpu_gmm", "--against", "torch.scaled_mm"], "share no dtype"),
     ],

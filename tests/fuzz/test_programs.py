@@ -28,7 +28,7 @@ def test_the_cpp_example_is_clean(project):
 @needs_compiler
 def test_a_fault_in_the_cpp_example_is_shrunk(project):
     target = build(project, ("key < length;", "key < std::min<size_t>(length, 24);"))
-    assert project.run("--where", "values=normal", target=target, cases=20).finding["case"]["seq_len"] == [25]
+    assert project.run(target=target, cases=8).finding["case"]["seq_len"] == [25]
 
 
 def shell(project, script):

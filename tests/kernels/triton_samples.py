@@ -80,6 +80,11 @@ def rows(x, fault):
 
 
 @target("softmax")
+def sound_softmax(x):
+    return rows(x, "")
+
+
+@target("softmax")
 def sound_through_a_pointer_table(x):
     return rows(x, "table")
 

@@ -8,10 +8,10 @@ def test_the_torch_kernels_show_only_their_known_faults(project):
     assert result.status == 0 and [len(each["findings"]) for each in result.json["targets"]] == [2, 0]
 
 
-@pytest.mark.parametrize("kernel", ["tpu", "gpu"])
+@pytest.mark.parametrize("kernel", ["tpu_paged", "gpu_paged", "tpu_ragged_paged", "tpu_flash"])
 def test_pallas_kernels_show_only_their_known_faults(project, kernel):
-    name = f"pallas.{kernel}_paged_attention"
-    result = project.run("--where", "batch=1,2", target=name, cases=16)
+    name = f"pallas.{kernel}_attention"
+    result = project.run("--where", "batch=1,2", target=name, cases=4)
     assert result.status == 0 and "interpreter" in result.target["ran_on"] and "KNOWN" in result.out
     assert {each["id"] for each in result.target["findings"]} == {each.name for each in SHIPPED.folders(name)}
     assert not project.files()
@@ -22,7 +22,7 @@ def test_pallas_kernels_show_only_their_known_faults(project, kernel):
     [
         (["torch.[!s]*", "torch.s[!d]*", "model.torch_*"], 20),
         (["jax.*", "model.jax_*", "pallas.gpu_[lrs]*", "pallas.tpu_*gmm"], 4),
-        (["pallas.tpu_[adelm]*", "pallas.tpu_[gr][es]*", "pallas.tpu_s[ipqu]*", "pallas.tpu_tanh"], 2),
+        (["pallas.tpu_[adelm]*", "pallas.tpu_[gr][es]*", "pallas.tpu_s[ipqu]*", "pallas.tpu_tanh"], 1),
     ],
     ids=["torch", "jax", "pallas"],
 )

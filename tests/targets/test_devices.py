@@ -7,19 +7,16 @@ from helpers import with_path
 STANDIN = with_path("standin")
 
 KERNELS = """
-import torch
+import torch, torch_npu
 
 def target(function):
     where = {"dtype": "float32", "rows": range(1, 4), "cols": range(1, 20), "values": "normal"}
     return tilefuzz.target("softmax", framework="torch", where=where)(function)
 
-def device():
-    return sys.modules["torch_npu"].device
-
 @target
 def finishes_late(x, out):
     assert str(x.device) == str(out.device) == "npu:1"
-    device().pending_write(out, x.softmax(-1))
+    torch_npu.device.pending_write(out, x.softmax(-1))
 
 @target
 def overruns(x, out):
@@ -37,13 +34,13 @@ def uses_fresh_memory(x):
 @target
 def runs_out_of_memory(x):
     if x.shape[1] > 4:
-        device().queue_error("NPU out of memory. Tried to allocate 2.00 GiB")
+        torch_npu.device.queue_error("NPU out of memory. Tried to allocate 2.00 GiB")
     return x.softmax(-1)
 
 @target
 def faults(x):
     if x.shape[1] > 4:
-        device().queue_error("an illegal memory access was encountered", fatal=True)
+        torch_npu.device.queue_error("an illegal memory access was encountered", fatal=True)
     return x.softmax(-1)
 """
 

@@ -28,7 +28,7 @@ def test_an_unknown_version_is_not_patched_and_its_broken_dtypes_are_declined(pr
         sys.path.insert(0, {str(KERNELS)!r})
         import triton_samples
     """)
-    run = project.run(*ON_CPU, target="k.py::sound_multiply", cases=20).target
+    run = project.run(*ON_CPU, target="k.py::sound_softmax", cases=20).target
     assert (run["cases"], run["findings"]) == (20, []) and "unrepaired" in run["ran_on"]
     assert ["self-test in bfloat16" in reason for reason in run["declined_because"]] == [True]
 
