@@ -1,5 +1,6 @@
 """Fuzzing one target after another, within a budget."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -8,13 +9,14 @@ from dataclasses import dataclass, field
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported, UsageError
+from tilefuzz.core.failure import Failure
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.store import SHIPPED, Corpus, Entry
 from tilefuzz.fuzz import pair
 from tilefuzz.fuzz.events import Event, Finished, Found, Progress, TargetRun
 from tilefuzz.fuzz.examine import examine
 from tilefuzz.fuzz.isolate import OnlySlow
-from tilefuzz.fuzz.lab import Lab
+from tilefuzz.fuzz.lab import Lab, Subject
 from tilefuzz.fuzz.probe import Prober
 from tilefuzz.fuzz.selection import Selected, Selection
 from tilefuzz.fuzz.triage import Triage
@@ -24,6 +26,8 @@ from tilefuzz.targets.runner import Limits, Runner
 
 # A target that turns down this many cases in a row is not going to take one.
 _MOST_REFUSALS = 5000
+# The second of a pair is given up sooner, since each of its refusals costs a whole case on the first.
+_MOST_ALONE = 200
 # Every one of the first cases is rerun with other surroundings even if it passes, then one in three.
 _ALWAYS_THOROUGH = 100
 
@@ -85,9 +89,9 @@ def _fuzz(fuzzers: list["_Fuzzer"], plan: Plan, end: float) -> None:
             each.rerun_saved()
         refusals, compiles = 0, any(each.lab.framework.compiles for each in fuzzers)
         for case in stream(first.lab.space, f"{plan.seed} {first.run.spec.op}", compiles=compiles):
-            ran = [each.try_case(case if each is first else first.lab.turned(case)) for each in fuzzers]
-            refusals, cases = 0 if all(ran) else refusals + 1, min(each.run.cases for each in fuzzers)
-            if cases == plan.cases or refusals >= _MOST_REFUSALS:
+            ran = all(each.try_case(case if each is first else first.lab.turned(case)) for each in fuzzers)
+            refusals, cases = 0 if ran else refusals + 1, fuzzers[-1].run.cases
+            if cases == plan.cases or refusals >= _MOST_REFUSALS or (not cases and first.run.cases >= _MOST_ALONE):
                 return
             # However short its share of the time, a target gets a fair chance to run one case.
             if time.monotonic() > end and (cases or refusals > 100):
@@ -125,6 +129,7 @@ class _Fuzzer:
     def rerun_saved(self) -> None:
         name = self.run.spec.name
         folders = self.plan.corpus.folders(name) + (SHIPPED.folders(name) if self.side.selected.builtin else [])
+        changed = []  # cases that fail, but no longer as they were saved
         for folder in {folder.name: folder for folder in reversed(folders)}.values():
             self._progress("replaying saved findings")
             try:
@@ -134,12 +139,21 @@ class _Fuzzer:
                     continue
                 if self.lab.why_blind_to(entry.finding):
                     continue
-                if self.triage.adopt(entry):
-                    self.emit(Found(self.run, self.run.buckets[-1]))
-                else:
-                    self.run.now_passing.append(entry.finding.id)
+                subject, failures = self.triage.adopt(entry)
+            except Unsupported:
+                continue
             except UsageError as problem:
                 self.run.problems.append(str(problem))
+                continue
+            if self.run.buckets and self.run.buckets[-1].entry is entry:
+                self.emit(Found(self.run, self.run.buckets[-1]))
+            elif failures:
+                changed.append((subject, failures, entry.finding.before))
+            else:
+                self.run.now_passing.append(entry.finding.id)
+        for subject, failures, before in changed:
+            with contextlib.suppress(OnlySlow):
+                self._consider(subject, failures, before)
 
     def try_case(self, case: Case) -> bool:
         """Returns whether the case ran."""
@@ -173,12 +187,15 @@ class _Fuzzer:
             run.vacuous += subject.judge.vacuous
             run.closest = max(run.closest, subject.judge.closest)
             return True
-        known, self.triage.case_number = len(run.buckets), run.cases
         try:
-            self.triage.consider(subject, failures, history[:calls])
+            self._consider(subject, failures, history[:calls])
         except OnlySlow:
             run.cases, run.too_slow = run.cases - 1, run.too_slow + 1
             self.most_work = lab.space.op.work(case) / 4
-        for bucket in run.buckets[known:]:
-            self.emit(Found(run, bucket))
         return True
+
+    def _consider(self, subject: Subject, failures: list[Failure], history: list[Case]) -> None:
+        known, self.triage.case_number = len(self.run.buckets), self.run.cases
+        self.triage.consider(subject, failures, history)
+        for bucket in self.run.buckets[known:]:
+            self.emit(Found(self.run, bucket))

@@ -15,6 +15,7 @@ from tilefuzz.fuzz.trigger import largest
 from tilefuzz.strategies.structure import CEILING
 
 _MEMORY_KINDS = {Kind.OUT_OF_BOUNDS, Kind.UNWRITTEN_OUTPUT, Kind.INPUT_MODIFIED, Kind.READS_DEAD_MEMORY}
+_NOT_FROM_A_STRAY_INDEX = {Kind.CRASH, Kind.HANG, Kind.EXCEPTION, Kind.PRECISION}
 EMPTY_LOOP_KINDS = {Kind.EXCEPTION, Kind.UNWRITTEN_OUTPUT}
 
 
@@ -28,11 +29,7 @@ def related(prober: Prober, old: Witness, new: Witness, *, is_known: bool) -> bo
     alike = (same_symptom(a, b) or same_symptom(b, a)) and (a.kind is Kind.PRECISION) == (b.kind is Kind.PRECISION)
     if all(old.case[name] == new.case[name] for name in space.structure):
         # One stray index can overrun a buffer, leave part of it unwritten and spoil the result.
-        stray = {a.kind, b.kind} & _MEMORY_KINDS and not {a.kind, b.kind} & {
-            Kind.CRASH,
-            Kind.HANG,
-            Kind.EXCEPTION,
-        }
+        stray = {a.kind, b.kind} & _MEMORY_KINDS and not {a.kind, b.kind} & _NOT_FROM_A_STRAY_INDEX
         return alike or bool(stray and old.trigger.essential)
     if not alike:
         return _is_empty_loop(prober, old, new) or _is_empty_loop(prober, new, old)

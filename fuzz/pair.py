@@ -12,7 +12,7 @@ from tilefuzz.fuzz.lab import RIVAL_KNOB, Lab, Observation, Rival, Subject
 from tilefuzz.fuzz.selection import Selected
 from tilefuzz.oracles.compare import describe_elements
 from tilefuzz.oracles.expected import Expected
-from tilefuzz.targets.devices import Device
+from tilefuzz.targets.devices import Device, has_tpu
 
 
 def match(own: Selected, candidates: list[Selected], *, device_named: bool) -> Selected:
@@ -26,10 +26,16 @@ def match(own: Selected, candidates: list[Selected], *, device_named: bool) -> S
     (other,) = found
     if not device_named and other.device.kind not in (None, *other.spec.devices):
         other = replace(other, device=Device())
+    if not device_named and _takes_the_tpu(own) and _takes_the_tpu(other) and "cpu" in other.spec.devices:
+        other = replace(other, device=Device("cpu"))  # a TPU serves one process at a time
     if other.spec.name != own.spec.name:
         return other
     apart = other.device if other.source == own.source else other.source
     return replace(other, spec=replace(other.spec, name=f"{other.spec.name}@{apart}"))
+
+
+def _takes_the_tpu(selected: Selected) -> bool:
+    return "tpu" in selected.spec.devices and selected.device.kind in (None, "tpu") and has_tpu()
 
 
 def common_space(own: Space, other: Space) -> Space:
@@ -53,7 +59,8 @@ def join(own: Lab, other: Lab, sources: tuple[str, str], *, exact: bool) -> None
     own.rival, other.rival = Rival(other, sources[1], exact), Rival(own, sources[0], False)
 
 
-def _rival_call(lab: Lab, subject: Subject) -> Observation:
+def rival_call(lab: Lab, subject: Subject) -> Observation:
+    """Raises Unsupported if the other kernel declines the case."""
     assert lab.rival is not None
     return lab.rival.lab.observe(lab.rival.lab.subject(lab.turned(subject.case), subject.judge.inputs))
 
@@ -62,7 +69,7 @@ def mismatch(lab: Lab, own: Observation) -> Failure | None:
     """The first output in which any bit differs. A kernel that gave no result has a finding of its own."""
     assert lab.rival is not None
     try:
-        theirs = _rival_call(lab, own.subject).outcome.outputs
+        theirs = rival_call(lab, own.subject).outcome.outputs
     except Unsupported:
         return None
     judge, rival = own.subject.judge, lab.rival.lab.spec.name
@@ -104,4 +111,4 @@ def side_by_side(lab: Lab, subject: Subject, failure: Failure) -> str:
 
 
 def _observe(lab: Lab, side: Lab, subject: Subject) -> Observation:
-    return lab.observe(subject) if side is lab else _rival_call(lab, subject)
+    return lab.observe(subject) if side is lab else rival_call(lab, subject)

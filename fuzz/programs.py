@@ -12,10 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported, UsageError, unknown
 from tilefuzz.core.failure import Kind
-from tilefuzz.core.formats import Array, dtype_name, raw, stored_name
+from tilefuzz.core.formats import FORMATS, Array, dtype_name, raw, stored_name
 from tilefuzz.core.ops import OPS, find_op
 from tilefuzz.corpus.golden import Golden, Slot
 from tilefuzz.corpus.pypto import naming_for
@@ -28,6 +30,7 @@ from tilefuzz.targets.supervisor import ending
 
 _DECLINED = 77  # as test harnesses since Automake spell "skipped"
 _FOLDER = "{dir}"
+_INDEX_DTYPES = ("int32", "int64")
 
 
 def command(
@@ -70,6 +73,9 @@ def command(
     extra = [optional] if isinstance(optional, str) else list(optional)
     for each in set(extra) - set(signature.optional):
         raise unknown(f"optional argument of {op}", each, signature.optional)
+    stored_as = result_dtype and dtype_name(result_dtype)
+    if stored_as and stored_as not in FORMATS and stored_as not in _INDEX_DTYPES:
+        raise unknown("result_dtype", result_dtype, [*FORMATS, *_INDEX_DTYPES])
     label = options.pop("runs_as", None)
 
     def runs_as() -> str | None:
@@ -79,7 +85,7 @@ def command(
 
     def kernel(**given: Any) -> Array:
         with tempfile.TemporaryDirectory(dir=os.environ.get(SCRATCH)) as folder:
-            return _call(spec, words, home, Path(folder), given, names, result_dtype and dtype_name(result_dtype))
+            return _call(spec, words, home, Path(folder), given, names, stored_as)
 
     taken = [*(each.name for each in signature.arguments if not each.optional), *extra, *(knobs or {})]
     parameters = [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in dict.fromkeys(taken)]
@@ -122,8 +128,11 @@ def _call(
     for name, record in manifest["inputs"].items() if names == "plain" else ():
         # The fuzzer compares the inputs after a call, so a change to a file must reach them.
         file = Slot.of(folder, record)
-        if file.path.exists() and file.path.stat().st_size == given[name].nbytes:
-            raw(given[name])[...] = raw(file.read())
+        if not isinstance(given.get(name), np.ndarray):
+            continue
+        if not file.path.is_file() or file.path.stat().st_size != given[name].nbytes:
+            raise Fault(Kind.INPUT_MODIFIED, name, f"the program resized or removed {file.path.name}")
+        raw(given[name])[...] = raw(file.read())
     for name, buffer in buffers.items():
         buffer[...] = _read(name, results[name])
     return _read("out", results["out"])

@@ -40,7 +40,7 @@ class Replayed:
     @property
     def known(self) -> bool:
         """A mark covers the fault that was marked, on the kernel that had it."""
-        own = self.failure is not None and self.failure.kind == self.finding.kind
+        own = self.failure is not None and is_saved_failure(self.failure, self.finding)
         return bool(self.finding.known) and own and self.target == self.finding.target
 
 
@@ -59,6 +59,8 @@ def space_for(spec: Spec, finding: Finding) -> Space:
 def failures_now(lab: Lab, subject: Subject, finding: Finding, method: Method) -> list[Failure]:
     """The case's failures, with the one that was saved first. Raises Unsupported."""
     found = attempt(lab, subject, method)
+    if not found and finding.kind == Kind.MISMATCH and lab.rival:
+        pair.rival_call(lab, subject)  # the two agree only if the other ran at all
     if found and method.before:
         found = [after_earlier_calls(lab, subject, method) or found[0]]
     # A fault was called wrong-value if any values made it gross, even if the simplest ones do not.
@@ -67,10 +69,11 @@ def failures_now(lab: Lab, subject: Subject, finding: Finding, method: Method) -
     return sorted(found, key=lambda each: each.kind != finding.kind)
 
 
-def saved_failure(lab: Lab, subject: Subject, finding: Finding) -> Failure | None:
-    """The saved failure, if it is still there. Raises Unsupported."""
-    found = failures_now(lab, subject, finding, method_for(finding))
-    return found[0] if found and (found[0].kind == finding.kind or not finding.known) else None
+def is_saved_failure(failure: Failure, finding: Finding) -> bool:
+    """The kernel may have been edited since, so its line numbers say nothing."""
+    if failure.kind is Kind.EXCEPTION and finding.kind == Kind.EXCEPTION:
+        return failure.cause.partition(":")[0] == finding.report.cause.partition(":")[0]
+    return failure.kind == finding.kind or (finding.flaky and not finding.known)
 
 
 def adapt(lab: Lab, case: Case, inputs: Inputs, knobs: list[str]) -> Subject:

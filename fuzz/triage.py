@@ -1,6 +1,5 @@
 """Turns one target's failures into findings: one for each fault, saved before anything else is tried."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import product
@@ -8,7 +7,6 @@ from pathlib import Path
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
-from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.field import Role
 from tilefuzz.corpus.store import Corpus, Entry
@@ -18,7 +16,7 @@ from tilefuzz.fuzz.isolate import FLAKY, OnlySlow, Shrunk
 from tilefuzz.fuzz.kinship import EMPTY_LOOP_KINDS, related
 from tilefuzz.fuzz.lab import RECIPES, Subject
 from tilefuzz.fuzz.probe import PLAIN, Method, Prober
-from tilefuzz.fuzz.replay import method_for, saved_failure
+from tilefuzz.fuzz.replay import failures_now, is_saved_failure, method_for
 from tilefuzz.fuzz.trigger import Trigger
 
 # Past this many findings with one symptom, a kernel is too broken for more of them to help.
@@ -52,17 +50,18 @@ class Triage:
     case_number: int = 0
     _recent: dict[str, Bucket] = field(default_factory=dict)
 
-    def adopt(self, entry: Entry) -> bool:
-        """Reruns a saved finding, so that its repeats are recognised. Returns whether it still fails."""
+    def adopt(self, entry: Entry) -> tuple[Subject, list[Failure]]:
+        """Reruns a saved finding, so that its repeats are recognised. Raises Unsupported.
+
+        Returns its case's failures now. If the saved one is among them, it has a bucket.
+        """
         finding, lab = entry.finding, self.prober.lab
-        subject = lab.subject(finding.case, entry.inputs(RECIPES))
-        with contextlib.suppress(Unsupported):
-            if failure := saved_failure(lab, subject, finding):
-                trigger = Trigger.from_json(lab.space, finding.case, finding.neighbours)
-                witness = Witness(finding.case, failure, method_for(finding), trigger)
-                self.buckets.append(Bucket(entry, [witness], new=False))
-                return True
-        return False
+        subject, method = lab.subject(finding.case, entry.inputs(RECIPES)), method_for(finding)
+        found = failures_now(lab, subject, finding, method)
+        if found and is_saved_failure(found[0], finding):
+            trigger = Trigger.from_json(lab.space, finding.case, finding.neighbours)
+            self.buckets.append(Bucket(entry, [Witness(finding.case, found[0], method, trigger)], new=False))
+        return subject, found
 
     def consider(self, subject: Subject, failures: list[Failure], history: list[Case]) -> None:
         """Counts, or files, each failure of a case. Raises OnlySlow if a timeout was no hang."""
@@ -174,7 +173,8 @@ class Triage:
                 if same_symptom(witness.failure, first.failure):
                     better = space.rank(witness.case) < space.rank(first.case)
                 else:  # a silently wrong result is the side of a fault that matters most
-                    better = witness.failure.wrong_result and first.failure.kind in EMPTY_LOOP_KINDS
+                    gross = witness.failure.wrong_result and witness.failure.kind is not Kind.PRECISION
+                    better = gross and first.failure.kind in EMPTY_LOOP_KINDS
                 if bucket.new and shrunk.complete and better:
                     old, bucket.entry = bucket.entry, self._save(shrunk).entry
                     bucket.witnesses.insert(0, witness)

@@ -58,6 +58,8 @@ def on_device(byte: int) -> Any:
     class Filling(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             tensor = function(*args, **(kwargs or {}))
+            if torch.compiler.is_compiling():  # it traces this method too, and cannot trace the rest
+                return tensor
             if function in allocators and tensor.dtype != torch.bool and tensor.numel():
                 span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
                 tensor.detach().as_strided((span,), (1,)).view(torch.uint8).fill_(byte)

@@ -12,6 +12,7 @@ from pathlib import Path
 from tilefuzz.core.errors import UsageError
 from tilefuzz.targets.declare import DECLARED, Target
 from tilefuzz.targets.frameworks import EXTRAS, install_hint
+from tilefuzz.targets.frameworks.base import asks_for_a_gpu
 
 _OWN_FILES = (str(Path(__file__).parents[1]), "<frozen", str(Path(importlib.__file__).parent))
 
@@ -60,6 +61,8 @@ def _explain(error: BaseException) -> str:
     text = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
     if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
         text = install_hint(error.name)
+    elif asks_for_a_gpu(error):
+        text = f"it asks for a GPU as it is imported. Use one, or make that line depend on the tensors' device: {text}"
     frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_OWN_FILES)]
     mine = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     return f"{text} ({Path(mine[-1].filename).name}, line {mine[-1].lineno})" if mine else text

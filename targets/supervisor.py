@@ -23,11 +23,21 @@ from tilefuzz.targets.arena import Arena
 from tilefuzz.targets.devices import SCRATCH, Device, Unavailable
 from tilefuzz.targets.spec import Spec
 
-# Importing a framework and bringing up a device can take minutes, but not for ever.
+# Importing a framework, bringing up a device and compiling can take minutes, but not for ever.
 _START_TIMEOUT = 600.0
 _POLL = 0.02
 _LOG_TAIL = 4000
 _LOG_LIMIT = 2**26
+# A printed stack goes on to our own frames and a list of every extension module. A program's worker only waits.
+_NOT_THE_KERNELS = re.compile(
+    r'Current thread [^\n]*\n(  File [^\n]*\n)*?  File "[^"\n]*fuzz/programs\.py".*'
+    r'|  File "[^"\n]*targets/(serve|frameworks/(base|torch|jax))\.py".*|\nExtension modules:.*',
+    re.DOTALL,
+)
+_COMPILER = re.compile(
+    r"/(triton/(compiler/\w+|runtime/build)|jax/_src/compiler|torch/utils/cpp_extension"
+    r"|torch/_dynamo/(symbolic_convert|output_graph)|torch/_inductor/(compile_fx|graph|scheduler))\.py"
+)
 
 
 class WorkerLost(Exception):
@@ -123,18 +133,15 @@ class Supervisor:
         """The end of what the worker printed during the last request."""
         size = os.fstat(self._log.fileno()).st_size
         text = os.pread(self._log.fileno(), _LOG_TAIL, max(0, size - _LOG_TAIL)).decode(errors="replace")
-        # Python's crash report goes on to our own frames and a list of every extension module.
-        return re.sub(
-            r'(?s)  File "[^"\n]*targets/(serve|frameworks/(base|torch|jax))\.py".*|\nExtension modules:.*', "", text
-        ).strip()
+        return _NOT_THE_KERNELS.sub("", text).strip()
 
     def ask(self, request: dict[str, Any], timeout: float, memory_limit: int) -> tuple[dict[str, Any], bytearray]:
         """Raises WorkerLost if the worker dies, hangs or runs away with memory; it is then gone."""
         assert self._channel is not None and self._host is not None
         channel, (host, control) = self._channel, self._host
         self._log.truncate(0)
-        deadline, ceiling = time.monotonic() + timeout, self.memory() + memory_limit
-        polls = 0
+        began, polls = time.monotonic(), 0
+        deadline, ceiling = began + timeout, self.memory() + memory_limit
         try:
             channel.settimeout(max(timeout, 10.0))
             wire.send(channel, request)
@@ -146,22 +153,38 @@ class Supervisor:
                     self._end_worker(grace=0.0)
                     cause = f"runaway memory: one call took more than {memory_limit / 2**30:.3g} GiB (--memory)"
                     raise WorkerLost(Failure(Kind.CRASH, "memory", cause, log=self.log(), costly=True))
-                if time.monotonic() > deadline:
-                    raise TimeoutError
+                if (now := time.monotonic()) > deadline:
+                    if not self._is_compiling() or now > began + _START_TIMEOUT:
+                        raise TimeoutError
+                    deadline = now + timeout
                 if os.fstat(self._log.fileno()).st_size > _LOG_LIMIT:
                     self._log.truncate(0)
                 self.on_wait()
             return wire.receive(channel)
         except TimeoutError:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.greeting["pid"], signal.SIGUSR1)  # prints where it is stuck
-            time.sleep(_POLL)
             self._end_worker(grace=0.0)
             cause = f"no result after {timeout:g} s (--timeout)"
             raise WorkerLost(Failure(Kind.HANG, cause=cause, log=self.log(), costly=True)) from None
         except (EOFError, ConnectionError):
             end = ending(self._end_worker(grace=5.0))
             raise WorkerLost(Failure(Kind.CRASH, end, f"the worker {end}", log=self.log())) from None
+
+    def _is_compiling(self) -> bool:
+        """Has the worker print its stack. If it is not compiling, that stays in the log to say where it is stuck."""
+        log = self._log.fileno()
+        size = os.fstat(log).st_size
+        for _ in range(20):
+            self._log.truncate(size)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.greeting["pid"], signal.SIGUSR1)
+            time.sleep(_POLL)
+            stack = os.pread(log, _LOG_LIMIT // 64, size).decode(errors="replace")
+            if _COMPILER.search(stack):
+                self._log.truncate(size)
+                return True
+            if " in _bench" not in stack:  # Triton's autotuner times one configuration, then compiles the next
+                break
+        return False
 
     def _start_up_reply(self, channel: socket.socket, doing: str) -> dict[str, Any]:
         deadline = time.monotonic() + _START_TIMEOUT

@@ -1,6 +1,8 @@
 """What every framework does, as numpy does it."""
 
 import importlib
+import re
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,11 @@ from tilefuzz.core.formats import Array
 from tilefuzz.targets import fresh_memory
 from tilefuzz.targets.arena import Slot
 from tilefuzz.targets.devices import Device, Unavailable
+
+_NO_GPU = re.compile(
+    r"0 active drivers|/torch/cuda/|assert .*(is_cuda|.cuda\b[\"'])|(must be|expect(ed|s)|requires?) [\w ]*(cuda|gpu)\b",
+    re.IGNORECASE,
+)
 
 
 class Fault(Exception):
@@ -98,3 +105,9 @@ def last_line(error: BaseException) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:400]
+
+
+def asks_for_a_gpu(error: BaseException) -> bool:
+    """Whether an error comes from a wrapper that takes a GPU for granted."""
+    raised = traceback.extract_tb(error.__traceback__)[-1:]
+    return bool(_NO_GPU.search(" ".join([str(error), *(f"{each.filename} {each.line}" for each in raised)])))

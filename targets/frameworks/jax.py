@@ -17,7 +17,10 @@ _TPU_PROFILES = {
     "TPU v2": "tpu_v2", "TPU v3": "tpu_v3", "TPU v4": "tpu_v4", "TPU v5 lite": "tpu_v5e", "TPU v5e": "tpu_v5e",
     "TPU v5": "tpu_v5p", "TPU v6": "tpu_v6e", "TPU7": "tpu_7x",
 }  # fmt: skip
-_REJECTED = re.compile(r"Mosaic|Pallas TPU lowering|[vs]mem\b|shared memory", re.IGNORECASE)
+_LOWERING = re.compile(r"Mosaic|Pallas (TPU|GPU|Triton) lowering|LoweringE")
+_ON_CHIP_MEMORY = re.compile(r"\b[vs]mem\b|shared memory", re.IGNORECASE)
+# A halt names the DMA or the memory that was at fault, so it looks like a rejection as well.
+_HALTED = re.compile(r"halted|BoundsCheck|CUDA_ERROR_(ILLEGAL|MISALIGNED|LAUNCH_FAILED)")
 
 
 def tpu_profile(chip: str) -> str:
@@ -52,6 +55,7 @@ class Jax(Framework):
     def __init__(self, device: Device, allowed: Sequence[str]) -> None:
         import jax
 
+        from tilefuzz.targets.frameworks import pallas_private
         from tilefuzz.targets.frameworks.pallas_checks import Interpreter
 
         super().__init__(device, allowed)
@@ -65,9 +69,11 @@ class Jax(Framework):
         if self.kind != "cpu":
             self.device_name, self.checks["devices"] = f"{self.kind}:{device.index} {chip}", str(len(devices))
             self.profile = tpu_profile(chip) if self.kind == "tpu" else "cuda_tf32"
-        elif "tpu" in allowed:
+        if self.kind == "cpu" and "tpu" in allowed:
             self._interpreter = Interpreter(device.compile_for)
             self.checks["Pallas TPU interpreter"] = self._interpreter.state
+        else:  # a forgotten interpret=True must not pass for a run on the hardware
+            pallas_private.when_interpreting(lambda: setattr(self, "mode", "Pallas interpreter"))
 
     def call(self, call: Call) -> Any:
         if self._interpreter is None:
@@ -93,14 +99,22 @@ class Jax(Framework):
         return result, {name: np.asarray(buffer[...]) for name, buffer in buffers.items()}
 
     def explain(self, error: BaseException) -> BaseException:
-        import jax
+        return error if self.kind == "cpu" else device_error(error)
 
-        if self.kind == "cpu":
-            return error
-        if _REJECTED.search(f"{type(error).__name__} {error}"):
-            return Fault(Kind.COMPILE_ERROR, type(error).__name__, f"{type(error).__name__}: {first_line(error)}")
-        if not isinstance(error, jax.errors.JaxRuntimeError):
-            return error
-        if "RESOURCE_EXHAUSTED" in str(error):
+
+def device_error(error: BaseException) -> BaseException:
+    """What an error means on an accelerator. XLA raises one type for all of its own."""
+    import jax
+
+    name, text = type(error).__name__, str(error)
+    rejected = Fault(Kind.COMPILE_ERROR, name, f"{name}: {first_line(error)}")
+    if not isinstance(error, jax.errors.JaxRuntimeError):
+        return rejected if _LOWERING.search(f"{name} {text}") else error
+    if not _HALTED.search(text):
+        if _LOWERING.search(text) or _ON_CHIP_MEMORY.search(text) or text.startswith("UNIMPLEMENTED"):
+            return rejected
+        if "RESOURCE_EXHAUSTED" in text:
             return Unsupported("out of device memory")
-        return Fault(Kind.CRASH, "device fault", f"the device faulted: {first_line(error)}", fatal=True)
+        if text.startswith("INVALID_ARGUMENT"):
+            return error
+    return Fault(Kind.CRASH, "device fault", f"the device faulted: {first_line(error)}", fatal=True)

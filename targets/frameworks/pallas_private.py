@@ -22,6 +22,11 @@ from jax.experimental.pallas import tpu as pltpu
 from tilefuzz.core.formats import Array
 
 KNOWN_VERSIONS = ("0.10.2",)
+_PADDING, _OUTSIDE = -1, -2
+_INTERPRETERS = {
+    "pallas.hlo_interpreter": "pallas_call_hlo_interpret",
+    "pallas.mosaic.interpret.interpret_pallas_call": "interpret_pallas_call",
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -88,6 +93,17 @@ def install(generation: str | None) -> bool:
     return True
 
 
+def when_interpreting(note: Callable[[], None]) -> None:
+    """Instead of `install`. Calls `note` whenever a kernel goes to either interpreter, and changes nothing."""
+
+    def noted(original: Callable[..., Any], *arguments: Any, **params: Any) -> Any:
+        note()
+        return original(*arguments, **params)
+
+    for module, name in _INTERPRETERS.items() if jax.__version__.startswith(KNOWN_VERSIONS) else ():
+        setattr(_private(module), name, partial(noted, getattr(_private(module), name)))
+
+
 def _equations(jaxpr: Any) -> Iterator[Any]:
     yield from jaxpr.eqns
     for inner in _private("core").subjaxprs(jaxpr):
@@ -112,9 +128,14 @@ def _interpret(original: Callable[..., Any], *arguments: Any, interpret_params: 
         # vmap adds axes to the grid. The compiler takes them as parallel; the interpreter forgets them.
         longer = ("parallel",) * (len(grid) - len(semantics)) + tuple(semantics)
         params["compiler_params"] = params["compiler_params"].replace(dimension_semantics=longer)
-    if for_tpu:
-        return original(*arguments, interpret_params=interpret_params, **params)
-    return _private("pallas.hlo_interpreter").pallas_call_hlo_interpret(*arguments, **params)
+    if not for_tpu:
+        return _private("pallas.hlo_interpreter").pallas_call_hlo_interpret(*arguments, **params)
+    results = original(*arguments, interpret_params=interpret_params, **params)
+    # It pads inputs to whole blocks, and leaves that padding on an output that aliases one.
+    return [
+        each if each.shape == wanted.shape else each[tuple(map(slice, wanted.shape))]
+        for each, wanted in zip(results, params["out_avals"], strict=True)
+    ]
 
 
 def _initialise(original: Callable[..., Any], *arguments: Any, interpret_params: Any) -> Any:
@@ -148,8 +169,9 @@ def _access(
         ):
             return original(token, device, local_core, space, buffer, transforms, *rest, **options)
 
-    offsets, dtype = _byte_offsets(core, content, steps)
-    active = offsets if mask is None else offsets[mask]
+    offsets, dtype = _byte_offsets(core, content, steps, is_dma=options.get("clock") is not None)
+    real = offsets != _PADDING if mask is None else mask[..., None] & (offsets != _PADDING)
+    active = offsets[real]
     verb = "read" if name == "get" else "write"
     if (active < 0).any():
         frame = options.get("source_info") and _private("source_info_util").user_frame(options["source_info"].traceback)
@@ -157,10 +179,10 @@ def _access(
         index = "".join(_index_text(core, each) for each in steps)
         raise IndexError(f"Out-of-bounds {verb} of ref{index}{line}, in a buffer of shape {content.shape}")
     memory = content.reshape(-1).view(np.uint8)
-    old = memory[offsets].view(dtype)[..., 0]
+    old = np.where(offsets < 0, np.uint8(_now["fresh"]), memory.take(offsets, mode="clip")).view(dtype)[..., 0]
     if name != "get":
         new = np.array(rest[0], order="C", ndmin=1).view(np.uint8).reshape(offsets.shape)
-        memory[active] = new if mask is None else new[mask]
+        memory[active] = new[real]
     elements = np.unique(active // content.itemsize)
     corners = np.unravel_index(elements, content.shape) if elements.size and content.ndim else ()
     box = tuple(slice(int(each.min()), int(each.max()) + 1, 1) for each in corners)
@@ -186,15 +208,27 @@ def _index_text(core: Any, step: Any) -> str:
     return f"[{', '.join(map(str, parts))}]"
 
 
-def _byte_offsets(core: Any, content: Array, steps: Sequence[Any]) -> tuple[Array, np.dtype[Any]]:
-    """For each element of the view, on a last axis, where its bytes lie in the buffer; -1 if they do not."""
+def _ends_a_tile(wanted: range, size: int, shape: tuple[int, ...]) -> bool:
+    """A buffer is allocated in whole tiles, and a DMA of its last, partial block is rounded up to one."""
+    lanes = (128, 256, 512, 1024) if len(shape) == 1 else (128,)
+    tiles = lanes * (size == shape[-1]) + (2, 4, 8, 16, 32) * (size in shape[-2:-1])
+    return wanted.start < size and any(wanted.stop == -(-size // tile) * tile for tile in tiles)
+
+
+def _byte_offsets(core: Any, content: Array, steps: Sequence[Any], *, is_dma: bool) -> tuple[Array, np.dtype[Any]]:
+    """For each element of the view, on a last axis, where its bytes lie in the buffer. Else _OUTSIDE or _PADDING."""
     offsets, dtype = np.arange(content.nbytes).reshape(*content.shape, content.itemsize), content.dtype
     for step in steps:
         if hasattr(step, "indices"):
             for axis, index in reversed(list(enumerate(core.interpret_utils.to_range([step])))):
                 wanted = np.array(_indices(index), np.int64)
                 offsets = offsets.take(wanted, axis, mode="clip") if (size := offsets.shape[axis]) else offsets
-                np.moveaxis(offsets, axis, 0)[(wanted < 0) | (wanted >= size)] = -1
+                along = np.moveaxis(offsets, axis, 0)
+                if is_dma and _ends_a_tile(_indices(index), size, content.shape):
+                    along[wanted >= size] = np.minimum(along[wanted >= size], _PADDING)
+                else:
+                    along[wanted >= size] = _OUTSIDE
+                along[wanted < 0] = _OUTSIDE
                 offsets = offsets.squeeze(axis) if isinstance(index, int) else offsets
         elif type(step).__name__ == "ReshapeTransform":
             offsets = offsets.reshape(*step.shape, dtype.itemsize)

@@ -11,7 +11,7 @@ from tilefuzz.core.failure import Kind
 from tilefuzz.targets import fresh_memory
 from tilefuzz.targets.arena import Slot
 from tilefuzz.targets.devices import Device, Unavailable, installed
-from tilefuzz.targets.frameworks.base import Call, Fault, Framework, first_line
+from tilefuzz.targets.frameworks.base import Call, Fault, Framework, asks_for_a_gpu, first_line
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED|error code is 207001", re.IGNORECASE)
 # Ascend's codes for a core that faulted or timed out. The process may answer afterwards, but cannot be trusted.
@@ -88,7 +88,7 @@ class Torch(Framework):
         import torch
 
         if self.kind == "cpu":
-            return error
+            return Unsupported(f"its Python code needs a GPU ({error!r:.200})") if asks_for_a_gpu(error) else error
         if _CORE_FAULT.search(str(error)) or not self._answers():
             return Fault(Kind.CRASH, "device fault", f"the device faulted: {first_line(error)}", fatal=True)
         if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):

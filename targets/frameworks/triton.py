@@ -13,6 +13,7 @@ from tilefuzz.targets.frameworks.torch import Torch
 
 # What the stock interpreter says of autotuning, of libdevice, and of a float argument.
 _STOCK_GAPS = re.compile(r"0 active drivers|cannot convert None|'(float|NoneType)' object has no attribute")
+_COMPILER_ONLY = "`_semantic` argument must be provided"
 
 
 def _interpreting() -> bool:
@@ -69,6 +70,8 @@ class Triton(Torch):
         cause: BaseException = error
         while isinstance(cause, InterpreterError) and cause.__cause__:
             cause = cause.__cause__
+        if _COMPILER_ONLY in str(cause):
+            return Unsupported("Triton's interpreter cannot run it: it calls a back end's own function")
         if isinstance(cause, NotImplementedError):
             return Unsupported(f"Triton's interpreter cannot run it: {cause}")
         return cause

@@ -6,10 +6,12 @@ On a version that is not listed nothing is patched, and the self-test then decli
 """
 
 import gc
+import importlib
+import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,6 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 from triton.runtime import autotuner, interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -116,10 +117,26 @@ def _reduce(original: Callable[..., Any], operation: Any, tensors: tuple[Any, ..
 
 
 def _atomic(original: Callable[..., Any], builder: Any, operation: Any, pointers: Any, value: Any, *rest: Any) -> Any:
-    if _is_narrow(value):
-        raise NotImplementedError(f"atomics in {value.dtype}")
     _check("updates", pointers, rest[0])
+    if operation.name == "FADD" and value.data.itemsize == 2:  # its own raises where float16 overflows
+        return _atomic_add(pointers.data, value, rest[0].data)
+    if _is_narrow(value):
+        raise NotImplementedError(f"atomic {operation.name} in {value.dtype}")
     return original(builder, operation, pointers, value, *rest)
+
+
+def _atomic_add(addresses: Array, value: Any, mask: Array) -> Any:
+    """Lanes that share an address take turns."""
+    dtype, memory = value.dtype.scalar, interpreter._interpreter
+    waiting, old = np.broadcast_to(mask, addresses.shape).astype(bool), np.zeros_like(value.data)
+    while (lanes := np.flatnonzero(waiting)).size:
+        turn = np.zeros(waiting.shape, bool)
+        turn.flat[lanes[np.unique(addresses.flat[lanes], return_index=True)[1]]] = True
+        old = memory.load(addresses, turn, old, old.dtype)
+        total = _widened(TensorHandle(old, dtype)).data + _widened(value).data
+        memory.store(addresses, _converted(total, dtype).data, turn)
+        waiting &= ~turn
+    return TensorHandle(old, dtype)
 
 
 def _repair_arithmetic() -> None:
@@ -139,6 +156,7 @@ def _repair_arithmetic() -> None:
 
 # What a GPU can do and the interpreter cannot
 
+_LIBDEVICE_MODULES = [f"triton.language.extra.{each}libdevice" for each in ("", "cuda.", "hip.")]
 _AS_IN_NUMPY = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "sin", "cos", "tanh", "floor", "ceil", "rint")
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY},
@@ -157,6 +175,13 @@ def _libdevice(name: str, *arguments: Any) -> Any:
     return tl.tensor(_converted(result, dtype), tl.block_type(dtype, widest.shape) if widest.shape else dtype)
 
 
+def _replace_libdevice(names: dict[str, Any]) -> None:
+    """Its functions do nothing without a compiler. Each back end has a copy, and kernels import from them by name."""
+    for name, value in list(names.items()):
+        if inspect.isfunction(value) and value.__module__ in _LIBDEVICE_MODULES:
+            names[name] = partial(_libdevice, value.__name__)
+
+
 def _argument(original: Callable[..., Any], value: Any) -> Any:
     if isinstance(value, float):
         return tl.tensor(TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
@@ -171,6 +196,7 @@ def _prepare_once(original: Callable[..., Any], function: Any) -> Any:
     if function.__module__ in _prepared:
         return None
     _prepared.add(function.__module__)
+    _replace_libdevice(function.__globals__)
     return original(function)
 
 
@@ -179,12 +205,9 @@ def _fill_gaps() -> None:
     _wrap(interpreter, "_implicit_cvt", _argument)
     # There is nothing to time, so the first configuration wins.
     setattr(autotuner.Autotuner, "_bench", lambda *_, **__: [1.0, 1.0, 1.0])  # noqa: B010
-    # These are empty functions. Kernels have imported them already, so it is their code that must change.
-    vars(libdevice)["_interpret"] = _libdevice
-    for name, stub in vars(libdevice).items():
-        if getattr(stub, "__module__", None) == libdevice.__name__:
-            stub.__code__ = (lambda *arguments, name="": globals()["_interpret"](name, *arguments)).__code__
-            stub.__kwdefaults__ = {"name": name}
+    for module in _LIBDEVICE_MODULES:
+        with suppress(ImportError):
+            _replace_libdevice(vars(importlib.import_module(module)))
 
 
 # Addresses
@@ -193,7 +216,7 @@ _Extent = tuple[int, int, str]  # the first address, the one past the last, and 
 _staged: dict[int, _Extent] = {}  # by the address of the storage, which goes on into the guard
 _extents: list[_Extent] = []
 _kernel_name = ""
-_makes_pointers = False
+_makes_pointers = _mixes_pointers = False
 
 
 @contextmanager
@@ -219,10 +242,10 @@ def _extents_of(value: Any, name: str) -> Iterator[_Extent]:
 
 
 def _launch(original: Callable[..., Any], executor: Any, *arguments: Any, **named: Any) -> Any:
-    global _kernel_name, _makes_pointers
+    global _kernel_name, _makes_pointers, _mixes_pointers
     given = dict(zip(executor.arg_names, arguments, strict=False)) | named
     _extents[:] = [extent for name, value in given.items() for extent in _extents_of(value, name)]
-    _kernel_name, _makes_pointers = executor.fn.__name__, False
+    _kernel_name, _makes_pointers, _mixes_pointers = executor.fn.__name__, False, False
     _prepared.clear()
     return original(executor, *arguments, **named)
 
@@ -234,6 +257,12 @@ def _make_pointer(original: Callable[..., Any], *arguments: Any) -> Any:
         _extents.extend(extent for each in tensors for extent in _extents_of(each, "a tensor"))
     _makes_pointers = True
     return original(*arguments)
+
+
+def _select(original: Callable[..., Any], builder: Any, condition: Any, chosen: Any, other: Any) -> Any:
+    global _mixes_pointers
+    _mixes_pointers |= chosen.dtype.scalar.is_ptr()
+    return original(builder, condition, chosen, other)
 
 
 def _check(verb: str, pointers: Any, mask: Any = None) -> None:
@@ -248,7 +277,8 @@ def _check(verb: str, pointers: Any, mask: Any = None) -> None:
     if any(start <= lowest and highest <= end for start, end, _ in _extents):
         return
     # Lanes that start in one tensor must not run on into its neighbour.
-    allowed = _extents if _makes_pointers else [each for each in _extents if each[0] <= lowest < each[1]][:1]
+    first = [each for each in _extents if each[0] <= lowest < each[1]][:1]
+    allowed = _extents if _makes_pointers or _mixes_pointers else first
     inside = np.logical_or.reduce([(start <= addresses) & (addresses + size <= end) for start, end, _ in allowed])
     if np.all(inside) and allowed:
         return
@@ -274,6 +304,7 @@ def _checked(verb: str, mask_at: int | None, original: Callable[..., Any], *argu
 def _check_accesses() -> None:
     _wrap(interpreter.GridExecutor, "__call__", _launch)
     _wrap(InterpreterBuilder, "create_int_to_ptr", _make_pointer)
+    _wrap(InterpreterBuilder, "create_select", _select)
     _wrap(InterpreterBuilder, "create_masked_load", partial(_checked, "loads", 2))
     _wrap(InterpreterBuilder, "create_masked_store", partial(_checked, "stores", 3))
     _wrap(InterpreterBuilder, "create_atomic_cas", partial(_checked, "updates", None))

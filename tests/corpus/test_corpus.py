@@ -70,6 +70,17 @@ def test_a_second_run_fails_again_without_a_second_copy(project, finding):
     assert (again.status, again.finding["id"], project.files()) == (1, finding["id"], files)
 
 
+def test_a_saved_case_that_now_fails_in_another_way_is_a_new_finding(project):
+    project.softmax("if cols > 40: raise KeyError")
+    first = project.run(cases=30).finding
+    assert project.cli("known", first["id"], "ticket 12").status == 0
+    for body, kind in (("if cols > 40: raise IndexError", "exception"), ("y[:, 40:] = 0", "wrong-value")):
+        project.softmax(body)
+        result = project.run(cases=1)
+        assert (result.status, result.finding["kind"], result.finding["case"]["cols"]) == (1, kind, 41)
+        assert "KeyError" not in result.out and not result.target["now_passing"]
+
+
 def test_a_known_finding_fails_no_run_and_hides_no_other(project, finding):
     assert project.cli("known", finding["id"], "ticket 12").status == 0
     result = project.run()

@@ -36,6 +36,10 @@ def test_exact_finds_one_differing_bit_behind_the_other_kernels_knob(project):
     assert project.cli("replay", "--target", "a.py", "--against", "b.py").json["cases"][0]["kind"] == "mismatch"
     alone = project.cli("replay", "--target", "a.py")
     assert alone.status == 2 and "--against b.py::b" in alone.out
+    declines = 'raise tilefuzz.Unsupported("not today")'
+    project.softmax(declines, f'{WHERE}, name="b", knobs={{"splits": [1, 2, 4]}}', "x, splits", name="b.py")
+    assert project.cli("replay", "--target", "a.py", "--against", "b.py").json["cases"][0]["status"] == "could not run"
+    assert project.run(*options, target="a.py", cases=5).json["targets"][0]["cases"] == 200
 
 
 def test_two_kernels_get_the_same_bytes_over_their_common_domain(project):

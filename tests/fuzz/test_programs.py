@@ -52,6 +52,7 @@ def shell(project, script):
         ("truncate -s -4 out.bin", "wrong-shape", "out.bin has 32 bytes"),
         ("rm out.bin", "unwritten-output", "wrote no out.bin"),
         ("printf abcd | dd of=x.bin conv=notrunc", "input-modified", "of x"),
+        ("truncate -s 4 x.bin", "input-modified", "resized or removed x.bin"),
         ("sleep 4321 & wait", "hang", "no result after"),
     ],
 )
@@ -64,6 +65,7 @@ def test_a_programs_failures_are_findings_and_leave_nothing_behind(project, scri
     assert (result.finding["kind"], result.finding["case"]["cols"]) == (kind, 9) and phrase in result.out
     assert not list(scratch.iterdir())
     if kind == "hang":
+        assert "subprocess.py" not in result.out
         assert not any(b"sleep\x004321" in _command_line(each) for each in Path("/proc").glob("[0-9]*"))
 
 
@@ -95,3 +97,8 @@ def test_a_missing_program_is_a_broken_set_up(project):
     project.write('tilefuzz.command("exp", "./not_built")')
     result = project.run()
     assert result.status == 2 and "Build it first" in result.out + result.err and not project.files()
+
+
+def test_a_misspelt_result_dtype_is_refused(project):
+    project.write('tilefuzz.command("exp", "true", result_dtype="flaot32")')
+    project.run().assert_refused("Did you mean 'float32'")

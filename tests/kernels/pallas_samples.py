@@ -80,3 +80,33 @@ def sound_for_a_gpu(x):
     from jax.experimental.pallas.ops.gpu.softmax import softmax
 
     return softmax(x)
+
+
+@tilefuzz.target("add", framework="jax", where=ONE_SHAPE | {"rows": 21})
+@jax.jit
+def sound_in_partial_blocks(x, y):
+    """A pipeline rounds its last DMA up to a tile, and the second call works in place on a partial block."""
+    block = pl.BlockSpec((16, 128), lambda step: (step, 0))
+    like_x, in_hbm = jax.ShapeDtypeStruct(x.shape, x.dtype), pl.BlockSpec(memory_space=pl.ANY)
+
+    def copy(source, out):
+        out[...] = source[...]
+
+    def pipeline(*refs):
+        pltpu.emit_pipeline(copy, grid=(2,), in_specs=[block], out_specs=[block])(*refs)
+
+    def add(x, y, out):
+        out[...] = x[...] + y[...]
+
+    copied = pl.pallas_call(pipeline, like_x, in_specs=[in_hbm], out_specs=in_hbm)(x)
+    return pl.pallas_call(add, like_x, grid=(2,), in_specs=[block] * 2, out_specs=block, input_output_aliases={0: 0})(
+        copied, y
+    )
+
+
+@tilefuzz.target("add", framework="jax", device=["cuda", "cpu"], where=ONE_SHAPE)
+def sound_with_interpret_left_on(x, y):
+    def add(x, y, out):
+        out[...] = x[...] + y[...]
+
+    return pl.pallas_call(add, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x, y)

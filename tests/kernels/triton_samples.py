@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.extra.cuda.libdevice import exp as cuda_exp
 
 import tilefuzz
 
@@ -26,6 +27,15 @@ def pointwise(x, y, out, n, OP: tl.constexpr, TILE: tl.constexpr):
         a = tl.where(a > b, a, tl.maximum(a, b))
     elif OP == "tanh":
         a = libdevice.tanh(a.to(tl.float32))
+    elif OP == "exp":
+        a = cuda_exp(a.to(tl.float32))
+    elif OP == "crossed":
+        even = at % 2 == 0
+        a = tl.load(tl.where(even, x + at, y + at), mask=at < n) * tl.where(even, b, a)
+    elif OP == "atomic":
+        tl.store(out + at, a, mask=at < n)
+        tl.atomic_add(out + at, b, mask=at < n)
+        a = tl.load(out + at, mask=at < n)
     elif OP == "assembly":
         a = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [a], tl.float32, True, 1)
     tl.store(out + at, a.to(out.dtype.element_ty), mask=at < n)
@@ -55,6 +65,37 @@ def sound_tanh(x):
 @target("cast", {"dtype": ["float32", "float16", "bfloat16"], "to": ["bfloat16", "float32", *FLOAT8S]})
 def sound_cast(x, to):
     return launch("cast", x, x, getattr(torch, to))
+
+
+@target("exp")
+def sound_with_cudas_libdevice(x):
+    return launch("exp", x, x)
+
+
+@target("multiply")
+def sound_with_pointers_into_two_tensors(x, y):
+    return launch("crossed", x, y)
+
+
+@target("add")
+def sound_atomic_add(x, y):
+    return launch("atomic", x, y)
+
+
+@target("exp")
+def needs_a_cuda_tensor(x):
+    assert x.is_cuda
+
+
+@target("exp")
+def needs_a_cuda_context(x):
+    with torch.cuda.device(x.device):
+        pass
+
+
+@target("exp")
+def needs_a_driver(x):
+    return triton.runtime.driver.active.get_current_device()
 
 
 @target("exp")

@@ -1,7 +1,7 @@
 import pytest
 
 from helpers import KERNELS
-from tilefuzz.targets.frameworks.jax import tpu_profile
+from tilefuzz.targets.frameworks.jax import device_error, tpu_profile
 
 SAMPLES = f"{KERNELS}/pallas_samples.py"
 FAULTS = {
@@ -16,10 +16,13 @@ def kinds(result):
 
 def test_any_pallas_kernel_meets_the_interpreters_checks(project):
     result = project.run("--device", "cpu", "--where", "values=normal", target=SAMPLES, cases=2)
-    sound = {"sound_through_views": [], "sound_for_a_gpu": []}
+    sound = {
+        f"sound_{name}": [] for name in ("through_views", "for_a_gpu", "in_partial_blocks", "with_interpret_left_on")
+    }
     assert kinds(result) == sound | {name: [kind] for name, kind in FAULTS.items()}
     labels = [run["ran_on"] for run in result.json["targets"]]
-    assert labels == ["cpu (Pallas TPU interpreter)"] * 6 + ["cpu (Pallas interpreter)"]
+    assert labels == [f"cpu (Pallas {each}interpreter)" for each in ["TPU "] * 6 + ["", "TPU ", ""]]
+    assert all(run["cases"] == 2 for run in result.json["targets"])
     assert "ref[-1:0, 0:128] at pallas_samples.py:" in result.out
 
 
@@ -41,3 +44,23 @@ def test_an_unknown_version_keeps_the_stock_checks(project):
 )
 def test_each_chip_gets_its_generations_profile(chip, profile):
     assert tpu_profile(chip) == f"tpu_{profile}"
+
+
+@pytest.mark.parametrize(
+    ("message", "meaning"),
+    [
+        ("INTERNAL: Core halted unexpectedly: BoundsCheck 2 [deref of %s9] for dma.hbm_to_vmem", "crash"),
+        ("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS: an illegal memory access was encountered", "crash"),
+        ("INTERNAL: Mosaic failed to compile TPU kernel: unsupported shape cast", "compile-error"),
+        ("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem", "compile-error"),
+        ("UNIMPLEMENTED: While rewriting computation to not contain X64 element types", "compile-error"),
+        ("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm", "Unsupported"),
+    ],
+)
+def test_what_an_error_on_an_accelerator_means(message, meaning):
+    import jax
+
+    explained = device_error(jax.errors.JaxRuntimeError(message))
+    assert getattr(explained, "kind", type(explained).__name__) == meaning
+    typo = NameError("name 'x_vmem' is not defined")
+    assert device_error(typo) is typo

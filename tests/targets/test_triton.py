@@ -34,9 +34,10 @@ def test_an_unknown_version_is_not_patched_and_its_broken_dtypes_are_declined(pr
 
 
 def test_what_the_interpreter_cannot_do_is_not_blamed_on_the_kernel(project):
-    result = project.cli("run", f"{SAMPLES}::needs_assembly", f"{SAMPLES}::declared_as_torch", *ON_CPU, "--time", 1)
+    result = project.cli("run", f"{SAMPLES}::needs_*", f"{SAMPLES}::declared_as_torch", *ON_CPU, "--time", 1)
     assert result.status == 2 and not project.files()
     assert "cannot run it: inline_asm" in result.out and 'framework="triton"' in result.err
+    assert result.out.count("its Python code needs a GPU") == 3
 
 
 @pytest.mark.parametrize(("pattern", "count"), [("triton.[pl]*", 4), ("triton.fla_*", 2)])
