@@ -14,7 +14,8 @@ from tilefuzz.targets.arena import Slot
 from tilefuzz.targets.devices import Device, Unavailable
 
 _NO_GPU = re.compile(
-    r"0 active drivers|/torch/cuda/|assert .*(is_cuda|.cuda\b[\"'])|(must be|expect(ed|s)|requires?) [\w ]*(cuda|gpu)\b",
+    r"0 active drivers|/torch/cuda/|assert .*(is_cuda|.cuda\b[\"'])"
+    r"|(must be|expect(ed|s)|requires?) [\w ]*(cuda|gpu)\b",
     re.IGNORECASE,
 )
 
