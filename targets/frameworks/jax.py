@@ -108,7 +108,8 @@ def device_error(error: BaseException) -> BaseException:
 
     name, text = type(error).__name__, str(error)
     rejected = Fault(Kind.COMPILE_ERROR, name, f"{name}: {first_line(error)}")
-    if not isinstance(error, jax.errors.JaxRuntimeError):
+    from_xla = isinstance(error, jax.errors.JaxRuntimeError)
+    if not from_xla:
         return rejected if _LOWERING.search(f"{name} {text}") else error
     if not _HALTED.search(text):
         if _LOWERING.search(text) or _ON_CHIP_MEMORY.search(text) or text.startswith("UNIMPLEMENTED"):
