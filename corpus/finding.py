@@ -6,11 +6,17 @@ from typing import Any
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError
+from tilefuzz.core.failure import Kind
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space, refuse_if_too_large
 
 FORMAT = 1
+
+
+def symptom(kind: str, cause: str) -> str:
+    """What stays the same about a failure when its kernel is edited: the kind, and an exception's type."""
+    return f"{kind} {cause.partition(':')[0]}" if kind == Kind.EXCEPTION else kind
 
 
 @dataclass
@@ -66,6 +72,10 @@ class Finding:
     instructions: dict[str, int] = field(default_factory=dict)  # counted in the listing
     listing: str = ""  # of the compiled kernel. It has a file of its own, and is not read back
     report: Report = field(default_factory=Report)
+
+    @property
+    def symptom(self) -> str:
+        return symptom(self.kind, self.report.cause)
 
     def to_json(self) -> dict[str, Any]:
         record = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "listing"}

@@ -130,7 +130,7 @@ class Corpus:
 
     def add(self, finding: Finding, inputs: Inputs, recipes: Recipes) -> Entry:
         """Saves a finding under an id that follows from its content, unless it is there already."""
-        identity = [finding.target, finding.kind, finding.shrunk, *map(dict, [finding.case, *finding.before])]
+        identity = [finding.target, finding.symptom, finding.shrunk, *map(dict, [finding.case, *finding.before])]
         while True:
             finding.id = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
             folder = self.target_folder(finding.target) / finding.id
@@ -138,7 +138,7 @@ class Corpus:
                 return Entry.write(folder, finding, inputs, recipes)
             with contextlib.suppress(UsageError):  # a damaged or newer finding is left as it is
                 there = Entry.read(folder)
-                if (there.finding.case, there.finding.kind) == (finding.case, finding.kind):
+                if (there.finding.case, there.finding.symptom) == (finding.case, finding.symptom):
                     there.inputs(recipes)
                     return there
             identity.append("taken")

@@ -22,7 +22,7 @@ def _answer(answer: Expected | Choice) -> Array:
     return answer.example() if isinstance(answer, Choice) else answer.value
 
 
-def _outputs(judge: Judge, result_dtype: str | None) -> dict[str, dict[str, Array]]:
+def golden_outputs(judge: Judge, result_dtype: str | None) -> dict[str, dict[str, Array]]:
     outputs = {}
     for name, (_, dtype) in judge.specs.items():
         answer, dtype = judge.answers[name], numpy_dtype(result_dtype) if result_dtype else dtype
@@ -50,5 +50,5 @@ def completed(golden: Golden, style: Naming, *, nz: bool) -> tuple[Golden, Judge
         return _answer(Judge(OPS[other], inputs, (), golden.precision, conventions).answers["out"])
 
     judge = judge_of(golden)
-    outputs, extras = _outputs(judge, style.result_dtype), style.extras(golden.inputs, solve)
+    outputs, extras = golden_outputs(judge, style.result_dtype), style.extras(golden.inputs, solve)
     return replace(golden, outputs=outputs, stems=style.stems, extras=extras, nz=nz), judge

@@ -10,7 +10,7 @@ from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.space import Space
-from tilefuzz.corpus.finding import Finding
+from tilefuzz.corpus.finding import Finding, symptom
 from tilefuzz.corpus.store import Entry
 from tilefuzz.fuzz import pair
 from tilefuzz.fuzz.describe import value_text
@@ -70,10 +70,7 @@ def failures_now(lab: Lab, subject: Subject, finding: Finding, method: Method) -
 
 
 def is_saved_failure(failure: Failure, finding: Finding) -> bool:
-    """The kernel may have been edited since, so its line numbers say nothing."""
-    if failure.kind is Kind.EXCEPTION and finding.kind == Kind.EXCEPTION:
-        return failure.cause.partition(":")[0] == finding.report.cause.partition(":")[0]
-    return failure.kind == finding.kind or (finding.flaky and not finding.known)
+    return symptom(failure.kind, failure.cause) == finding.symptom or (finding.flaky and not finding.known)
 
 
 def adapt(lab: Lab, case: Case, inputs: Inputs, knobs: list[str]) -> Subject:

@@ -65,7 +65,7 @@ def test_ways_to_name_a_target(project, name):
 @pytest.mark.parametrize(
     ("arguments", "phrase"),
     [
-        (["run", "pallas.tpu"], "pallas.tpu_paged_attention"),
+        (["run", "pallas.tpu_paged"], "pallas.tpu_paged_attention"),
         (["run", "nothing.*"], "unknown target"),
         (["run", "missing.py"], "missing.py does not exist"),
         (["run", "k.py::kernal"], "Did you mean 'kernel'"),

@@ -14,7 +14,7 @@ from tilefuzz import Precision, UsageError
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.ops.elementwise import BINARY, UNARY
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz.commands.golden import golden_outputs
+from tilefuzz.fuzz.goldens import golden_outputs
 from tilefuzz.oracles import assert_correct
 from tilefuzz.oracles.judge import Judge
 from tilefuzz.strategies.inputs import build

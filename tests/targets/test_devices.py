@@ -8,6 +8,7 @@ STANDIN = with_path("standin")
 
 KERNELS = """
 import torch, torch_npu
+import torch._dynamo  # or else every fresh worker imports it
 
 def target(function):
     where = {"dtype": "float32", "rows": range(1, 4), "cols": range(1, 20), "values": "normal"}
