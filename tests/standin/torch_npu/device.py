@@ -132,6 +132,8 @@ def _common_device(func, args, kwargs):
 def _run(func, *args, **kwargs):
     _require_alive()
     device = _common_device(func, args, kwargs)
+    if func is aten.rsqrt.default:  # The CPU kernel rounds twice in its scalar tail, which is no trait of an NPU.
+        return NpuTensor(args[0].memory.double().rsqrt().to(args[0].dtype), device)
     if kwargs.get("device") is not None:
         device = kwargs["device"]
         if device.type == "npu":
