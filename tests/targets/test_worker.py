@@ -65,9 +65,8 @@ def test_no_process_outlives_the_fuzzer(project, how):
         open("pids", "w").write(f"{os.getpid()} {os.getppid()} {child.pid} done")
         while True: pass
     """)
-    # A shell's background jobs inherit an ignored SIGINT.
-    fuzzer = project.start("run", "k.py", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
-    pids = project.folder / "pids"
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on an ignored SIGINT
+    fuzzer, pids = project.start("run", "k.py"), project.folder / "pids"
     wait_for(lambda: pids.exists() and pids.read_text().endswith("done"))
     assert all(map(alive, pids.read_text().split()[:3]))
     fuzzer.send_signal(how)
