@@ -123,13 +123,13 @@ def _interpret(original: Callable[..., Any], *arguments: Any, interpret_params: 
     shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arguments]
     kernel = Kernel(for_tpu, "dma_start" in names, native, shapes)
     jax.experimental.io_callback(lambda: launched.append(kernel), None, ordered=True)
+    if not for_tpu:
+        return _private("pallas.hlo_interpreter").pallas_call_hlo_interpret(*arguments, **params)
     semantics = getattr(params["compiler_params"], "dimension_semantics", None)
-    if for_tpu and semantics and len(semantics) < len(grid := params["grid_mapping"].grid):
+    if semantics and len(semantics) < len(grid := params["grid_mapping"].grid):
         # vmap adds axes to the grid. The compiler takes them as parallel; the interpreter forgets them.
         longer = ("parallel",) * (len(grid) - len(semantics)) + tuple(semantics)
         params["compiler_params"] = params["compiler_params"].replace(dimension_semantics=longer)
-    if not for_tpu:
-        return _private("pallas.hlo_interpreter").pallas_call_hlo_interpret(*arguments, **params)
     results = original(*arguments, interpret_params=interpret_params, **params)
     # It pads inputs to whole blocks, and leaves that padding on an output that aliases one.
     return [
