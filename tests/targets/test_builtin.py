@@ -8,10 +8,12 @@ def test_the_torch_kernels_show_only_their_known_faults(project):
     assert result.status == 0 and [len(each["findings"]) for each in result.json["targets"]] == [2, 0]
 
 
-@pytest.mark.parametrize("kernel", ["tpu_paged", "gpu_paged", "tpu_ragged_paged", "tpu_flash"])
-def test_pallas_kernels_show_only_their_known_faults(project, kernel):
+@pytest.mark.parametrize(
+    ("kernel", "cases"), [("tpu_paged", 16), ("gpu_paged", 16), ("tpu_ragged_paged", 4), ("tpu_flash", 4)]
+)
+def test_pallas_kernels_show_only_their_known_faults(project, kernel, cases):
     name = f"pallas.{kernel}_attention"
-    result = project.run("--where", "batch=1,2", target=name, cases=4)
+    result = project.run("--where", "batch=1,2", target=name, cases=cases)
     assert result.status == 0 and "interpreter" in result.target["ran_on"] and "KNOWN" in result.out
     assert {each["id"] for each in result.target["findings"]} == {each.name for each in SHIPPED.folders(name)}
     assert not project.files()
