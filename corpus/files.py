@@ -1,6 +1,7 @@
 """Reading files that may be damaged or too new, and writing them so that they are never half there."""
 
 import contextlib
+import errno
 import json
 import os
 import uuid
@@ -14,6 +15,52 @@ _LARGEST_FILE = 2**26
 
 class Newer(Exception):
     """Says what a file uses that this release does not have."""
+
+
+class CannotWrite(UsageError):
+    """Unlike a broken target, this ends a run: whatever it found next would be lost."""
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Make room" if full else "Choose a writable folder with --corpus"
+        raise CannotWrite(f"cannot write to the corpus at {path}: {error.strerror}. {remedy}.") from None
+
+
+class Lock:
+    """Excludes other processes, and ends with the one that holds it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    def take(self) -> bool:
+        """Does not wait. Raises OSError if the file cannot be made."""
+        import fcntl  # which Windows lacks, where a corpus can still be read
+
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return False
+        except OSError:  # a file system without locks, on which nobody else can hold one either
+            pass
+        self._descriptor = descriptor
+        return True
+
+    def release(self) -> None:
+        import fcntl
+
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a forked child may have the file open too
+            os.close(self._descriptor)
+            self._descriptor = None
 
 
 def write_atomically(path: Path, data: bytes | memoryview) -> None:
@@ -38,6 +85,8 @@ def read_bytes(path: Path) -> bytes:
 def reading(path: Path, remedy: str = "Restore it, or delete its folder") -> Iterator[None]:
     try:
         yield
+    except CannotWrite:
+        raise
     except Newer as newer:
         raise UsageError(f"{path} comes from a newer release: it uses {newer}. Upgrade tilefuzz.") from None
     except OSError as error:

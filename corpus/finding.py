@@ -77,6 +77,11 @@ class Finding:
     def symptom(self) -> str:
         return symptom(self.kind, self.report.cause)
 
+    @property
+    def is_provisional(self) -> bool:
+        """Saved when first seen, by a run that ended before it could work on it."""
+        return not (self.shrunk or self.flaky or self.shrink_calls)
+
     def to_json(self) -> dict[str, Any]:
         record = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "listing"}
         return {"format": FORMAT, "op": self.case.op, "optional": self.case.optional} | record | {

@@ -6,8 +6,8 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,10 +15,11 @@ from urllib.parse import quote
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import UsageError
 from tilefuzz.corpus import tensors
-from tilefuzz.corpus.files import Newer, read_bytes, reading, write_atomically
+from tilefuzz.corpus.files import Lock, Newer, read_bytes, reading, write_atomically, writing
 from tilefuzz.corpus.finding import FORMAT, Finding
 
 CASE_FILE, INPUTS_FILE, LISTING_FILE = "case.json", "inputs.safetensors", "listing.txt"
+WORKSPACE = ".campaigns"
 # Larger inputs are rebuilt from the case, so that a corpus stays small enough to commit.
 _LARGEST_STORED = 10**6
 
@@ -61,7 +62,7 @@ class Entry:
             "scalars": scalars,
         }
         entry = Entry(folder, finding, record)
-        with _writing(folder):
+        with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             if (folder / CASE_FILE).exists():
                 entry.update()  # stands on its recipe alone while the tensors change
@@ -76,15 +77,20 @@ class Entry:
         entry.update()
         return entry
 
+    def rewritten(self, better: Finding, recipes: Recipes) -> "Entry":
+        """Replaces the case with a better one of the same fault. The id, the mark and the counts stay."""
+        kept = {key: getattr(self.finding, key) for key in ("id", "known", "seen", "cases", "found_at_case")}
+        return Entry.write(self.folder, replace(better, **kept), recipes.build(better.case), recipes)
+
     def update(self) -> None:
         text = json.dumps(self.finding.to_json() | {"inputs": self.inputs_record}, indent=1)
         # One line for each list of numbers, not one for each number.
         text = re.sub(r"\[\n[\d\s,]+\]", lambda match: json.dumps(json.loads(match[0])), text)
-        with _writing(self.folder):
+        with writing(self.folder):
             write_atomically(self.folder / CASE_FILE, text.encode() + b"\n")
 
     def remove(self) -> None:
-        with _writing(self.folder):
+        with writing(self.folder):
             for name in (CASE_FILE, INPUTS_FILE, LISTING_FILE):
                 (self.folder / name).unlink(missing_ok=True)
         for folder in (self.folder, self.folder.parent):
@@ -112,10 +118,23 @@ class Corpus:
     root: Path
 
     def check_writable(self) -> None:
-        with _writing(self.root):
+        with writing(self.root):
             self.root.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=self.root) as probe:
                 os.write(probe.fileno(), b"x")
+
+    def workspace(self) -> Path:
+        """A folder for locks and campaign state, which git ignores. No target's folder starts with a dot."""
+        folder = self.root / WORKSPACE
+        with writing(folder):
+            if not (folder / ".gitignore").exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                write_atomically(folder / ".gitignore", b"*\n")
+        return folder
+
+    def lock(self, target: str) -> Lock:
+        """Held while a target's findings change, so that runs which share a corpus file a fault once."""
+        return Lock(self.workspace() / f"{self.target_folder(target).name}.lock")
 
     def target_folder(self, target: str) -> Path:
         """Whatever the name holds, the folder is a plain child of the corpus."""
@@ -145,13 +164,3 @@ class Corpus:
 
 
 SHIPPED = Corpus(Path(__file__).parent.resolve() / "cases")
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(
-            f"cannot write to the corpus at {path}: {error.strerror}. Choose a writable folder with --corpus."
-        ) from None

@@ -1,7 +1,7 @@
 """The command line. Commands import their work when called, which keeps `--help` quick."""
 
+import contextlib
 import io
-import secrets
 import signal
 import sys
 from pathlib import Path
@@ -13,7 +13,6 @@ from tilefuzz import __version__
 from tilefuzz.core.errors import UsageError
 from tilefuzz.fuzz.commands import PROBLEM
 from tilefuzz.fuzz.options import (
-    TIMEOUT,
     Against,
     AgainstDevice,
     CompileFor,
@@ -22,15 +21,17 @@ from tilefuzz.fuzz.options import (
     DeviceOption,
     Id,
     JsonFile,
+    JunitFile,
     Memory,
     PrecisionOption,
     Targets,
     Timeout,
     corpus_of,
-    limits_of,
-    setup_of,
+    kernels_of,
 )  # fmt: skip
-from tilefuzz.fuzz.settings import parse_pairs, parse_time, parse_where, read_settings
+from tilefuzz.fuzz.parsing import parse_pairs, parse_time, parse_where
+from tilefuzz.fuzz.settings import MOST_JOBS, Settings, read_settings
+from tilefuzz.targets.devices import Device
 from tilefuzz.targets.fresh_memory import keep_freed_memory
 
 app = typer.Typer(
@@ -74,6 +75,21 @@ def run(
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="The same seed gives the same cases. [default: random]")
     ] = None,
+    jobs: Annotated[
+        int | None,
+        typer.Option(
+            "--jobs",
+            "-j",
+            metavar="N",
+            min=1,
+            max=MOST_JOBS,
+            help="Kernels to run at once, each on a device of its own. [default: 1, or all that a cluster has]",
+        ),
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the last campaign of these targets.")] = False,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT, auto, or none.")
+    ] = None,
     where: Annotated[
         list[str] | None,
         typer.Option(metavar="FIELD=A,B", help="Narrow a field's domain to values, or to a range A..B or A..B:STEP."),
@@ -82,37 +98,48 @@ def run(
         list[str] | None,
         typer.Option(metavar="FIELD=A,B", help="Replace a field's domain, even beyond what the target declares."),
     ] = None,
-    device: DeviceOption = "auto",
+    device: DeviceOption = None,
     compile_for: CompileFor = None,
     against: Against = None,
     against_device: AgainstDevice = None,
     exact: Annotated[bool, typer.Option("--exact", help="With --against, any differing bit is a finding.")] = False,
-    timeout: Timeout = TIMEOUT,
+    timeout: Timeout = None,
     memory: Memory = None,
     corpus: CorpusDir = None,
     json: JsonFile = None,
+    junit: JunitFile = None,
 ) -> None:
     """Fuzz kernels, then shrink and save what fails.
 
     \b
     Examples:
-      tilefuzz run kernels.py --time 10m
+      tilefuzz run kernels.py --time 48h --jobs 8
       tilefuzz run torch.sdpa --cases 500 --where dtype=bfloat16 --where seq_len=100..300
       tilefuzz run new.py --against old.py --exact
     """
-    from tilefuzz.fuzz.campaign import Plan
     from tilefuzz.fuzz.commands import run as command
 
-    if (exact or against_device) and not against:
-        raise UsageError(f"{'--exact' if exact else '--against-device'} needs a second kernel. Name it with --against.")
-    if against and not targets:
+    if against and not targets and not resume:
         raise UsageError("--against needs a first kernel, as in `tilefuzz run new.py --against old.py`.")
-    seconds = parse_time(time, "--time") if time is not None else None if cases else 60.0
-    seed = secrets.randbelow(10**6) if seed is None else seed
-    plan = Plan(corpus_of(corpus), seed, seconds, cases, limits_of(timeout, memory), exact)
-    setup = setup_of(device, compile_for, against, against_device)
-    domains = parse_where(where or [], "--where"), parse_where(force_where or [], "--force-where")
-    raise typer.Exit(command.run(targets or read_settings().targets, plan, setup, *domains, json, corpus))
+    typed = Settings(
+        targets=targets or [], corpus=str(corpus) if corpus else None, time=time, cases=cases, seed=seed, jobs=jobs,
+        cluster=cluster, device=device, timeout=timeout, memory=memory, where=where or [],
+        force_where=force_where or [], compile_for=compile_for, against=against, against_device=against_device,
+        exact=exact or None,
+    )  # fmt: skip
+    raise typer.Exit(command.run(typed, resuming=resume, json_path=json, junit_path=junit))
+
+
+@app.command()
+def status(
+    everything: Annotated[bool, typer.Option("--all", help="Also show earlier campaigns.")] = False,
+    corpus: CorpusDir = None,
+    json: JsonFile = None,
+) -> None:
+    """Show the running campaigns, or else the last one."""
+    from tilefuzz.fuzz.commands.status import show_status
+
+    raise typer.Exit(show_status(corpus_of(corpus), json, everything=everything))
 
 
 @app.command()
@@ -122,25 +149,27 @@ def replay(
         typer.Argument(metavar="[ID or PATH]...", help="The findings to rerun. [default: all in the corpus]"),
     ] = None,
     target: Targets = None,
-    device: DeviceOption = "auto",
+    device: DeviceOption = None,
     compile_for: CompileFor = None,
     against: Against = None,
     against_device: AgainstDevice = None,
-    timeout: Timeout = TIMEOUT,
+    timeout: Timeout = None,
     memory: Memory = None,
     corpus: CorpusDir = None,
     json: JsonFile = None,
+    junit: JunitFile = None,
 ) -> None:
     """Rerun saved findings: failing, fixed, flaky or could not run.
 
     A finding runs on its own target if that is among the kernels, and otherwise on each --target of its op.
     """
     from tilefuzz.fuzz.commands import saved
-    from tilefuzz.fuzz.commands.kernels import Kernels
 
-    setup = setup_of(device, compile_for, against, against_device)
-    kernels = Kernels(target or [], read_settings().targets, limits_of(timeout, memory), setup)
-    raise typer.Exit(saved.replay_all(corpus_of(corpus), findings or [], kernels, json))
+    kernels = kernels_of(target, Settings(
+        device=device, compile_for=compile_for, against=against, against_device=against_device, timeout=timeout,
+        memory=memory,
+    ))  # fmt: skip
+    raise typer.Exit(saved.replay_all(corpus_of(corpus), findings or [], kernels, json, junit))
 
 
 @app.command("list")
@@ -156,14 +185,14 @@ def list_(
 
 
 @app.command()
-def doctor(device: DeviceOption = "auto", json: JsonFile = None) -> None:
+def doctor(device: DeviceOption = None, json: JsonFile = None) -> None:
     """Try each back end on one case, and say what to install for the rest.
 
     With --device, it exits 2 if nothing runs there.
     """
     from tilefuzz.fuzz.commands.doctor import examine_machine
 
-    raise typer.Exit(examine_machine(setup_of(device, None, None, None).device, json))
+    raise typer.Exit(examine_machine(Device.parse(device or "auto"), json))
 
 
 @app.command()
@@ -179,20 +208,21 @@ def shrink(
     finding: Id,
     target: Targets = None,
     time: Annotated[str, typer.Option(metavar="T", help="The most to spend.")] = "10m",
-    device: DeviceOption = "auto",
+    device: DeviceOption = None,
     compile_for: CompileFor = None,
     against: Against = None,
     against_device: AgainstDevice = None,
-    timeout: Timeout = TIMEOUT,
+    timeout: Timeout = None,
     memory: Memory = None,
     corpus: CorpusDir = None,
 ) -> None:
     """Shrink a saved finding further. It keeps its id."""
     from tilefuzz.fuzz.commands import saved
-    from tilefuzz.fuzz.commands.kernels import Kernels
 
-    setup = setup_of(device, compile_for, against, against_device)
-    kernels = Kernels(target or [], read_settings().targets, limits_of(timeout, memory), setup)
+    kernels = kernels_of(target, Settings(
+        device=device, compile_for=compile_for, against=against, against_device=against_device, timeout=timeout,
+        memory=memory,
+    ))  # fmt: skip
     raise typer.Exit(saved.shrink(corpus_of(corpus), corpus_of(None), finding, kernels, parse_time(time, "--time")))
 
 
@@ -275,8 +305,11 @@ def main() -> None:
             stream.reconfigure(errors="replace")
     try:
         app(prog_name="tilefuzz")
-    except UsageError as error:
+    except (UsageError, OSError) as error:
         from tilefuzz.fuzz.console import complain
 
-        complain(str(error))
+        # Such as a full disk under the log or the temporary folder.
+        text = str(error) if isinstance(error, UsageError) else f"the system refused an operation: {error}."
+        with contextlib.suppress(OSError):
+            complain(text)
         sys.exit(PROBLEM)

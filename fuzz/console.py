@@ -1,4 +1,4 @@
-"""The terminal reporter: a live line on a terminal, and periodic plain lines in a log."""
+"""The terminal reporter: a live table on a terminal, and periodic plain lines in a log."""
 
 import re
 import sys
@@ -8,11 +8,10 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.live import Live
-from rich.spinner import Spinner
 from rich.text import Text
 
-from tilefuzz.fuzz import render
-from tilefuzz.fuzz.events import Event, Finished, Found
+from tilefuzz.fuzz import board, render
+from tilefuzz.fuzz.events import Event, Found, Notice, Progress, snapshot
 
 _STYLES = {
     "FAIL(ED|ING)?|FLAKY": "bold red",
@@ -40,34 +39,41 @@ class Reporter(ExitStack):
         self._corpus_option = corpus_option
         self._console = Console()
         self._began = self._shown = time.monotonic()
-        self._spinner = Spinner("dots")
         self._live = None
         if self._console.is_terminal and not self._console.is_dumb_terminal:
-            self._live = self.enter_context(
-                Live(self._spinner, console=self._console, transient=True, auto_refresh=False)
-            )
+            self._live = self.enter_context(Live(console=self._console, transient=True, auto_refresh=False))
 
     def __call__(self, event: Event) -> None:
-        run = event.run
-        if isinstance(event, Found):
-            finding = event.bucket.entry.finding
-            # A new finding's id changes if a smaller case of it turns up, so it waits for the report.
-            news = f"found {finding.kind}" if event.bucket.new else f"still has the saved {finding.kind} {finding.id}"
-            say(f"{run.spec.name}: {news}", self._console)
-        elif isinstance(event, Finished):
-            for bucket in run.buckets:
-                seen = bucket.seen if bucket.new else bucket.seen - 1
-                text = render.finding_text(bucket.entry.finding, seen, run.cases, run.source, self._corpus_option)
+        if isinstance(event, Progress):
+            self._progress(event)
+        elif isinstance(event, Notice):
+            say(event.text, self._console)
+        elif isinstance(event, Found):
+            finding = event.sighting.entry.finding
+            news = "found" if event.sighting.new else "still has the saved"
+            say(f"{event.run.spec.name}: {news} {finding.kind} {finding.id}", self._console)
+        elif event.run.findings:
+            for each in event.run.findings.values():
                 say("", self._console)
-                say(text, self._console)
-            if run.buckets:
-                say("", self._console)
-        elif (now := time.monotonic()) - self._shown > (_TERMINAL_INTERVAL if self._live else _LOG_INTERVAL):
-            self._shown = now
-            counts = f"{render.count(run.cases, 'case')}, {render.count(len(run.buckets), 'finding')}"
-            line = f"[{now - self._began:4.0f} s] {run.spec.name}: {counts} · {event.doing}"
-            if self._live:
-                self._spinner.update(text=Text(render.printable(line)))
-                self._live.refresh()
-            else:
-                say(line, self._console)
+                say(render.sighting_text(event.run, each, self._corpus_option), self._console)
+            say("", self._console)
+
+    def _progress(self, event: Progress) -> None:
+        now = time.monotonic()
+        # A log of days should stay short enough to read.
+        interval = _TERMINAL_INTERVAL if self._live else min(max(_LOG_INTERVAL, (now - self._began) / 20), 60.0)
+        if now - self._shown < interval:
+            return
+        self._shown, clock = now, render.duration(event.elapsed)
+        if not self._live:
+            for run in event.runs:
+                if run.doing:
+                    say(f"[{clock}] {board.line(snapshot(run))}", self._console)
+            return
+        room = max(1, self._console.height - 3)
+        fitting = set(map(id, sorted(event.runs, key=lambda run: (not run.doing, not run.findings))[:room]))
+        rows = board.table([snapshot(run) for run in event.runs if id(run) in fitting])
+        totals = f"{clock} · {render.count(sum(run.cases for run in event.runs), 'case')}"
+        hidden = f" · {len(event.runs) - room} more in `tilefuzz status`" * (len(event.runs) > room)
+        text = render.printable("\n".join([*rows, totals + hidden]))
+        self._live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)

@@ -1,5 +1,6 @@
 """One kernel call and its verdict."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -113,7 +114,7 @@ class Lab:
         self.framework = FRAMEWORKS[self.spec.framework]
         self.rival: Rival | None = None
         self.calls = 0
-        self.slowest = 0.0  # seconds, of the calls that returned
+        self.fastest, self.slowest = math.inf, 0.0  # seconds, of the calls that returned
         self.timeout: float | None = None  # replaces the user's for a while
 
     @property
@@ -165,7 +166,7 @@ class Lab:
         )
         self.calls += 1
         outcome = self.runner.call(subject.case, subject.inputs(surroundings.dead), fills, self.timeout)
-        self.slowest = max(self.slowest, outcome.seconds)
+        self.fastest, self.slowest = min(self.fastest, outcome.seconds or math.inf), max(self.slowest, outcome.seconds)
         return Observation(subject, outcome)
 
     def agree(self, a: Observation, b: Observation) -> bool:

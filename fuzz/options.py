@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tilefuzz.corpus.store import Corpus
-from tilefuzz.fuzz.settings import parse_memory, parse_time, read_settings
-from tilefuzz.targets.devices import Device
-from tilefuzz.targets.runner import Limits
+from tilefuzz.fuzz.settings import DEFAULT_CORPUS, Settings, read_settings
 
 if TYPE_CHECKING:
-    from tilefuzz.fuzz.selection import Setup
+    from tilefuzz.fuzz.commands.kernels import Kernels
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="A finding's id, the start of it, or its folder.")]
 CorpusDir = Annotated[
@@ -19,7 +17,10 @@ CorpusDir = Annotated[
     typer.Option("--corpus", metavar="DIR", help="Where findings lie. [default: tilefuzz-corpus]"),
 ]
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results as JSON.")]
-Timeout = Annotated[str, typer.Option(metavar="T", help="A kernel call that takes longer is a hang.")]
+JunitFile = Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Also write them as JUnit XML.")]
+Timeout = Annotated[
+    str | None, typer.Option(metavar="T", help="A kernel call that takes longer is a hang. [default: 30s]")
+]
 Memory = Annotated[
     str | None,
     typer.Option(
@@ -43,9 +44,9 @@ Convention = Annotated[
     typer.Option("--convention", metavar="NAME=VALUE", help="Pin a convention; `tilefuzz list OP` shows them."),
 ]
 DeviceOption = Annotated[
-    str,
+    str | None,
     typer.Option(
-        "--device", metavar="D", help="cpu, cuda, npu or tpu, with :N for one of several. auto takes the best."
+        "--device", metavar="D", help="cpu, cuda, npu or tpu, with :N for one of several. [default: the best]"
     ),
 ]
 CompileFor = Annotated[
@@ -56,20 +57,15 @@ Against = Annotated[
     str | None, typer.Option(metavar="TARGET", help="A second kernel that gets the same bytes, in a worker of its own.")
 ]
 AgainstDevice = Annotated[str | None, typer.Option(metavar="D", help="The second kernel's device. [default: --device]")]
-TIMEOUT = f"{Limits.timeout:g}s"
 
 
 def corpus_of(option: Path | None) -> Corpus:
-    return Corpus(option or read_settings().corpus)
+    return Corpus(option or Path(read_settings().corpus or DEFAULT_CORPUS))
 
 
-def limits_of(timeout: str, memory: str | None) -> Limits:
-    seconds = parse_time(timeout, "--timeout")
-    return Limits(seconds) if memory is None else Limits(seconds, parse_memory(memory))
-
-
-def setup_of(device: str, compile_for: str | None, against: str | None, against_device: str | None) -> "Setup":
+def kernels_of(targets: list[str] | None, typed: Settings) -> "Kernels":
+    from tilefuzz.fuzz.commands.kernels import Kernels
     from tilefuzz.fuzz.selection import Setup
 
-    second = None if against_device is None else Device.parse(against_device)
-    return Setup(Device.parse(device, compile_for), against, second)
+    settings = typed.over(read_settings())
+    return Kernels(targets or [], settings.targets, settings.limits, Setup.of(settings))

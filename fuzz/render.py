@@ -2,14 +2,17 @@
 
 import re
 import shlex
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.fuzz.describe import value_text
-from tilefuzz.fuzz.events import TargetRun
+from tilefuzz.fuzz.events import Sighting, TargetRun
 from tilefuzz.fuzz.replay import Replayed, Status
 
 _LOG_LINES = 12
+_GAPS_SHOWN = 3
+_STALE = " (still marked known)"
 
 
 def printable(text: str) -> str:
@@ -19,6 +22,33 @@ def printable(text: str) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def share(part: int, whole: int) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{100 * part // whole if whole else 100}%"
+
+
+def duration(seconds: float) -> str:
+    minutes = int(seconds // 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{int(seconds % 60):02}s" if minutes else f"{seconds:.1f} s"
+
+
+def columns(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    form = "".join(f"  {{:{'>' if at in right else '<'}{width or ''}}}" for at, width in enumerate(widths))
+    return [form.format(*row).rstrip() for row in rows]
+
+
+def corpus_words(corpus: Path | None) -> list[str]:
+    return ["--corpus", str(corpus)] * bool(corpus)
+
+
+def gaps_text(first: Sequence[str], total: int) -> str:
+    shown = first[:_GAPS_SHOWN]
+    return "; ".join(shown) + f"; and {total - len(shown):,} more" * (total > len(shown))
 
 
 def lines(heading: str, rows: list[tuple[str, str]]) -> str:
@@ -34,6 +64,18 @@ def _tail(log: str) -> str:
     return "\n".join(line[:300] for line in log.splitlines()[-_LOG_LINES:] if line.strip())
 
 
+def command_text(command: str, finding: Finding, source: str, corpus: Path | None) -> str:
+    options = ["--target", source] * bool(source) + corpus_words(corpus)
+    options += ["--device", finding.device] * (finding.device != "auto" and not finding.compile_for)
+    if other := finding.against:
+        options += ["--against", other.source] + ["--against-device", other.device] * (other.device != finding.device)
+    return shlex.join(["tilefuzz", command, finding.id, *options])
+
+
+def stale_text(finding: Finding) -> str:
+    return f"it is marked known, but passes now. Remove the mark with `tilefuzz known {finding.id} --clear`"
+
+
 def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: Path | None) -> str:
     report = finding.report
     heading = [
@@ -44,11 +86,7 @@ def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: P
     ]
     heading.append(f"seen {count(seen, 'time')} in {count(cases, 'case')}" if seen else "its saved case still fails")
     no_effect = f";  no effect: {report.no_effect}" if report.no_effect else ""
-    options = ["--target", source] * bool(source) + ["--corpus", str(corpus)] * bool(corpus)
-    options += ["--device", finding.device] * (finding.device != "auto" and not finding.compile_for)
-    if other := finding.against:
-        heading[0] += f" against {other.target}"
-        options += ["--against", other.source] + ["--against-device", other.device] * (other.device != finding.device)
+    heading[0] += f" against {finding.against.target}" if finding.against else ""
     counts = ", ".join(f"{name}×{number}" for name, number in finding.instructions.items())
     changes = [
         " ".join(f"{name}={value_text(each[name])}" for name in each if each[name] != finding.case[name])
@@ -71,24 +109,29 @@ def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: P
         ("stderr", _tail(report.log)),
         ("compiled", counts and f"{sum(finding.instructions.values())} compute instructions, in listing.txt: {counts}"),
         ("ran on", report.ran_on),
-        ("replay", shlex.join(["tilefuzz", "replay", finding.id, *options])),
-        ("shrink", "" if finding.shrunk else shlex.join(["tilefuzz", "shrink", finding.id, *options])),
+        ("replay", command_text("replay", finding, source, corpus)),
+        ("shrink", "" if finding.shrunk else command_text("shrink", finding, source, corpus)),
     ])  # fmt: skip
+
+
+def sighting_text(run: TargetRun, sighting: Sighting, corpus: Path | None) -> str:
+    return finding_text(sighting.entry.finding, sighting.seen, max(run.cases, sighting.seen), run.source, corpus)
 
 
 def summary_text(run: TargetRun) -> str:
     spec = run.spec
     if run.skipped:
         return f"SKIPPED {spec.name} · {run.skipped}"
-    known = sum(bool(bucket.entry.finding.known) for bucket in run.buckets)
-    found = [count(len(run.buckets) - known, "finding")] * run.failed + [f"{known} known"] * bool(known)
+    known = sum(bool(each.entry.finding.known) for each in run.findings.values())
+    found = [count(len(run.findings) - known, "finding")] * run.failed + [f"{known} known"] * bool(known)
     word = "FAILED" if run.failed else "NOT RUN" if not run.cases else "ok"
     heading = [
         f"{word} {spec.name}" + f" against {run.against}" * bool(run.against),
-        f"{count(run.cases, 'case')} in {run.seconds:.1f} s",
+        f"{count(run.cases, 'case')} in {duration(run.seconds)}",
         *found,
     ]
     drawn = run.cases + run.rejected + run.declined.total()
+    cells, gaps = (len(run.coverage.cells), run.coverage.gaps(run.reached)) if run.cases else (0, [])
     reasons = "; ".join(f"{reason} ({times:,})" for reason, times in run.declined.most_common(3))
     return lines(" · ".join([*heading, f"{run.ran_on}, {run.version}"] if run.ran_on else heading), [
         ("  undecided", f"{count(run.vacuous, 'case')}, where the bound is too wide to judge" if run.vacuous else ""),
@@ -96,8 +139,10 @@ def summary_text(run: TargetRun) -> str:
         ("  declined", f"{count(run.declined.total(), 'case')}: {reasons}" if reasons else ""),
         ("  avoided", f"{count(run.avoided, 'case')} likely to repeat a hang or a runaway" if run.avoided else ""),
         ("  too slow", f"{count(run.too_slow, 'large case')} left out; raise --timeout" if run.too_slow else ""),
-        ("  now pass", ", ".join(run.now_passing)),
-        ("  not tried", "; ".join(run.not_tried) if run.cases else ""),
+        ("  now pass", ", ".join(name + _STALE * bool(mark) for name, mark in run.now_passing.items())),
+        ("  coverage", f"{share(run.reached.bit_count(), cells)} of {count(cells, 'combination')}" if cells else ""),
+        ("  unreached", gaps_text(gaps, len(gaps))),
+        ("  not tried", "; ".join(run.space.not_tried()) if run.cases else ""),
         ("  defaults", f"never varied: {', '.join(spec.left_at_default)}" if spec.left_at_default else ""),
     ])  # fmt: skip
 
@@ -106,10 +151,9 @@ def replayed_text(result: Replayed) -> str:
     finding, failure = result.finding, result.failure
     heading = [f"{result.status.upper()} {finding.id}", result.target, finding.case.op]
     heading += [failure.kind if failure else f"was {finding.kind}"] + ["known"] * result.known
-    stale_mark = finding.known and result.status is Status.FIXED and result.target == finding.target
     return lines(" · ".join(heading), [
         ("known", (finding.known or "") * result.known),
-        ("note", "it is marked known, but passes now" if stale_mark else result.note),
+        ("note", stale_text(finding) if result.has_stale_mark else result.note),
         ("case", finding.report.smallest),
         *([
             ("cause", failure.cause), ("where", failure.where), ("worst", failure.worst),

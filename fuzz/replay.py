@@ -1,5 +1,7 @@
 """Running saved findings again, on their own target or on another of the same op."""
 
+import math
+import time
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
@@ -15,9 +17,12 @@ from tilefuzz.corpus.store import Entry
 from tilefuzz.fuzz import pair
 from tilefuzz.fuzz.describe import value_text
 from tilefuzz.fuzz.isolate import FLAKY, after_earlier_calls
-from tilefuzz.fuzz.lab import RECIPES, Lab, Subject
+from tilefuzz.fuzz.lab import RECIPES, Lab, Observation, Subject
 from tilefuzz.fuzz.probe import PLAIN, Method, attempt
 from tilefuzz.targets.spec import Spec
+
+_CALLS_FOR_A_RATE = 40
+_QUICK_SECONDS = 0.25
 
 
 class Status(StrEnum):
@@ -36,6 +41,11 @@ class Replayed:
     note: str = ""
     ran_on: str = ""
     results: str = ""  # of both kernels of a pair
+    rate: float | None = None  # the share of calls on which a flaky one fails
+
+    @property
+    def has_stale_mark(self) -> bool:
+        return bool(self.finding.known) and self.status is Status.FIXED and self.target == self.finding.target
 
     @property
     def known(self) -> bool:
@@ -115,6 +125,10 @@ def replay(lab: Lab, entry: Entry) -> Replayed:
         before = tuple(adapt(lab, each, RECIPES.build(each), finding.knobs).case for each in finding.before)
         method = Method(repeats=1 if before else 64 if finding.flaky else 3, fresh_worker=True, before=before)
         found = failures_now(lab, subject, finding, method)
+        if not (found or before or finding.flaky):
+            # A fix may only have made the fault rarer. A quick kernel can afford the calls to tell.
+            more = min(64, int(_QUICK_SECONDS / lab.fastest))
+            found = failures_now(lab, subject, finding, Method(repeats=more)) if more > 3 else []
         result = replace(result, ran_on=f"{lab.ran_on}, {lab.version}")
         if finding.against and not lab.rival:
             result = replace(result, note=f"run alone. For the pair, add --against {finding.against.source}")
@@ -122,15 +136,27 @@ def replay(lab: Lab, entry: Entry) -> Replayed:
             return result
         failure = found[0]
         result = replace(result, results=pair.side_by_side(lab, subject, failure) if lab.rival else "")
-        if before or failure.costly or not (finding.flaky or failure.kind is Kind.NONDETERMINISTIC):
+        is_erratic = finding.flaky or failure.kind is Kind.NONDETERMINISTIC
+        if before or failure.costly or failure.kind is Kind.MISMATCH:
             return replace(result, status=Status.FAILING, failure=failure)
-        calls = [lab.observe(subject) for _ in range(20)]
+        calls = _repeated(lab, subject, math.inf if is_erratic else _QUICK_SECONDS)
     except Unsupported as reason:
         return replace(result, status=Status.COULD_NOT_RUN, note=str(reason))
-    bad = sum(bool(each.failure or each.outcome.damage) for each in calls)
-    if bad == len(calls):
-        return replace(result, status=Status.FAILING, failure=failure)
-    note = f"failed {bad} of {len(calls)} calls"
+    bad, outcome = sum(bool(each.failure or each.outcome.damage) for each in calls), "failed"
     if not bad and failure.kind is Kind.NONDETERMINISTIC:
-        note = f"{sum(not lab.agree(calls[0], each) for each in calls)} of {len(calls)} calls differ from the first"
-    return replace(result, status=Status.FLAKY, failure=failure, note=note)
+        bad, outcome = sum(not lab.agree(calls[0], each) for each in calls), "differed from the first on"
+    # A result that follows dead memory may be within its bound on every call.
+    if (bad == len(calls) and outcome == "failed") or not (bad or is_erratic):
+        return replace(result, status=Status.FAILING, failure=failure)
+    note = f"{outcome} {bad} of {len(calls)} calls ({bad / len(calls):.0%})"
+    return replace(result, status=Status.FLAKY, failure=failure, note=note, rate=bad / len(calls))
+
+
+def _repeated(lab: Lab, subject: Subject, seconds: float) -> list[Observation]:
+    """Enough calls for a rate, or fewer if the first have all failed for this long."""
+    calls: list[Observation] = []
+    deadline, is_mixed = time.monotonic() + seconds, False
+    while len(calls) < _CALLS_FOR_A_RATE and (is_mixed or len(calls) < 2 or time.monotonic() < deadline):
+        calls.append(lab.observe(subject))
+        is_mixed |= not lab.agree(calls[0], calls[-1])
+    return calls

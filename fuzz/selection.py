@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.fuzz.settings import Settings
 from tilefuzz.targets import builtin
 from tilefuzz.targets.devices import Device, installed
 from tilefuzz.targets.frameworks import install_hint
@@ -52,6 +53,8 @@ class Selection(ExitStack):
     def __init__(self, device: Device = Device()) -> None:  # noqa: B008
         super().__init__()
         self.device = device
+        self.environment: dict[str, str] = {}  # added to that of each host
+        self.copies: dict[str, str] = {}  # where a source lies, if not where its name says
         self._host: Supervisor | None = None
         self._declared: dict[str, list[Selected]] = {}
 
@@ -59,10 +62,19 @@ class Selection(ExitStack):
         return self._host_for(selected.source, selected.device)
 
     def _host_for(self, source: str, device: Device) -> Supervisor:
+        source = self.copies.get(source, source)
         if self._host is None or (self._host.source, self._host.device) != (source, device):
             self.close()
-            self._host = self.enter_context(Supervisor(source, device))
+            self._host = self.enter_context(Supervisor(source, device, self.environment))
+            self.callback(setattr, self, "_host", None)
+        self._host.on_wait = lambda: None  # whoever used it last is no longer listening
         return self._host
+
+    def specs(self, source: str) -> list[Spec]:
+        return self._host_for(source, self.device).specs()
+
+    def why_unavailable(self, selected: Selected) -> str | None:
+        return selected.unavailable
 
     @property
     def builtins(self) -> list[Selected]:
@@ -78,16 +90,16 @@ class Selection(ExitStack):
         return found if separator else declared
 
     def _load(self, source: str) -> list[Selected]:
-        if is_file(source) and not Path(source).is_file():
-            problem = "is a folder; name a Python file in it" if Path(source).is_dir() else "does not exist"
+        path = Path(self.copies.get(source, source))
+        if is_file(source) and not path.is_file():
+            problem = "is a folder; name a Python file in it" if path.is_dir() else "does not exist"
             raise UsageError(f"{source} {problem}.")
         if not is_file(source) and not all(part.isidentifier() for part in source.split(".")):
             raise _unknown_target(source)
-        key = str(Path(source).resolve()) if is_file(source) else source
+        key = str(path.resolve()) if is_file(source) else source
         if key not in self._declared:
             try:
-                specs = self._host_for(source, self.device).specs()
-                self._declared[key] = [Selected(source, spec, self.device) for spec in specs]
+                self._declared[key] = [Selected(source, spec, self.device) for spec in self.specs(source)]
             except UsageError as error:
                 missing = re.search(r"No module named '([\w.]+)'", str(error))
                 if missing and not is_file(source) and f"{source}.".startswith(f"{missing[1]}."):
@@ -103,6 +115,11 @@ class Setup:
     device: Device
     against: str | None = None
     against_device: Device | None = None
+
+    @staticmethod
+    def of(settings: Settings) -> "Setup":
+        second = None if settings.against_device is None else Device.parse(settings.against_device)
+        return Setup(Device.parse(settings.device or "auto", settings.compile_for), settings.against, second)
 
     def selections(self) -> tuple[Selection, Selection]:
         """For the targets, and for those that they are run against."""

@@ -1,91 +1,120 @@
 """Turns one target's failures into findings: one for each fault, saved before anything else is tried."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
-from pathlib import Path
+from typing import Protocol
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.field import Role
-from tilefuzz.corpus.store import Corpus, Entry
+from tilefuzz.corpus.finding import Finding
+from tilefuzz.corpus.store import Entry
 from tilefuzz.fuzz import describe, isolate
 from tilefuzz.fuzz.identity import Witness, at_least, explains, same_symptom
 from tilefuzz.fuzz.isolate import FLAKY, OnlySlow, Shrunk
 from tilefuzz.fuzz.kinship import EMPTY_LOOP_KINDS, related
-from tilefuzz.fuzz.lab import RECIPES, Subject
+from tilefuzz.fuzz.lab import Subject
 from tilefuzz.fuzz.probe import PLAIN, Method, Prober
-from tilefuzz.fuzz.replay import failures_now, is_saved_failure, method_for
+from tilefuzz.fuzz.replay import method_for
 from tilefuzz.fuzz.trigger import Trigger
 
 # Past this many findings with one symptom, a kernel is too broken for more of them to help.
 _MOST_ALIKE = 8
+_MOST_WITNESSES = 32
+
+
+class Files(Protocol):
+    """Where findings are kept."""
+
+    def add(self, finding: Finding) -> Entry: ...
+
+    def improve(self, entry: Entry, better: Finding) -> Entry: ...
+
+    def discard(self, entry: Entry) -> None: ...
 
 
 @dataclass(eq=False)
 class Bucket:
-    """A finding, as this run has met it."""
+    """A finding, and what it takes to recognise its repeats."""
 
     entry: Entry
     witnesses: list[Witness]
     new: bool = True
+    # For a costly finding: how often this lane has met it, and the cases that might have repeated it and did not.
     seen: int = 1
-    found_at_case: int = 0  # 0 if only its saved case failed
-    last_seen_at: int = 0
-    shrink_calls: int = 0
-    suspects_passed: int = 0  # for a costly finding, the cases that might have repeated it and did not
+    suspects_passed: int = 0
+
+    @property
+    def id(self) -> str:
+        return self.entry.finding.id
 
 
 @dataclass
 class Triage:
     prober: Prober
-    corpus: Corpus
+    files: Files
     source: str
     forced: dict[str, Domain]
-    on_shrinking: Callable[[Failure], None]
+    tell: Callable[[str], None]
     buckets: list[Bucket] = field(default_factory=list)
-    # Saved, but still being worked on. If the run is cut short, they are findings as they stand.
-    pending: list[Bucket] = field(default_factory=list)
-    case_number: int = 0
+    counted: set[str] = field(default_factory=set)  # the ids of the findings met since this was last cleared
+    _is_drawn: bool = True  # whether the case at hand is, as opposed to a saved one
     _recent: dict[str, Bucket] = field(default_factory=dict)
 
-    def adopt(self, entry: Entry) -> tuple[Subject, list[Failure]]:
-        """Reruns a saved finding, so that its repeats are recognised. Raises Unsupported.
+    def learn(self, buckets: list[Bucket]) -> None:
+        """Takes in what other lanes have found."""
+        own = {each.id: each for each in self.buckets}
+        for other in buckets:
+            bucket = own.setdefault(other.id, other)
+            bucket.entry, bucket.witnesses = other.entry, other.witnesses
+        self.buckets = list(own.values())
 
-        Returns its case's failures now. If the saved one is among them, it has a bucket.
-        """
-        finding, lab = entry.finding, self.prober.lab
-        subject, method = lab.subject(finding.case, entry.inputs(RECIPES)), method_for(finding)
-        found = failures_now(lab, subject, finding, method)
-        if found and is_saved_failure(found[0], finding):
-            trigger = Trigger.from_json(lab.space, finding.case, finding.neighbours)
-            self.buckets.append(Bucket(entry, [Witness(finding.case, found[0], method, trigger)], new=False))
-        return subject, found
+    def adopt(self, entry: Entry, case: Case, failure: Failure, *, is_own: bool) -> None:
+        """Takes in a saved finding, whose fault `case` shows."""
+        finding, method = entry.finding, method_for(entry.finding)
+        trigger = Trigger.from_json(self.prober.space, case, finding.neighbours) if case == finding.case else Trigger()
+        witness = Witness(case, failure, method, trigger)
+        if finding.known and method == PLAIN and (not finding.shrunk or case != finding.case):
+            # As it stands it would pass for the cause of every failure with its symptom.
+            witness = isolate.shrink(self.prober, case, failure, method, lambda *_: False).witness
+        self.buckets.append(Bucket(entry, [witness], is_own))
 
-    def consider(self, subject: Subject, failures: list[Failure], history: list[Case]) -> None:
-        """Counts, or files, each failure of a case. Raises OnlySlow if a timeout was no hang."""
-        case = subject.case
-        unexplained = [each for each in failures if not self._count_repeat(subject, each)]
-        if not unexplained:
+    def finish(self, entry: Entry, subject: Subject, failure: Failure, *, is_own: bool) -> None:
+        """Goes on with a finding that an interrupted run had only saved."""
+        if self._is_known(subject.case, failure):
+            self.files.discard(entry)
             return
-        counted = [each for each in failures if each not in unexplained]
-        on_disk = set(self.corpus.folders(self.prober.lab.spec.name))
-        self.pending = [self._save(Shrunk(Witness(case, each, PLAIN, Trigger()), False, 0)) for each in unexplained]
-        self.on_shrinking(unexplained[0])
-        try:
-            self._investigate(subject, unexplained, counted, history)
-        except OnlySlow:
-            self._drop_pending(on_disk)
-            raise
-        self._drop_pending(on_disk)
+        self.tell(f"shrinking ({failure.kind})")
+        shrunk = isolate.shrink(self.prober, subject.case, failure, PLAIN, self._is_known)
+        self.buckets.append(Bucket(self.files.improve(entry, self._finding(shrunk)), [shrunk.witness], is_own))
 
-    def _drop_pending(self, on_disk: set[Path]) -> None:
-        kept = on_disk | {bucket.entry.folder for bucket in self.buckets}
-        for bucket in self.pending:
-            if bucket.entry.folder not in kept:
-                bucket.entry.remove()
-        self.pending = []
+    def unexplained(self, subject: Subject, failures: list[Failure]) -> list[Failure]:
+        """Counts the others as repeats."""
+        return [each for each in failures if not self._count_repeat(subject, each)]
+
+    def file(
+        self, subject: Subject, failures: list[Failure], new: list[Failure], history: list[Case], *, is_drawn: bool
+    ) -> None:
+        """Makes findings of the `new` among a case's failures. Raises OnlySlow if a timeout was no hang."""
+        if not new:
+            return
+        self._is_drawn = is_drawn
+        # If the run is cut short, these are findings as they stand.
+        saved = [self._save(Shrunk(Witness(subject.case, each, PLAIN, Trigger()), False, 0)) for each in new]
+        self.tell(f"shrinking ({new[0].kind})")
+        try:
+            self._investigate(subject, new, [each for each in failures if each not in new], history)
+        except OnlySlow:
+            self._discard(saved)
+            raise
+        self._discard(saved)
+
+    def _discard(self, provisional: list[Bucket]) -> None:
+        for bucket in provisional:
+            if all(bucket.id != each.id for each in self.buckets):
+                self.files.discard(bucket.entry)
 
     def _investigate(self, subject: Subject, seen: list[Failure], counted: list[Failure], history: list[Case]) -> None:
         case = subject.case
@@ -159,9 +188,8 @@ class Triage:
         return bucket is not None
 
     def _count_for(self, bucket: Bucket) -> None:
-        bucket.seen += bucket.last_seen_at != self.case_number
-        bucket.last_seen_at = self.case_number
-        bucket.found_at_case = bucket.found_at_case or self.case_number
+        bucket.seen += bucket.id not in self.counted
+        self.counted.add(bucket.id)
 
     def _file(self, shrunk: Shrunk) -> None:
         witness, space = shrunk.witness, self.prober.space
@@ -176,22 +204,21 @@ class Triage:
                     gross = witness.failure.wrong_result and witness.failure.kind is not Kind.PRECISION
                     better = gross and first.failure.kind in EMPTY_LOOP_KINDS
                 if bucket.new and shrunk.complete and better:
-                    old, bucket.entry = bucket.entry, self._save(shrunk).entry
+                    bucket.entry = self.files.improve(bucket.entry, self._finding(shrunk))
                     bucket.witnesses.insert(0, witness)
-                    old.remove()
                 elif witness.trigger.complete or witness.method != PLAIN:
                     bucket.witnesses.append(witness)
+                del bucket.witnesses[1:-_MOST_WITNESSES]
                 return
         self.buckets.append(self._save(shrunk))
+        self.counted.add(self.buckets[-1].id)
+
+    def _finding(self, shrunk: Shrunk) -> Finding:
+        finding = describe.finding(self.prober.lab, shrunk, self.source, self.forced)
+        return replace(finding, found_at_case=int(self._is_drawn))
 
     def _save(self, shrunk: Shrunk) -> Bucket:
-        witness = shrunk.witness
-        finding = describe.finding(self.prober.lab, shrunk, self.source, self.forced)
-        finding.cases = finding.found_at_case = self.case_number
-        entry = self.corpus.add(finding, RECIPES.build(witness.case), RECIPES)
-        return Bucket(
-            entry, [witness], found_at_case=self.case_number, last_seen_at=self.case_number, shrink_calls=shrunk.calls
-        )
+        return Bucket(self.files.add(self._finding(shrunk)), [shrunk.witness])
 
     def costly_suspect(self, case: Case) -> Bucket | None:
         """A hang or a runaway that this case may well repeat."""

@@ -4,20 +4,28 @@ import contextlib
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, count, islice
+from operator import itemgetter
+from typing import Any
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain, is_integer
 from tilefuzz.core.field import Role
 from tilefuzz.core.space import Space
+from tilefuzz.strategies.coverage import Coverage
 from tilefuzz.strategies.elementwise import sweeps
 from tilefuzz.strategies.picks import Reach, pick_choice, pick_size
 from tilefuzz.strategies.structure import CEILING, cases_in, pick_sizes
 
+CHAPTER = 1024
 _EPOCH = 32
+_COMPILED_RUN = 16
+# Until then nearly every drawn case is new ground anyway.
+_UNSTEERED, _BETWEEN_AIMED = 128, 6
 # Where a new shape is cheap, a run opens with this many different ones, since most faults show at once.
 _OPENING = 16
 _NUDGE = 6
@@ -27,14 +35,49 @@ _BETWEEN_FIXED = 32
 _LARGEST_PRESET = 20 * CEILING
 
 
-def stream(space: Space, run_seed: str, *, compiles: bool) -> Iterator[Case]:
-    """Drawn cases, and early among them those that are too important to leave to chance."""
-    rng = random.Random(run_seed)
-    drawn = _drawn(space, rng, compiles)
+def stream(space: Space, run_seed: str, *, compiles: bool, first: int = 0) -> Iterator[Case]:
+    """The cases from the `first` chapter on. A chapter follows from the seed alone, so any process can draw it."""
+    coverage = Coverage(space)
+    for number in count(first):
+        yield from islice(_chapter(coverage, run_seed, number, compiles), CHAPTER)
+
+
+def _chapter(coverage: Coverage, run_seed: str, number: int, compiles: bool) -> Iterator[Case]:
+    """Drawn cases, and now and then one more that is aimed at a cell which this chapter has yet to reach."""
+    space, rng = coverage.space, random.Random(f"{run_seed} {number}")
+    fixed = islice(_fixed(space, random.Random(run_seed)), number * CHAPTER, None)
+    drawn, reached = _drawn(space, rng, compiles, opening=0 if compiles or number else _OPENING), 0
+    for position in count():
+        case = next(fixed, None) or next(drawn)
+        reached |= coverage.of(case)
+        yield case
+        # Less often where a new shape costs a compilation.
+        is_due = position >= _UNSTEERED and position % (2 * _COMPILED_RUN if compiles else _BETWEEN_AIMED) == 0
+        if is_due and (aimed := _aimed(coverage, case, reached, rng)):
+            reached |= coverage.of(aimed)
+            yield aimed
+
+
+def _aimed(coverage: Coverage, case: Case, reached: int, rng: random.Random) -> Case | None:
+    """Of a few tries, the small case that fills the most gaps."""
+    space, missing = coverage.space, coverage.missing(reached)
+    small = (
+        case if space.op.work(case) < CEILING / 50 else space.settle({"seed": case["seed"], "values": case["values"]})
+    )
+    best, gain = None, 0
+    for cell in rng.sample(missing, min(len(missing), 4)):
+        aimed = coverage.aim(best or small or case, cell)
+        # Large cases are slow, so they get a turn only once few gaps are left.
+        if aimed and space.op.work(aimed) <= CEILING / (10 if len(missing) > len(coverage.cells) / 10 else 2):
+            best, gain = max((best, gain), (aimed, (coverage.of(aimed) & ~reached).bit_count()), key=itemgetter(1))
+    return best
+
+
+def _fixed(space: Space, rng: random.Random) -> Iterator[Case | None]:
+    """The cases that are too important to leave to chance, early in a run. None stands for a drawn case."""
     for group in chain(sweeps(space), _presets(space, rng)):
-        yield from islice(drawn, _BETWEEN_FIXED)
+        yield from [None] * _BETWEEN_FIXED
         yield from group
-    yield from drawn
 
 
 def _presets(space: Space, rng: random.Random) -> Iterator[list[Case]]:
@@ -44,14 +87,13 @@ def _presets(space: Space, rng: random.Random) -> Iterator[list[Case]]:
         case = space.settle(preset)
         wanted = preset.keys() & space.fields.keys() - {"dtype", "values"}
         if case and all(case[name] == preset[name] for name in wanted) and space.op.work(case) <= _LARGEST_PRESET:
-            count = 1 if space.op.work(case) > CEILING else 2
-            variants = (_variant(space, case, rng, first=False, last=False) for _ in range(count))
+            tries = 1 if space.op.work(case) > CEILING else 2
+            variants = (_variant(space, case, rng, first=False, last=False) for _ in range(tries))
             yield [space.settle({**each, **preset, "values": next(recipes)}) or case for each in variants]
 
 
-def _drawn(space: Space, rng: random.Random, compiles: bool) -> Iterator[Case]:
+def _drawn(space: Space, rng: random.Random, compiles: bool, opening: int) -> Iterator[Case]:
     """Cases in runs that share their shapes. The runs are longer for a kernel that `compiles`."""
-    opening = 0 if compiles else _OPENING
     # Each dtype meets every recipe once before it meets any twice.
     decks: defaultdict[str, Iterator[str]] = defaultdict(lambda: _dealt(list(space.domains["values"]), rng))
     while True:
@@ -59,7 +101,7 @@ def _drawn(space: Space, rng: random.Random, compiles: bool) -> Iterator[Case]:
         if opening:
             structures.sort(key=lambda case: space.op.work(case) > CEILING / 50)
         for case in structures:
-            repeats = 16 if compiles else 3
+            repeats = _COMPILED_RUN if compiles else 3
             if space.op.work(case) > CEILING / 10:
                 repeats = max(2, repeats // 2)
             if opening:
@@ -94,6 +136,21 @@ class _EpochDone(BaseException):
     """Not an Exception, which Hypothesis would take for a failure to shrink."""
 
 
+@contextlib.contextmanager
+def _without_literals() -> Iterator[None]:
+    """Hypothesis mixes in literals from whichever modules are imported, and has no setting for it.
+
+    The same seed would then give other cases in another process.
+    """
+    provider: Any = providers.HypothesisProvider
+    usual = getattr(provider, "_maybe_draw_constant", None)
+    provider._maybe_draw_constant = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        provider._maybe_draw_constant = usual
+
+
 def _epoch(space: Space, epoch_seed: int) -> list[Case]:
     # All of an epoch's cases are drawn inside one Hypothesis example. Separate examples would be
     # mutations of each other, and the first tenth of them minimal, which wastes a campaign's time.
@@ -112,7 +169,7 @@ def _epoch(space: Space, epoch_seed: int) -> list[Case]:
                 drawn.append(data.draw(strategy))
             raise _EpochDone
 
-    with contextlib.suppress(_EpochDone):
+    with contextlib.suppress(_EpochDone), _without_literals():
         collect()
     return drawn
 

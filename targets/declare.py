@@ -3,6 +3,7 @@
 import inspect
 import json
 import numbers
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -30,6 +31,7 @@ class Target:
     runs_as: Callable[[], str | None]
     # A case holds a JSON label for each knob's value. This leads from the label back to the value.
     knob_values: dict[str, dict[str, Any]]
+    home: str  # the file whose import declared it, if any
 
     def with_knob_values(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -132,10 +134,18 @@ def target(
         except UsageError as error:
             raise UsageError(f"target {title}: {error}") from None
         describe = runs_as if callable(runs_as) else lambda: runs_as
-        DECLARED.append(Target(spec, function, requires, describe, knob_values))
+        DECLARED.append(Target(spec, function, requires, describe, knob_values, _importing_file()))
         return function
 
     return declare
+
+
+def _importing_file() -> str:
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    is_imported = frame and frame.f_globals.get("__name__") != "__main__" and frame.f_globals.get("__file__")
+    return os.path.abspath(frame.f_globals["__file__"]) if frame and is_imported else ""
 
 
 def _listed(given: object) -> Collection[Any]:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,12 @@ OFFLINE_LIBTPU = {
 }  # fmt: skip
 # Names a folder for a worker's files. A worker may be killed at any time, so the folder is not its to remove.
 SCRATCH = "TILEFUZZ_SCRATCH"
+# For each accelerator, the variable that chooses among the devices, and their nodes in /dev.
+_VISIBLE = {
+    "tpu": ("TPU_VISIBLE_CHIPS", ("accel[0-9]*", "vfio/[0-9]*")),
+    "cuda": ("CUDA_VISIBLE_DEVICES", ("nvidia[0-9]*",)),
+    "npu": ("ASCEND_RT_VISIBLE_DEVICES", ("davinci[0-9]*",)),
+}
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 
 
@@ -103,3 +110,35 @@ def has_tpu() -> bool:
     nodes = [*Path("/dev").glob("accel[0-9]*"), *Path("/dev").glob("vfio/[0-9]*")]
     vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
     return bool(nodes) and any(each.read_text().strip() == _GOOGLE_PCI_VENDOR for each in vendors)
+
+
+@dataclass(frozen=True)
+class Pin:
+    """One accelerator, as the only one that a worker's driver shows it."""
+
+    kind: str
+    name: str  # as the driver's variable lists it
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.name}"
+
+    def environment(self) -> dict[str, str]:
+        one_chip = {"TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1", "TPU_HOST_BOUNDS": "1,1,1"}
+        return {_VISIBLE[self.kind][0]: self.name} | (one_chip if self.kind == "tpu" else {})
+
+
+def wanted_kinds(device: Device, allowed: Iterable[Sequence[str]]) -> list[str]:
+    """The accelerators that would serve, best first. `allowed` has each target's kinds, or none if it takes any."""
+    usable = {kind for kinds in allowed for kind in kinds or KINDS}
+    return [kind for kind in _VISIBLE if kind in usable and device.kind in (None, kind)]
+
+
+def accelerators(kinds: Iterable[str]) -> list[Pin]:
+    """This machine's devices of the first kind that it has, found without loading a driver."""
+    for kind in kinds:
+        variable, patterns = _VISIBLE[kind]
+        nodes = sum(len(list(Path("/dev").glob(each))) for each in patterns) if kind != "tpu" or has_tpu() else 0
+        listed = os.environ.get(variable, ",".join(map(str, range(nodes)))).replace(" ", "").split(",")
+        if pins := [Pin(kind, name) for name in listed if name not in ("", "-1")]:
+            return pins
+    return []

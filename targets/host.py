@@ -5,7 +5,6 @@ started threads, as initialising a device does, forking is unsafe and the host b
 """
 
 import contextlib
-import ctypes
 import faulthandler
 import os
 import resource
@@ -20,16 +19,10 @@ from tilefuzz.core.errors import UsageError
 from tilefuzz.targets import fresh_memory, sources, wire
 from tilefuzz.targets.devices import SCRATCH, Device
 from tilefuzz.targets.frameworks import FRAMEWORKS
+from tilefuzz.targets.orphans import when_parent_dies
 from tilefuzz.targets.serve import serve
 
-_PR_SET_PDEATHSIG = 1
 _workers: list[int] = []
-
-
-def _when_parent_dies(parent: int, signal_number: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal_number)
-    if os.getppid() != parent:  # it died before the line above took effect
-        os._exit(1)
 
 
 def _end_workers() -> None:
@@ -56,7 +49,7 @@ def _can_fork() -> bool:
 
 
 def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
-    _when_parent_dies(parent, signal.SIGKILL)
+    when_parent_dies(parent, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # shrinking a crash would leave a core file per step
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
@@ -82,14 +75,14 @@ def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
         with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
             FRAMEWORKS[target.spec.framework].preload()
         if not _can_fork():
-            _when_parent_dies(parent, signal.SIGKILL)
+            when_parent_dies(parent, signal.SIGKILL)
             serve(target, device, channel, arena_fd)
         # From here on the host only waits, so it can take along whatever its workers have started.
         signal.signal(signal.SIGHUP, _leave)
-        _when_parent_dies(parent, signal.SIGHUP)
+        when_parent_dies(parent, signal.SIGHUP)
         host, worker = os.getpid(), os.fork()
         if not worker:
-            _when_parent_dies(host, signal.SIGKILL)
+            when_parent_dies(host, signal.SIGKILL)
             os.setpgid(0, 0)  # so that what it starts can be ended with it
             control.close()
             serve(target, device, channel, arena_fd)

@@ -22,6 +22,8 @@ Specs = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
 # A worker is replaced after this many calls, which bounds the history that a finding can depend on.
 _CALLS_PER_WORKER = 10_000
+# And after this long, which bounds what a slow kernel's leaks and compiled shapes can add up to.
+_SECONDS_PER_WORKER = 240
 
 
 def default_memory_limit() -> int:
@@ -69,12 +71,13 @@ class Runner:
     def restart(self) -> None:
         self.supervisor.start(self.spec.declared_as)
         self.history = []
-        self._memory_at_start = self.supervisor.memory()
+        self._memory_at_start, self._started = self.supervisor.memory(), time.monotonic()
 
     def recycle_if_worn(self) -> None:
         """Between cases, replaces a worker that is old or whose caches have grown large."""
         if (
             len(self.history) > _CALLS_PER_WORKER
+            or time.monotonic() - self._started > _SECONDS_PER_WORKER
             or not self.supervisor.running
             or self.supervisor.memory() - self._memory_at_start > self.limits.memory
         ):

@@ -38,11 +38,18 @@ def load(source: str) -> list[Target]:
     return list(DECLARED)
 
 
-def _import_file(path: Path) -> None:
-    root, name = path.parent, path.stem
+def import_root(path: Path) -> Path:
+    """The folder that a file is imported from: its own, or the one that holds its package."""
+    root = path.parent
     while (root / "__init__.py").exists() and root.name.isidentifier():
-        root, name = root.parent, f"{root.name}.{name}"
-    sys.path[:0] = [str(path.parent)] if root == path.parent else [str(root)]
+        root = root.parent
+    return root
+
+
+def _import_file(path: Path) -> None:
+    root = import_root(path)
+    name = ".".join([*path.parent.relative_to(root).parts, path.stem])
+    sys.path.insert(0, str(root))
     if root != path.parent:
         # Part of a package, so that its relative imports work; siblings can still be imported by name.
         sys.path.append(str(path.parent))

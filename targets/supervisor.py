@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -51,10 +51,10 @@ class Supervisor:
     Use it from one long-lived thread: the host is tied to the life of the thread that starts it.
     """
 
-    def __init__(self, source: str, device: Device) -> None:
+    def __init__(self, source: str, device: Device, environment: Mapping[str, str]) -> None:
         if sys.platform != "linux":
             raise UsageError("running kernels needs Linux. The strategies and assert_correct work anywhere.")
-        self.source, self.device = source, device
+        self.source, self.device, self._environment = source, device, dict(environment)
         self._scratch = tempfile.TemporaryDirectory(prefix="tilefuzz-", ignore_cleanup_errors=True)
         self.arena = Arena()
         self.greeting: dict[str, Any] = {}
@@ -88,7 +88,7 @@ class Supervisor:
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-u", "-m", "tilefuzz.targets.host", *arguments],
                     stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, pass_fds=descriptors,
-                    env=self.device.environment() | {SCRATCH: self._scratch.name},
+                    env=self.device.environment() | self._environment | {SCRATCH: self._scratch.name},
                     start_new_session=True,  # Ctrl-C is for the fuzzer, which then ends the whole group
                 )  # fmt: skip
             self._host = process, control
@@ -139,6 +139,7 @@ class Supervisor:
         """Raises WorkerLost if the worker dies, hangs or runs away with memory; it is then gone."""
         assert self._channel is not None and self._host is not None
         channel, (host, control) = self._channel, self._host
+        self.on_wait()
         self._log.truncate(0)
         began, polls = time.monotonic(), 0
         deadline, ceiling = began + timeout, self.memory() + memory_limit

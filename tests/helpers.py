@@ -96,7 +96,9 @@ class Project:
 
     def files(self):
         corpus = self.folder / "tilefuzz-corpus"
-        return {path: path.read_bytes() for path in corpus.rglob("*") if path.is_file()}
+        return {
+            path: path.read_bytes() for path in corpus.rglob("*") if path.is_file() and path.parent.name != ".campaigns"
+        }
 
 
 def campaign_cases(op, count, *, where=None, optional=None, compiles=False):

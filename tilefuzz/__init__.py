@@ -3,22 +3,31 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tilefuzz.core.errors import Unsupported, UsageError
-from tilefuzz.core.precision import Precision
-from tilefuzz.targets import target
-
 if TYPE_CHECKING:
     from tilefuzz import oracles, pallas, strategies
+    from tilefuzz.core.errors import Unsupported, UsageError
+    from tilefuzz.core.precision import Precision
     from tilefuzz.fuzz.programs import command
+    from tilefuzz.fuzz.smoke import smoke
+    from tilefuzz.targets import target
 
 __version__ = "0.1.0"
-__all__ = ["Precision", "Unsupported", "UsageError", "command", "oracles", "pallas", "strategies", "target"]
+__all__ = ["Precision", "Unsupported", "UsageError", "command", "oracles", "pallas", "smoke", "strategies", "target"]
+
+# Loaded on first use. A kernel file then does not pay for Hypothesis, nor every run of pytest for numpy.
+_HOMES = {
+    "Precision": "core.precision", "Unsupported": "core.errors", "UsageError": "core.errors",
+    "command": "fuzz.programs", "smoke": "fuzz.smoke", "target": "targets",
+}  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that a kernel file does not pay for importing Hypothesis.
-    if name == "command":
-        return importlib.import_module("tilefuzz.fuzz.programs").command
-    if name in ("oracles", "pallas", "strategies"):
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"tilefuzz.{_HOMES[name]}"), name)
+    if name in (*__all__, "targets"):
         return importlib.import_module(f"tilefuzz.{name}")
     raise AttributeError(f"module 'tilefuzz' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -7,7 +7,7 @@ from tilefuzz.core.errors import UsageError
 from tilefuzz.core.ops import OPS, find_op
 from tilefuzz.core.signature import Op
 from tilefuzz.corpus.store import SHIPPED, Corpus, Entry
-from tilefuzz.fuzz import records
+from tilefuzz.fuzz import records, render
 from tilefuzz.fuzz.commands import CLEAN, PROBLEM
 from tilefuzz.fuzz.console import complain, say
 from tilefuzz.fuzz.reference import tables
@@ -83,9 +83,7 @@ def _read(corpus: Corpus, problems: list[str]) -> Iterable[Entry]:
 
 def _table(title: str, rows: Sequence[Sequence[str]]) -> None:
     if rows:
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        body = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        say("\n".join([title, *body, ""]))
+        say("\n".join([title, *render.columns(rows), ""]))
 
 
 def _describe(op: Op) -> None:

@@ -1,111 +1,179 @@
 """`tilefuzz run`."""
 
+import contextlib
 import os
+import secrets
+import shlex
+import signal
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from tilefuzz.core.errors import UsageError
-from tilefuzz.core.space import Space
-from tilefuzz.fuzz import pair, records, render
-from tilefuzz.fuzz.campaign import Job, Plan, Side, run_campaign
+from tilefuzz.corpus.state import State
+from tilefuzz.corpus.store import Corpus
+from tilefuzz.fuzz import junit, pair, records, render
+from tilefuzz.fuzz.campaign import cluster, local, resume
+from tilefuzz.fuzz.campaign.desk import Desk
+from tilefuzz.fuzz.campaign.journal import Journal
+from tilefuzz.fuzz.campaign.plan import Plan, Task, check_on_some_space, every_space, task_for
 from tilefuzz.fuzz.commands import CLEAN, FINDING, INTERRUPTED, PROBLEM
 from tilefuzz.fuzz.console import Reporter, complain, say
-from tilefuzz.fuzz.events import Finished, TargetRun
+from tilefuzz.fuzz.parsing import parse_where
 from tilefuzz.fuzz.selection import DEFAULT_TARGETS, Selected, Selection, Setup, distinct
+from tilefuzz.fuzz.settings import DEFAULT_CORPUS, Settings, read_settings
+
+Groups = dict[str, list[Selected]]  # the targets that each TARGET argument stands for
 
 
-def run(
-    arguments: list[str], plan: Plan, setup: Setup, where: dict[str, Any], force: dict[str, Any],
-    json_path: Path | None, corpus_option: Path | None,
-) -> int:  # fmt: skip
+def run(typed: Settings, *, resuming: bool, json_path: Path | None, junit_path: Path | None) -> int:
     records.check_writable(json_path)
+    records.check_writable(junit_path, "--junit")
     # Hypothesis would otherwise leave a cache in the working directory.
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     set_hypothesis_home_dir(Path(cache, "tilefuzz", "hypothesis"))
-    problems: list[str] = []
-    interrupted = False
-    selection, others = setup.selections()
-    with selection, others:
-        groups = {argument: selection.resolve(argument) for argument in arguments}
-        groups = groups or {
-            "the built-in kernels": [each for glob in DEFAULT_TARGETS for each in selection.resolve(glob)]
-        }
-        targets = distinct([each for group in groups.values() for each in group])
-        rivals = others.resolve(setup.against) if setup.against else []
-        sides = [[(selection, each)] for each in targets]
-        for job in sides if rivals else ():
-            job.append((others, pair.match(job[0][1], rivals, device_named=bool(setup.against_device))))
-        jobs = _jobs(sides, where, force)
-        runs = [side.run for job in jobs for side in job]
-        if all(each.skipped for each in runs):
-            raise UsageError("\n".join(dict.fromkeys(f"{job[0].run.spec.name}: {job[0].run.skipped}" for job in jobs)))
-        plan.corpus.check_writable()
-        what = render.count(len(jobs), "pair" if rivals else "target")
-        say(f"Fuzzing {what} with --seed {plan.seed}. Findings go to {plan.corpus.root}")
-        with Reporter(corpus_option) as reporter:
+    settings = typed.over(read_settings())
+    corpus = Corpus(Path(settings.corpus or DEFAULT_CORPUS))
+    with contextlib.ExitStack() as stack:
+        state = stack.enter_context(State(corpus))
+        old = resume.find(state, typed, settings) if resuming else None
+        settings = resume.continued(old, typed) if old else _with_defaults(settings)
+        setup, address = Setup.of(settings), None if settings.cluster == "none" else settings.cluster
+        selections = _selections(stack, setup, address)
+        groups = _groups(selections[0], settings.targets)
+        tasks = _tasks(groups, selections, setup, settings, typed)
+        plan = Plan(tasks, settings.seed or 0, settings.seconds, settings.cases, settings.limits, bool(settings.exact))
+        pins = [] if address else local.pins_for(plan, setup.device, settings.jobs or 1)
+        corpus.check_writable()
+        request = resume.request_of(settings)
+        desk = Desk(plan, corpus)
+        journal = Journal(state, old.id if old else state.begin(request), request, desk)
+        if old:
+            journal.restore(corpus)
+            desk.spent = old.elapsed
+        journal.save()
+        say(_opening(desk, settings, corpus, is_resumed=bool(old)))
+        corpus_option = Path(typed.corpus) if typed.corpus else None
+        problems, interrupted = [], False
+        with Reporter(corpus_option) as reporter, _deferring_interrupts(desk):
+            desk.listeners = [reporter, journal]
             try:
-                run_campaign(jobs, plan, reporter)
+                if address:
+                    cluster.run_on_cluster(desk, setup.device, settings.jobs)
+                elif len(pins) == 1:
+                    local.run_here(desk, selections)
+                else:
+                    for selection in selections:
+                        selection.close()  # a host may hold a device
+                    local.run_forked(desk, pins)
             except KeyboardInterrupt:
                 interrupted = True
-                for side in next((job for job in reversed(jobs) if job[0].run.seconds), []):
-                    reporter(Finished(side.run))
-    for each in runs:
+            except UsageError as problem:
+                problems.append(str(problem))
+            desk.listeners = [reporter]
+            is_complete = not (interrupted or problems)
+            try:
+                desk.finish()
+                journal.save(finished=is_complete)
+            except UsageError as problem:
+                problems = problems or [str(problem)]
+    for each in desk.runs:
         each.skipped = each.skipped or "the run stopped before its turn" * (not each.seconds)
-        problems += each.problems
         say(render.summary_text(each))
-    tested = {job[0].run.spec.name for job in jobs if job[0].run.problems or all(side.run.cases for side in job)}
-    for argument, group in groups.items():
-        if not interrupted and not any(each.spec.name in tested for each in group):
-            problems.append(f"no case ran on {argument}, so nothing was tested. The summary says why.")
-    records.write(json_path, {"seed": plan.seed, "targets": [records.run_record(each) for each in runs]})
-    for problem in dict.fromkeys(problems):
-        complain(problem)
+    if not is_complete:
+        say(f"Stopped. To go on: {shlex.join(['tilefuzz', 'run', '--resume', *render.corpus_words(corpus_option)])}")
+    problems += [problem for each in desk.runs for problem in each.problems]
+    problems += _untested(desk, groups) if is_complete else []
+    try:
+        records.write(json_path, {"seed": plan.seed, "targets": [records.run_record(each) for each in desk.runs]})
+        junit.write(junit_path, "tilefuzz run", junit.of_runs(desk.runs, problems, corpus_option))
+    finally:
+        for text in dict.fromkeys(problems):
+            complain(text)
     if problems:
         return PROBLEM
-    return FINDING if any(each.failed for each in runs) else INTERRUPTED if interrupted else CLEAN
+    return FINDING if any(each.failed for each in desk.runs) else INTERRUPTED if interrupted else CLEAN
 
 
-def _jobs(chosen: list[list[tuple[Selection, Selected]]], where: dict[str, Any], force: dict[str, Any]) -> list[Job]:
-    for name, values in (*force.items(), *where.items()):
-        _check_on_some_target([each.spec.space for job in chosen for _, each in job], name, values)
-    return [_job(each, where, force) for each in chosen]
+def _with_defaults(settings: Settings) -> Settings:
+    if (settings.exact or settings.against_device) and not settings.against:
+        option = "--exact" if settings.exact else "--against-device"
+        raise UsageError(f"{option} needs a second kernel. Name it with --against.")
+    seed = secrets.randbelow(10**6) if settings.seed is None else settings.seed
+    return replace(settings, seed=seed, time="60" if settings.time is None and not settings.cases else settings.time)
 
 
-def _job(chosen: list[tuple[Selection, Selected]], where: dict[str, Any], force: dict[str, Any]) -> Job:
-    spaces = [each.spec.space for _, each in chosen]
-    skipped = next(filter(None, (each.unavailable for _, each in chosen)), "")
+def _selections(stack: contextlib.ExitStack, setup: Setup, address: str | None) -> list[Selection]:
+    if not address:
+        return [stack.enter_context(each) for each in setup.selections()]
+    if setup.device.index:
+        raise UsageError(f"on a cluster Ray assigns the devices, so leave the number out of --device {setup.device}.")
+    stack.enter_context(cluster.connected(address))
+    return [cluster.ClusterSelection(each.device) for each in setup.selections()]
+
+
+def _groups(selection: Selection, arguments: list[str]) -> Groups:
+    named = {argument: selection.resolve(argument) for argument in arguments}
+    return named or {"the built-in kernels": [each for glob in DEFAULT_TARGETS for each in selection.resolve(glob)]}
+
+
+def _tasks(
+    groups: Groups, selections: list[Selection], setup: Setup, settings: Settings, typed: Settings
+) -> list[Task]:
+    own, others = selections
+    chosen = [[each] for each in distinct([each for group in groups.values() for each in group])]
+    rivals = others.resolve(setup.against) if setup.against else []
+    for each in chosen if rivals else ():
+        each.append(pair.match(each[0], rivals, device_named=bool(setup.against_device)))
+    where, force = parse_where(settings.where, "--where"), parse_where(settings.force_where, "--force-where")
+    spaces = [selected.spec.space for each in chosen for selected in each]
+    check_on_some_space(spaces, force)
+    check_on_some_space(spaces, parse_where(typed.where, "--where"))
+    check_on_some_space(spaces + every_space(), where)  # the project's settings also serve its other kernels
+    tasks = [task_for(each, where, force, next(filter(None, map(own.why_unavailable, each)), None)) for each in chosen]
+    if all(task.skipped for task in tasks):
+        reasons = (f"{task.sides[0].selected.spec.name}: {task.skipped}" for task in tasks)
+        raise UsageError("\n".join(dict.fromkeys(reasons)))
+    return tasks
+
+
+def _opening(desk: Desk, settings: Settings, corpus: Corpus, *, is_resumed: bool) -> str:
+    what = render.count(len(desk.accounts), "pair" if settings.against else "target")
+    if is_resumed:
+        cases = render.count(sum(each.cases for each in desk.accounts), "case")
+        what = f"Resuming {what} after {cases} and {render.duration(desk.spent)},"
+    return f"{what if is_resumed else f'Fuzzing {what}'} with --seed {settings.seed}. Findings go to {corpus.root}"
+
+
+@contextlib.contextmanager
+def _deferring_interrupts(desk: Desk) -> Iterator[None]:
+    """The first signal stops the run at its next report. A second does not wait."""
+
+    def interrupt(*_: object) -> None:
+        if desk.interrupted:
+            raise KeyboardInterrupt
+        desk.interrupted = True
+
+    # What nohup or a shell ignores stays ignored.
+    heeded = [
+        each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
+    ]
+    before = {each: signal.signal(each, interrupt) for each in heeded}
     try:
-        spaces = [each.where(_own(each, force)).where(_own(each, where), narrow=True) for each in spaces]
-        if len(spaces) == 2:
-            spaces = [pair.common_space(*spaces), pair.common_space(*reversed(spaces))]
-    except UsageError as error:
-        skipped = skipped or str(error)
-    job = []
-    for (selection, selected), space in zip(chosen, spaces, strict=True):
-        against = "".join(each.spec.name for _, each in chosen if each is not selected)
-        run = TargetRun(selected.spec, selected.address, skipped, against, not_tried=space.not_tried())
-        job.append(Side(selection, selected, run, space, {name: space.domains[name] for name in _own(space, force)}))
-    return job
+        yield
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler or signal.SIG_DFL)
 
 
-def _own(space: Space, domains: dict[str, Any]) -> dict[str, Any]:
-    """The options for the fields that this target has. A pasted list of lengths stands for its items."""
-    own = {name: values for name, values in domains.items() if name in space.fields}
-    for name, values in own.items():
-        if name not in space.knobs and isinstance(values, list):
-            own[name] = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    return own
-
-
-def _check_on_some_target(spaces: list[Space], name: str, values: Any) -> None:
-    """A field or value that no target knows is a typo. One that only some know applies to those."""
-    errors = []
-    for space in sorted(spaces, key=lambda space: name not in space.fields):
-        try:
-            space.field(name).domain(_own(space, {name: values})[name])
-            return
-        except UsageError as error:
-            errors.append(error)
-    raise errors[0]
+def _untested(desk: Desk, groups: Groups) -> list[str]:
+    tested = {
+        each.runs[0].spec.name for each in desk.accounts if each.runs[0].problems or all(run.cases for run in each.runs)
+    }
+    return [
+        f"no case ran on {argument}, so nothing was tested. The summary says why."
+        for argument, group in groups.items()
+        if not any(each.spec.name in tested for each in group)
+    ]

@@ -8,7 +8,7 @@ from tilefuzz.core.errors import Unsupported, UsageError, unknown
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import decoded, stored_name
 from tilefuzz.corpus.store import CASE_FILE, SHIPPED, Corpus, Entry
-from tilefuzz.fuzz import describe, isolate, records, render
+from tilefuzz.fuzz import describe, isolate, junit, records, render
 from tilefuzz.fuzz.commands import CLEAN, FINDING, PROBLEM
 from tilefuzz.fuzz.commands.kernels import Kernels
 from tilefuzz.fuzz.console import complain, say
@@ -50,8 +50,11 @@ def one_entry(corpus: Corpus, name: str) -> Entry:
     return Entry.read(folders[0])
 
 
-def replay_all(corpus: Corpus, names: list[str], kernels: Kernels, json_path: Path | None) -> int:
+def replay_all(
+    corpus: Corpus, names: list[str], kernels: Kernels, json_path: Path | None, junit_path: Path | None
+) -> int:
     records.check_writable(json_path)
+    records.check_writable(junit_path, "--junit")
     if not names and not corpus.root.is_dir():
         raise UsageError(f"there is no corpus at {corpus.root}. Name one with --corpus, or name a finding.")
     folders = [each for name in names for each in locate(corpus, name)] if names else corpus.folders()
@@ -70,6 +73,8 @@ def replay_all(corpus: Corpus, names: list[str], kernels: Kernels, json_path: Pa
                 results.append(result)
                 say(render.replayed_text(result) + "\n")
     records.write(json_path, {"cases": [*map(records.replay_record, results), *unreadable]})
+    damaged = [junit.of_problem(each["id"], each["note"]) for each in unreadable]
+    junit.write(junit_path, "tilefuzz replay", [*map(junit.of_replay, results), *damaged])
     statuses = [each.status for each in results] + [Status.COULD_NOT_RUN] * len(unreadable)
     if len(statuses) != 1:
         counts = ", ".join(f"{statuses.count(each)} {each}" for each in Status if each in statuses)
@@ -147,9 +152,8 @@ def shrink(corpus: Corpus, default: Corpus, name: str, kernels: Kernels, seconds
     same_kind = result.kind == finding.kind or {result.kind, finding.kind} == {Kind.PRECISION, Kind.WRONG_VALUE}
     if result.target == finding.target and same_kind and entry.folder.parent.parent != SHIPPED.root:
         result.shrunk |= finding.shrunk
-        kept = {key: getattr(finding, key) for key in ("id", "known", "seen", "cases", "found_at_case")}
         if shrunk.complete or result.case != finding.case:
-            entry = Entry.write(entry.folder, replace(result, **kept), RECIPES.build(result.case), RECIPES)
+            entry = entry.rewritten(result, RECIPES)
     else:
         # Another kernel's failure, or another failure, is another finding. The original stays.
         result.known = finding.known if (result.target, result.kind) == (finding.target, finding.kind) else None

@@ -153,7 +153,7 @@ def test_progress_is_live_on_a_terminal(project):
     with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):  # how Linux says that it has closed
         while True:
             screen += terminal.read(4096)
-    assert process.wait() == 0 and len(set(re.findall(rb"kernel: (\d+) cases", screen))) > 1
+    assert process.wait() == 0 and len(set(re.findall(rb"kernel +(\d+) cases .* coverage", screen))) > 1
     assert json.loads((project.folder / "r.json").read_text())["targets"][0]["cases"] == 30
 
 

@@ -78,6 +78,12 @@ class Op:
     # Named configurations. `export` writes them, and a run tries those that are within its reach.
     presets: Mapping[str, Fields] = field(default_factory=dict)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Between processes an op travels by name, since its functions cannot."""
+        from tilefuzz.core.ops import find_op
+
+        return find_op, (self.name,)
+
     @property
     def optional(self) -> tuple[str, ...]:
         names = [each.name for each in self.arguments if each.optional]

@@ -1,0 +1,145 @@
+"""The state of a corpus's campaigns, in SQLite. docs/corpus.md has the format."""
+
+import contextlib
+import json
+import socket
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tilefuzz.core.errors import UsageError
+from tilefuzz.corpus.files import CannotWrite, Lock, Newer, reading, writing
+from tilefuzz.corpus.store import WORKSPACE, Corpus
+
+FORMAT = 1
+STATE_FILE = "state.sqlite"
+REMEDY = "Delete it: that loses the counts of past runs, but no finding"
+_FINISHED_KEPT = 20
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS campaign (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, request TEXT NOT NULL, host TEXT, started REAL, updated REAL,
+    elapsed REAL DEFAULT 0, finished INTEGER DEFAULT 0
+);
+CREATE TABLE IF NOT EXISTS target (campaign INTEGER, key TEXT, record TEXT NOT NULL, PRIMARY KEY (campaign, key));
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Campaign:
+    id: int
+    request: Record
+    host: str
+    started: float
+    updated: float
+    elapsed: float
+    finished: bool
+
+
+class State(contextlib.ExitStack):
+    """Each change is one transaction, so a killed run leaves the last whole one."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        super().__init__()
+        self._corpus, self.path = corpus, corpus.root / WORKSPACE / STATE_FILE
+
+    @cached_property
+    def _db(self) -> sqlite3.Connection:
+        """Made on first use, so that a run which is refused leaves nothing behind."""
+        self._corpus.workspace()
+        db = self.enter_context(contextlib.closing(sqlite3.connect(self.path, timeout=60, isolation_level=None)))
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT:
+            raise Newer(f"format {version}, and this tilefuzz reads up to {FORMAT}")
+        if not version:
+            db.executescript(_SCHEMA)
+        return db
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            with reading(self.path, REMEDY):
+                yield
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+                raise UsageError(f"{self.path} is damaged: {error}. {REMEDY}.") from None
+            raise CannotWrite(f"cannot write {self.path}: {error}. Make room, or check its permissions.") from None
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._errors(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    def _lock(self, campaign: int) -> Lock:
+        return Lock(self.path.with_name(f".{campaign}.running"))
+
+    def campaigns(self) -> list[Campaign]:
+        """The latest first."""
+        if not self.path.exists():
+            return []
+        with self._errors():
+            rows = self._db.execute(
+                "SELECT id, request, host, started, updated, elapsed, finished FROM campaign ORDER BY id DESC"
+            ).fetchall()
+            return [Campaign(row[0], json.loads(row[1]), *row[2:]) for row in rows]
+
+    def targets(self, campaign: int) -> dict[str, Record]:
+        with self._errors():
+            rows = self._db.execute("SELECT key, record FROM target WHERE campaign = ? ORDER BY rowid", [campaign])
+            return {key: json.loads(record) for key, record in rows.fetchall()}
+
+    def is_running(self, campaign: int) -> bool:
+        lock = self._lock(campaign)
+        try:
+            return not lock.take()
+        except OSError:
+            return False
+        finally:
+            lock.release()
+
+    def claim(self, campaign: int) -> bool:
+        """Makes this process the one that runs it, unless another is."""
+        lock = self._lock(campaign)
+        self.callback(lock.release)
+        for _ in range(20):  # `status` holds it for a moment, and so do the lanes of a run that was just killed
+            with writing(self.path.parent):
+                if lock.take():
+                    return True
+            time.sleep(0.05)
+        return False
+
+    def begin(self, request: Record) -> int:
+        """A new campaign, claimed. Old ones that ran to their end make room."""
+        with self._transaction():
+            old = "SELECT id FROM campaign WHERE finished ORDER BY id DESC LIMIT -1 OFFSET ?"
+            for (campaign,) in self._db.execute(old, [_FINISHED_KEPT - 1]).fetchall():
+                self._db.execute("DELETE FROM target WHERE campaign = ?", [campaign])
+                self._db.execute("DELETE FROM campaign WHERE id = ?", [campaign])
+                self._lock(campaign).path.unlink(missing_ok=True)
+            row = [json.dumps(request), socket.gethostname(), time.time(), time.time()]
+            new = self._db.execute("INSERT INTO campaign (request, host, started, updated) VALUES (?, ?, ?, ?)", row)
+            assert new.lastrowid is not None
+            self.claim(new.lastrowid)
+        return new.lastrowid
+
+    def save(
+        self, campaign: int, request: Record, elapsed: float, finished: bool, targets: Mapping[str, Record]
+    ) -> None:
+        with self._transaction():
+            self._db.execute(
+                "UPDATE campaign SET request = ?, host = ?, updated = ?, elapsed = ?, finished = ? WHERE id = ?",
+                [json.dumps(request), socket.gethostname(), time.time(), elapsed, finished, campaign],
+            )
+            self._db.executemany(
+                "INSERT INTO target VALUES (?, ?, ?) ON CONFLICT (campaign, key)"
+                " DO UPDATE SET record = excluded.record",
+                [(campaign, key, json.dumps(record)) for key, record in targets.items()],
+            )

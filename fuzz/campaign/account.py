@@ -1,0 +1,94 @@
+"""One task's counts, and which of its cases are done, lent or still to come."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tilefuzz.fuzz.campaign.messages import Fate, Result
+from tilefuzz.fuzz.events import TargetRun
+from tilefuzz.strategies.stream import CHAPTER
+
+# A target that turns down this many cases in a row is not going to take one.
+_MOST_REFUSALS = 5000
+# The second of a pair is given up sooner, since each of its refusals costs a whole case on the first.
+_MOST_ALONE = 200
+_MOST_REASONS = 100
+# Cases after which a target's record starts to count for its share of the time.
+_FEW_CASES = 8
+
+
+@dataclass(eq=False)
+class Account:
+    runs: list[TargetRun]
+    drawn: int = 0  # every position below this is done, lent or owed
+    lent: dict[int, range] = field(default_factory=dict)  # by lane
+    # Stretches that came back unfinished, each with the lane that can go on without drawing the chapter again.
+    owed: dict[range, int | None] = field(default_factory=dict)
+    refusals: int = 0
+    turns: int = 0
+    start_up: float = 0.0  # seconds from the start of a turn to its first result
+    barred: set[int] = field(default_factory=set)  # lanes that cannot run it
+    losses: Counter[int] = field(default_factory=Counter)  # lanes lost, by the position that they had reached
+    given_up: bool = False
+    announced: bool = False  # as finished
+
+    @property
+    def cases(self) -> int:
+        return self.runs[-1].cases
+
+    def is_over(self, wanted: int | None) -> bool:
+        hopeless = self.refusals >= _MOST_REFUSALS or (not self.cases and self.runs[0].cases >= _MOST_ALONE)
+        return self.given_up or hopeless or (wanted is not None and self.cases >= wanted)
+
+    @property
+    def weight(self) -> float:
+        """Its claim on the time: most while it reaches new ground, least if hardly a case passes."""
+        run = self.runs[-1]
+        if run.cases + self.refusals >= _FEW_CASES and run.cases - run.failing <= run.cases / 20:
+            return 1 / 32
+        return 1.0 if run.cases <= 2 * max(run.last_news, _FEW_CASES) else 1 / 4
+
+    def unlent(self, wanted: int | None) -> int:
+        """Since no more are ever out than are lacking, the cases that run are the same with any number of lanes."""
+        return CHAPTER if wanted is None else wanted - self.cases - sum(map(len, self.lent.values()))
+
+    def lend(self, lane: int, most: int, *, in_order: bool) -> range:
+        if self.owed:
+            stretch = min(self.owed, key=lambda each: (not in_order and self.owed[each] != lane, each.start))
+            del self.owed[stretch]
+            if rest := stretch[most:]:
+                self.owed[rest] = lane
+        else:
+            stretch = range(self.drawn, (self.drawn // CHAPTER + 1) * CHAPTER)
+            self.drawn = stretch[:most].stop
+        self.lent[lane] = stretch[:most]
+        return self.lent[lane]
+
+    def take_back(self, lane: int) -> None:
+        if rest := self.lent.pop(lane):
+            self.owed[rest] = lane
+
+    def book(self, lane: int, results: list[Result]) -> None:
+        """Counts the next position that the lane holds."""
+        self.lent[lane] = self.lent[lane][1:]
+        self.refusals = 0 if results[-1].ran else self.refusals + 1
+        for run, result in zip(self.runs, results, strict=False):
+            _count(run, result)
+
+
+def _count(run: TargetRun, result: Result) -> None:
+    run.cases += result.ran
+    run.failing += result.fate is Fate.FAILED
+    run.rejected += result.fate is Fate.REJECTED
+    run.avoided += result.fate is Fate.AVOIDED
+    run.too_slow += result.fate is Fate.TOO_SLOW
+    run.vacuous += result.vacuous
+    run.closest = max(run.closest, result.closest)
+    if result.fate is Fate.DECLINED:
+        is_listed = result.reason in run.declined or len(run.declined) < _MOST_REASONS
+        run.declined[result.reason if is_listed else "other reasons"] += 1
+    if result.cells & ~run.reached:
+        run.reached, run.last_news = run.reached | result.cells, run.cases
+    for sighting in filter(None, map(run.findings.get, result.findings)):
+        if not sighting.repeats:
+            sighting.found_at_case, run.last_news = sighting.found_at_case or run.cases, run.cases
+        sighting.repeats += 1

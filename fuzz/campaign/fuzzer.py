@@ -1,0 +1,117 @@
+"""One target in one lane: tries cases, and takes their failures to the docket."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Protocol
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.failure import Failure
+from tilefuzz.fuzz.campaign.adoption import adopt_all
+from tilefuzz.fuzz.campaign.docket import Docket
+from tilefuzz.fuzz.campaign.messages import Fate, Result
+from tilefuzz.fuzz.campaign.plan import Side
+from tilefuzz.fuzz.examine import examine
+from tilefuzz.fuzz.isolate import OnlySlow
+from tilefuzz.fuzz.lab import Lab, Subject
+from tilefuzz.fuzz.probe import Prober
+from tilefuzz.fuzz.triage import Triage
+from tilefuzz.strategies.coverage import Coverage
+
+# Every one of the first cases is rerun with other surroundings even if it passes, then one in three.
+_ALWAYS_THOROUGH = 100
+# Another run's shrinking takes a few minutes at most, unless that run is suspended.
+_LONGEST_WAIT = 600.0
+
+
+class Tell(Protocol):
+    def __call__(self, doing: str | None = None, *, at_once: bool = False) -> None: ...
+
+
+class Fuzzer:
+    def __init__(self, lane: int, side: Side, lab: Lab, docket: Docket, tell: Tell) -> None:
+        self.lab, self.source = lab, side.selected.address
+        self._lane, self._docket, self._tell = lane, docket, tell
+        self._triage = Triage(Prober(lab), docket, self.source, side.forced, tell)
+        self._coverage = Coverage(side.space)
+        self._revision = 0
+        self._most_work = math.inf  # falls if large cases prove too slow for the timeout
+
+    def begin(self, deadline: float) -> None:
+        """Before each loan."""
+        self._triage.prober.deadline = deadline
+        self._catch_up()
+        if self._docket.unchecked():
+            with self._alone():
+                pass
+
+    def _catch_up(self) -> None:
+        self._revision, buckets = self._docket.news(self._revision)
+        if buckets:
+            self._triage.learn(buckets)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Has the findings to itself, and knows them all. After an error it is the desk that lets go of them."""
+        self._tell(at_once=True)
+        patience = min(self._triage.prober.deadline, time.monotonic() + _LONGEST_WAIT)
+        while not (is_open := self._docket.open(self._lane)) and time.monotonic() < patience:
+            self._tell("waiting for another's shrinking")
+            time.sleep(0.05)
+        self._catch_up()
+        if folders := self._docket.unchecked():
+            self._tell("replaying saved findings")
+            adopt_all(self._triage, self._docket, folders, may_finish=is_open)
+        yield
+        self._revision = self._docket.close(self._lane, self._triage.buckets, folders)
+
+    def try_case(self, case: Case, position: int) -> Result:
+        lab, triage = self.lab, self._triage
+        lab.runner.recycle_if_worn()
+        if not lab.accepts(case):
+            return Result(Fate.REJECTED)
+        if lab.space.op.work(case) >= self._most_work:
+            return Result(Fate.TOO_SLOW)
+        suspect = triage.costly_suspect(case)
+        # Where most such cases do hang, only the odd one is run, in case the pattern has gaps.
+        if suspect and suspect.seen > 4 + suspect.suspects_passed and case["seed"] % 16 != 1:
+            return Result(Fate.AVOIDED)
+        subject, history, calls = lab.subject(case), lab.runner.history, len(lab.runner.history)
+        lab.timeout = lab.short_timeout if suspect else None
+        try:
+            failures = examine(lab, subject, thorough=position < _ALWAYS_THOROUGH or position % 3 == 0)
+        except Unsupported as reason:
+            return Result(Fate.DECLINED, str(reason))
+        finally:
+            lab.timeout = None
+        if suspect and not any(each.costly for each in failures):
+            suspect.suspects_passed += 1
+        result = Result(Fate.PASSED, cells=self._coverage.of(case))
+        if not failures:
+            result = replace(result, vacuous=subject.judge.vacuous, closest=subject.judge.closest)
+        elif self._is_a_fault(subject, failures, history[:calls]):
+            result = replace(result, fate=Fate.FAILED, findings=tuple(triage.counted))
+        else:
+            self._most_work = lab.space.op.work(case) / 4
+            return Result(Fate.TOO_SLOW)
+        return result
+
+    def _is_a_fault(self, subject: Subject, failures: list[Failure], history: list[Case]) -> bool:
+        """Counts, or files, each failure of a case. A timeout may prove to be mere slowness."""
+        triage, revision = self._triage, self._revision
+        triage.counted.clear()
+        if not (unexplained := triage.unexplained(subject, failures)):
+            return True
+        counted, known = set(triage.counted), len(triage.buckets)
+        with self._alone():
+            triage.counted = counted
+            if self._revision != revision or len(triage.buckets) != known:
+                unexplained = triage.unexplained(subject, unexplained)
+            try:
+                triage.file(subject, failures, unexplained, history, is_drawn=True)
+            except OnlySlow:
+                return False
+        return True

@@ -1,0 +1,124 @@
+"""A lane: runs the cases that it borrows, on one device."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.errors import UsageError
+from tilefuzz.corpus.files import CannotWrite
+from tilefuzz.fuzz import pair
+from tilefuzz.fuzz.campaign.desk import Desk
+from tilefuzz.fuzz.campaign.docket import Docket
+from tilefuzz.fuzz.campaign.fuzzer import Fuzzer
+from tilefuzz.fuzz.campaign.messages import Loan, Question, Report
+from tilefuzz.fuzz.campaign.plan import Plan
+from tilefuzz.fuzz.lab import Lab
+from tilefuzz.fuzz.selection import Selection
+from tilefuzz.strategies.stream import CHAPTER, stream
+from tilefuzz.targets.devices import Unavailable
+from tilefuzz.targets.runner import Runner
+
+Ask = Callable[[Question], Any]
+
+
+class _Remote:
+    """Stands for the desk or a docket, wherever that is."""
+
+    def __init__(self, ask: Ask, docket: tuple[int, int] | None = None) -> None:
+        self._ask, self._docket = ask, docket
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *arguments: self._ask(Question(self._docket, method, arguments))
+
+
+class Lane:
+    def __init__(self, number: int, plan: Plan, ask: Ask, selections: Sequence[Selection], interval: float) -> None:
+        """`selections` host the two sides of a pair. It reports every `interval` seconds."""
+        self._number, self._plan, self._ask, self._selections, self._interval = number, plan, ask, selections, interval
+        self._desk = cast(Desk, _Remote(ask))
+        self._task: int | None = None
+        self._fuzzers: list[Fuzzer] = []
+        self._met: dict[int, list[Fuzzer]] = {}
+        self._cursors: dict[int, tuple[int, Iterator[Case]]] = {}
+        self._report, self._reported, self._goes_on = Report(), 0.0, True
+
+    def work(self) -> None:
+        while loan := self._desk.borrow(self._number):
+            if not isinstance(loan, Loan):
+                time.sleep(self._interval / 2)
+                continue
+            try:
+                self._serve(loan)
+            except CannotWrite:
+                raise
+            except UsageError as problem:
+                self._tell(at_once=True)
+                self._task = None
+                self._desk.refuse(self._number, str(problem), isinstance(problem, Unavailable))
+
+    def _tell(self, doing: str | None = None, *, at_once: bool = False) -> None:
+        report = self._report
+        report.doing = doing or report.doing
+        if at_once or time.monotonic() - self._reported > self._interval:
+            report.ran_on = [(each.lab.ran_on, each.lab.version) for each in self._fuzzers]
+            self._report = Report(report.doing)
+            self._goes_on = self._desk.report(self._number, report)
+            self._reported = time.monotonic()
+
+    def _serve(self, loan: Loan) -> None:
+        deadline = time.monotonic() + loan.patience
+        if loan.task != self._task:
+            self._switch_to(loan.task)
+        for fuzzer in self._fuzzers:
+            fuzzer.begin(deadline)
+        first = self._fuzzers[0].lab
+        for position in loan.positions:
+            case, results = self._case_at(loan.task, position), []
+            self._tell("fuzzing")
+            for fuzzer in self._fuzzers:
+                results.append(fuzzer.try_case(case if fuzzer.lab is first else first.turned(case), position))
+                if not results[-1].ran:
+                    break
+            self._report.results.append(results)
+            self._tell(at_once=position == loan.positions.start)
+            if not self._goes_on:
+                break
+        self._tell(at_once=True)
+
+    def _switch_to(self, number: int) -> None:
+        """Starts the task's workers. What this lane learnt of it in an earlier turn still holds."""
+        self._fuzzers, sides, runners = [], self._plan.tasks[number].sides, []
+        self._tell("starting", at_once=True)
+        for side, selection in zip(sides, self._selections, strict=False):
+            if reason := side.selected.unavailable:
+                raise Unavailable(reason)
+            supervisor = selection.supervisor(side.selected)
+            supervisor.on_wait = self._tell
+            runners.append(Runner(supervisor, side.selected.spec, self._plan.limits))
+        self._fuzzers = self._met[number] = self._met.get(number) or [
+            Fuzzer(self._number, side, Lab(runner, side.space), self._docket(number, at), self._tell)
+            for at, (side, runner) in enumerate(zip(sides, runners, strict=True))
+        ]
+        for fuzzer, runner in zip(self._fuzzers, runners, strict=True):
+            fuzzer.lab.runner = runner
+        if len(sides) == 2:
+            own, other = self._fuzzers
+            pair.join(own.lab, other.lab, (own.source, other.source), exact=self._plan.exact)
+        self._task = number
+        self._tell(at_once=True)
+
+    def _docket(self, task: int, side: int) -> Docket:
+        return cast(Docket, _Remote(self._ask, (task, side)))
+
+    def _case_at(self, task: int, position: int) -> Case:
+        reached, cases = self._cursors.get(task) or (-CHAPTER, iter(()))
+        if not position // CHAPTER * CHAPTER <= reached <= position:
+            reached, space = position // CHAPTER * CHAPTER, self._fuzzers[0].lab.space
+            compiles = any(each.lab.framework.compiles for each in self._fuzzers)
+            cases = stream(space, f"{self._plan.seed} {space.op.name}", compiles=compiles, first=position // CHAPTER)
+        for _ in range(position - reached):
+            next(cases)
+            self._tell()
+        self._cursors[task] = position + 1, cases
+        return next(cases)

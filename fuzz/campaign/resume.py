@@ -1,0 +1,67 @@
+"""Which campaign `--resume` goes on with, and under what settings."""
+
+import os
+from dataclasses import fields, replace
+
+from tilefuzz.core.errors import UsageError
+from tilefuzz.corpus.state import Campaign, Record, State
+from tilefuzz.fuzz.parsing import parse_time
+from tilefuzz.fuzz.settings import Settings
+
+# These decide which cases a campaign has, so its counts would mean nothing under others.
+_DEFINING = ("targets", "seed", "where", "force_where", "against", "exact")
+
+
+def request_of(settings: Settings) -> Record:
+    """With paths that hold from any folder."""
+    return replace(settings, corpus=None).with_paths(os.path.abspath).given()
+
+
+def settings_of(campaign: Campaign) -> Settings:
+    known = {each.name for each in fields(Settings)}
+    return Settings(**{key: value for key, value in campaign.request.items() if key in known})
+
+
+def find(state: State, typed: Settings, settings: Settings) -> Campaign | None:
+    """The latest campaign that fits what was typed, claimed. One that is unfinished comes first."""
+    wanted = {key: value for key, value in request_of(typed).items() if key in _DEFINING}
+    campaigns = state.campaigns()
+    alike = [each for each in campaigns if sorted(each.request.get("targets", [])) == sorted(wanted.get("targets", ()))]
+    alike = alike if typed.targets else campaigns
+    fitting = [each for each in alike if not _differences(each, wanted)]
+    if alike and not fitting:
+        key = _differences(alike[0], wanted)[0]
+        had = alike[0].request.get(key, "none")
+        raise UsageError(
+            f"--resume cannot change --{key.replace('_', '-')}: the campaign had "
+            f"{' '.join(had) if isinstance(had, list) else had}. Leave one of the two out."
+        )
+    unfinished = [each for each in fitting if not each.finished]
+    for campaign in unfinished or fitting[:1]:
+        if state.claim(campaign.id):
+            return next(each for each in state.campaigns() if each.id == campaign.id)  # as its last holder left it
+    if fitting:
+        raise UsageError("that campaign is still running. `tilefuzz status` shows it.")
+    if not settings.targets:
+        raise UsageError(f"there is no campaign to resume in {state.path.parents[1]}. Name its --corpus, or a TARGET.")
+    return None
+
+
+def _differences(campaign: Campaign, wanted: Record) -> list[str]:
+    def differs(had: object, given: object) -> bool:
+        return not set(given) <= set(had) if isinstance(given, list) and isinstance(had, list) else had != given
+
+    return [key for key, value in wanted.items() if differs(campaign.request.get(key), value)]
+
+
+def continued(campaign: Campaign, typed: Settings) -> Settings:
+    """The same command line gets what is left of the time. Any other --time comes on top of what was spent."""
+    old = settings_of(campaign).with_paths(os.path.relpath)
+    changes = {key: value for key, value in typed.given().items() if key not in _DEFINING}
+    if typed.time is not None:
+        seconds = parse_time(typed.time, "--time")
+        is_same = old.time is not None and parse_time(old.time, "--time") == seconds and not campaign.finished
+        changes |= {"time_from": old.time_from if is_same else campaign.elapsed, "cases": typed.cases}
+    elif typed.cases is not None:
+        changes["time"] = None
+    return replace(old, **changes)

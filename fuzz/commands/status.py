@@ -1,0 +1,60 @@
+"""`tilefuzz status`."""
+
+import os
+import time
+from pathlib import Path
+
+from tilefuzz.core.errors import UsageError
+from tilefuzz.corpus.files import reading
+from tilefuzz.corpus.state import REMEDY, Campaign, Record, State
+from tilefuzz.corpus.store import Corpus
+from tilefuzz.fuzz import board, records, render
+from tilefuzz.fuzz.campaign.resume import settings_of
+from tilefuzz.fuzz.commands import CLEAN
+from tilefuzz.fuzz.console import say
+
+_ONLY_FOR_RESUMING = ("drawn", "owed", "last_news")
+
+
+def show_status(corpus: Corpus, json_path: Path | None, *, everything: bool) -> int:
+    """Every running campaign, or else the one that ran last."""
+    records.check_writable(json_path)
+    with State(corpus) as state:
+        campaigns = state.campaigns()
+        if not campaigns:
+            raise UsageError(f"no campaign has run in {corpus.root}. Name another corpus with --corpus.")
+        running = [each for each in campaigns if not each.finished and state.is_running(each.id)]
+        shown = campaigns if everything else running or [max(campaigns, key=lambda each: each.updated)]
+        with reading(state.path, REMEDY):
+            results = [_show(each, list(state.targets(each.id).values()), each in running) for each in shown]
+    if len(campaigns) > len(shown):
+        say(f"--all shows {render.count(len(campaigns) - len(shown), 'more campaign')}.")
+    records.write(json_path, {"campaigns": results})
+    return CLEAN
+
+
+def _show(campaign: Campaign, targets: list[Record], is_running: bool) -> Record:
+    settings = settings_of(campaign).with_paths(os.path.relpath)
+    status = "running" if is_running else "finished" if campaign.finished else "stopped"
+    budget = f" of {render.duration(settings.seconds)}" if settings.seconds else ""
+    heading = [
+        f"Campaign {campaign.id}", f"{status} on {campaign.host}", f"{render.duration(campaign.elapsed)}{budget}",
+        f"seed {settings.seed}", f"updated {render.duration(max(0.0, time.time() - campaign.updated))} ago",
+    ]  # fmt: skip
+    targets = [each | {"doing": each["doing"] * is_running} for each in targets]
+    lines = [" · ".join(heading), *board.table(targets)]
+    for target in targets:
+        coverage = target["coverage"]
+        rows = [
+            (f"  {each['id']}", f"{each['kind']}{' (known)' * bool(each['known'])} · {each['smallest']}")
+            for each in target["findings"]
+        ]
+        rows.append(("  unreached", render.gaps_text(coverage.get("never_reached", []), coverage.get("gaps", 0))))
+        if any(text for _, text in rows):
+            lines.append(render.lines(target["name"], rows))
+    say("\n".join([*lines, *["`tilefuzz run --resume` goes on with it."] * (status == "stopped"), ""]))
+    return {
+        "id": campaign.id, "status": status, "host": campaign.host, "started": campaign.started,
+        "updated": campaign.updated, "seconds": campaign.elapsed, "seed": settings.seed,
+        "targets": [{key: each[key] for key in each if key not in _ONLY_FOR_RESUMING} for each in targets],
+    }  # fmt: skip

@@ -1,0 +1,34 @@
+"""Short runs as pytest items."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from tilefuzz.targets.devices import SCRATCH
+
+__all__ = ["smoke"]
+
+
+def smoke(
+    kernel: Callable[..., Any] | str,
+    *,
+    cases: int | None = None,
+    time: float | str | None = None,
+    seed: int | None = None,
+) -> Callable[..., None]:
+    """A pytest test that replays a kernel's saved findings and then fuzzes it, as items that pytest-xdist spreads.
+
+    Assign it to a name that starts with `test`. pytest's --tilefuzz-* options outrank these arguments, which
+    outrank [tool.tilefuzz].
+
+    Args:
+        kernel: a function under `@tilefuzz.target`, or a TARGET as on the command line, with a path from the rootdir.
+        cases: how many to run on each target. 200, unless `time` is given.
+        time: the most to spend on each target, in seconds or written like "5m".
+        seed: the same seed gives the same cases. 0 by default.
+    """
+    if SCRATCH in os.environ:  # a worker is importing the test file for its kernels
+        return lambda: None
+    from tilefuzz.fuzz.smoke.items import test_of
+
+    return test_of(kernel, {"cases": cases, "time": time, "seed": seed})
