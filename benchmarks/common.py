@@ -27,15 +27,24 @@ def samples(*modules: str) -> dict:
     return found
 
 
+def tilefuzz(folder: str | Path, *arguments: object) -> subprocess.Popen:
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "tilefuzz", *map(str, arguments)]
+    return subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def results(folder: str | Path, *arguments: object) -> list[dict]:
+    """The targets in `run --json`."""
+    process = tilefuzz(folder, "run", *arguments, "--json", "run.json")
+    process.communicate()
+    if process.returncode > 1:
+        sys.exit(f"tilefuzz run {arguments} exited with status {process.returncode}")
+    return json.loads(Path(folder, "run.json").read_text())["targets"]
+
+
 def fuzz(target: str, cases: int, seed: int) -> dict:
-    """The target's entry in `run --json`."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "tilefuzz", "run", target, "--cases", str(cases), "--seed", str(seed)]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        done = subprocess.run([*command, "--json", "run.json"], cwd=folder, env=environment, capture_output=True)
-        if done.returncode > 1:
-            sys.exit(done.stderr.decode())
-        return json.loads(Path(folder, "run.json").read_text())["targets"][0]
+        return results(folder, target, "--cases", cases, "--seed", seed)[0]
 
 
 def in_parallel(function, *arguments) -> list:

@@ -75,14 +75,15 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def read_bytes(path: Path) -> bytes:
-    if path.stat().st_size > _LARGEST_FILE:
-        raise ValueError(f"it is larger than the limit of {_LARGEST_FILE // 2**20} MiB")
-    return path.read_bytes()
+def read_bytes(path: str | Path) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size > _LARGEST_FILE:
+            raise ValueError(f"it is larger than the limit of {_LARGEST_FILE // 2**20} MiB")
+        return file.readall()
 
 
 @contextlib.contextmanager
-def reading(path: Path, remedy: str = "Restore it, or delete its folder") -> Iterator[None]:
+def reading(path: str | Path, remedy: str = "Restore it, or delete its folder") -> Iterator[None]:
     try:
         yield
     except CannotWrite:

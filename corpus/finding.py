@@ -7,6 +7,7 @@ from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Kind
+from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space, refuse_if_too_large
@@ -44,6 +45,30 @@ class Against:
     device: str
 
 
+@dataclass(frozen=True)
+class Calling:
+    """How the kernel takes its arguments, so that a reproducer can be written without importing it."""
+
+    name: str
+    framework: str
+    parameters: list[str]
+    layout: dict[str, Layout]
+    inplace: str | None
+    atomics: bool
+
+    @staticmethod
+    def from_json(record: dict[str, Any]) -> "Calling":
+        layout = {
+            name: Layout(list(map(int, each["order"])), bool(each["nz"])) for name, each in record["layout"].items()
+        }
+        for each in layout.values():
+            if sorted(each.order) != list(range(len(each.order))):
+                raise ValueError(f"{each.order} is no order of axes")
+        inplace = record["inplace"] and str(record["inplace"])
+        names = list(map(str, record["parameters"]))
+        return Calling(str(record["name"]), str(record["framework"]), names, layout, inplace, bool(record["atomics"]))
+
+
 @dataclass(kw_only=True)
 class Finding:
     id: str
@@ -69,6 +94,7 @@ class Finding:
     device: str = "auto"  # as --device gave it
     compile_for: str | None = None
     against: Against | None = None
+    calling: Calling | None = None
     instructions: dict[str, int] = field(default_factory=dict)  # counted in the listing
     listing: str = ""  # of the compiled kernel. It has a file of its own, and is not read back
     report: Report = field(default_factory=Report)
@@ -90,6 +116,7 @@ class Finding:
             "forced": {name: domain.to_json() for name, domain in self.forced.items()},
             "precision": asdict(self.precision),
             "against": self.against and asdict(self.against),
+            "calling": self.calling and asdict(self.calling),
             "report": asdict(self.report),
         }  # fmt: skip
 
@@ -107,6 +134,7 @@ class Finding:
         return Finding(
             device=str(record.get("device", "auto")), compile_for=generation and str(generation),
             against=other and Against(*(str(other[each.name]) for each in fields(Against))),
+            calling=Calling.from_json(record["calling"]) if record.get("calling") else None,
             instructions={name: int(count) for name, count in record.get("instructions", {}).items()},
             case=case, before=before, forced=forced, report=report, precision=Precision(**record.get("precision", {})),
             conventions=find_op(case.op).resolve_conventions(record.get("conventions")),

@@ -32,6 +32,14 @@ class Recipes:
     build: Callable[[Case], Inputs]
 
 
+def load_record(folder: str | Path) -> dict[str, Any]:
+    """A case.json as it stands, unchecked. Call it within `reading`."""
+    record: dict[str, Any] = json.loads(read_bytes(f"{folder}/{CASE_FILE}"))
+    if record["format"] > FORMAT:
+        raise Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
+    return record
+
+
 @dataclass
 class Entry:
     """A finding on disk."""
@@ -42,11 +50,8 @@ class Entry:
 
     @staticmethod
     def read(folder: Path) -> "Entry":
-        path = folder / CASE_FILE
-        with reading(path):
-            record = json.loads(read_bytes(path))
-            if record["format"] > FORMAT:
-                raise Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
+        with reading(folder / CASE_FILE):
+            record = load_record(folder)
             saved = record["inputs"]
             inputs = {key: saved[key] for key in ("recipe", "sha256", "stored")} | {"scalars": dict(saved["scalars"])}
             return Entry(folder, Finding.from_json(record), inputs)
@@ -144,14 +149,18 @@ class Corpus:
         return self.root / name
 
     def folders(self, target: str | None = None) -> list[Path]:
-        root, pattern = (self.root, "*/*") if target is None else (self.target_folder(target), "*")
-        return sorted(path.parent for path in root.glob(f"{pattern}/{CASE_FILE}"))
+        return list(map(Path, self.folder_names(target)))
+
+    def folder_names(self, target: str | None = None) -> list[str]:
+        """As plain text, since pathlib would take longer than reading the findings does."""
+        homes = _children(str(self.root)) if target is None else [str(self.target_folder(target))]
+        return [each for home in homes for each in _children(home) if os.path.exists(f"{each}/{CASE_FILE}")]
 
     def add(self, finding: Finding, inputs: Inputs, recipes: Recipes) -> Entry:
         """Saves a finding under an id that follows from its content, unless it is there already."""
         identity = [finding.target, finding.symptom, finding.shrunk, *map(dict, [finding.case, *finding.before])]
         while True:
-            finding.id = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+            finding.id = new_id(identity)
             folder = self.target_folder(finding.target) / finding.id
             if not (folder / CASE_FILE).exists():
                 return Entry.write(folder, finding, inputs, recipes)
@@ -161,6 +170,17 @@ class Corpus:
                     there.inputs(recipes)
                     return there
             identity.append("taken")
+
+
+def _children(folder: str) -> list[str]:
+    try:
+        return [f"{folder}/{name}" for name in sorted(os.listdir(folder))]
+    except OSError:  # it is a file, or another run has just removed it
+        return []
+
+
+def new_id(identity: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
 
 
 SHIPPED = Corpus(Path(__file__).parent.resolve() / "cases")

@@ -11,10 +11,11 @@ from tilefuzz.core.case import Inputs
 from tilefuzz.core.formats import Array, numpy_dtype
 
 # safetensors.numpy writes these, but cannot read bfloat16 and float8 back.
-_DTYPES = {
+DTYPES = {
     "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu", "U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64",
+    "F64": "float64",
 }  # fmt: skip
 
 
@@ -41,7 +42,7 @@ def decode(data: bytes) -> dict[str, Array]:
     """Raises ValueError if the bytes are not a whole safetensors file."""
     try:
         return {
-            name: np.frombuffer(entry["data"], numpy_dtype(_DTYPES[entry["dtype"]])).reshape(entry["shape"])
+            name: np.frombuffer(entry["data"], numpy_dtype(DTYPES[entry["dtype"]])).reshape(entry["shape"])
             for name, entry in safetensors.deserialize(data)
         }
     except (safetensors.SafetensorError, KeyError) as error:

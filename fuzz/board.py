@@ -2,31 +2,31 @@
 
 from typing import Any
 
-from tilefuzz.fuzz import render
+from tilefuzz.fuzz.text import columns, count, duration, share
 
 Snapshot = dict[str, Any]
 
 
 def _findings(target: Snapshot) -> str:
     known = sum(bool(each["known"]) for each in target["findings"])
-    return render.count(len(target["findings"]) - known, "finding") + f", {known} known" * bool(known)
+    return count(len(target["findings"]) - known, "finding") + f", {known} known" * bool(known)
 
 
 def _coverage(target: Snapshot) -> str:
-    return render.share(target["coverage"]["reached"], target["coverage"]["cells"]) if target["cases"] else "0%"
+    return share(target["coverage"]["reached"], target["coverage"]["cells"]) if target["cases"] else "0%"
 
 
 def line(target: Snapshot) -> str:
-    counts = f"{render.count(target['cases'], 'case')}, {_coverage(target)} coverage, {_findings(target)}"
+    counts = f"{count(target['cases'], 'case')}, {_coverage(target)} coverage, {_findings(target)}"
     return f"{target['name']}: {counts} · {target['doing']}"
 
 
 def table(targets: list[Snapshot]) -> list[str]:
     rows = [
         (
-            each["name"], render.count(each["cases"], "case"), render.duration(each["seconds"]),
+            each["name"], count(each["cases"], "case"), duration(each["seconds"]),
             f"{_coverage(each)} coverage", _findings(each), each["doing"] or "skipped" * bool(each["skipped"]),
         )
         for each in targets
     ]  # fmt: skip
-    return render.columns(rows, right=(1, 2, 3))
+    return columns(rows, right=(1, 2, 3))

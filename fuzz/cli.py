@@ -242,6 +242,36 @@ def known(
 
 
 @app.command()
+def merge(
+    sources: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Corpora to copy from. They stay as they are.")
+    ],
+    corpus: CorpusDir = None,
+) -> None:
+    """Copy other corpora's findings into this one."""
+    from tilefuzz.fuzz.commands import tidy
+
+    raise typer.Exit(tidy.merge(corpus_of(corpus), sources))
+
+
+@app.command()
+def prune(
+    fixed: Annotated[bool, typer.Option("--fixed", help="Also remove those that pass where they once failed.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    target: Targets = None,
+    device: DeviceOption = None,
+    timeout: Timeout = None,
+    memory: Memory = None,
+    corpus: CorpusDir = None,
+) -> None:
+    """Remove findings that show the same fault as another."""
+    from tilefuzz.fuzz.commands import tidy
+
+    kernels = kernels_of(target, Settings(device=device, timeout=timeout, memory=memory))
+    raise typer.Exit(tidy.prune(corpus_of(corpus), kernels, fixed=fixed, dry_run=dry_run))
+
+
+@app.command()
 def export(
     what: Annotated[str, typer.Argument(metavar="ID or OP", help="A saved finding, or an op for a new case.")],
     out: Annotated[
@@ -263,9 +293,12 @@ def export(
     ] = "plain",
     precision: PrecisionOption = None,
     convention: Convention = None,
+    target: Annotated[
+        str | None, typer.Option("--target", metavar="TARGET", help="The finding's kernel, if it has moved or changed.")
+    ] = None,
     corpus: CorpusDir = None,
 ) -> None:
-    """Write a case as raw .bin inputs, expected outputs and bounds, with a JSON manifest.
+    """Write a case as raw .bin inputs, expected outputs and bounds, and a finding also as a standalone script.
 
     \b
     Examples:
@@ -276,7 +309,7 @@ def export(
 
     fresh = golden.Fresh(preset, parse_where(fields or [], "--set"), optional or [])
     rules = golden.Rules(parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention"))
-    raise typer.Exit(golden.export(what, corpus_of(corpus), fresh, rules, out, names, nz))
+    raise typer.Exit(golden.export(what, corpus_of(corpus), fresh, rules, out, names, nz, target))
 
 
 @app.command()
@@ -306,7 +339,7 @@ def main() -> None:
     try:
         app(prog_name="tilefuzz")
     except (UsageError, OSError) as error:
-        from tilefuzz.fuzz.console import complain
+        from tilefuzz.fuzz.text import complain
 
         # Such as a full disk under the log or the temporary folder.
         text = str(error) if isinstance(error, UsageError) else f"the system refused an operation: {error}."

@@ -1,7 +1,5 @@
 """The terminal reporter: a live table on a terminal, and periodic plain lines in a log."""
 
-import re
-import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,25 +10,9 @@ from rich.text import Text
 
 from tilefuzz.fuzz import board, render
 from tilefuzz.fuzz.events import Event, Found, Notice, Progress, snapshot
+from tilefuzz.fuzz.text import count, duration, printable, say
 
-_STYLES = {
-    "FAIL(ED|ING)?|FLAKY": "bold red",
-    "KNOWN|SKIPPED|NOT RUN|COULD NOT RUN": "bold yellow",
-    "ok|FIXED": "bold green",
-}
 _TERMINAL_INTERVAL, _LOG_INTERVAL = 0.1, 5.0
-
-
-def say(text: str, console: Console | None = None) -> None:
-    shown = Text(render.printable(text))
-    for words, style in _STYLES.items():
-        if match := re.match(rf"({words}) ", shown.plain):
-            shown.stylize(style, 0, match.end(1))
-    (console or Console()).print(shown, soft_wrap=True)
-
-
-def complain(text: str) -> None:
-    print(f"error: {render.printable(text)}", file=sys.stderr)
 
 
 class Reporter(ExitStack):
@@ -64,7 +46,7 @@ class Reporter(ExitStack):
         interval = _TERMINAL_INTERVAL if self._live else min(max(_LOG_INTERVAL, (now - self._began) / 20), 60.0)
         if now - self._shown < interval:
             return
-        self._shown, clock = now, render.duration(event.elapsed)
+        self._shown, clock = now, duration(event.elapsed)
         if not self._live:
             for run in event.runs:
                 if run.doing:
@@ -73,7 +55,7 @@ class Reporter(ExitStack):
         room = max(1, self._console.height - 3)
         fitting = set(map(id, sorted(event.runs, key=lambda run: (not run.doing, not run.findings))[:room]))
         rows = board.table([snapshot(run) for run in event.runs if id(run) in fitting])
-        totals = f"{clock} · {render.count(sum(run.cases for run in event.runs), 'case')}"
+        totals = f"{clock} · {count(sum(run.cases for run in event.runs), 'case')}"
         hidden = f" · {len(event.runs) - room} more in `tilefuzz status`" * (len(event.runs) > room)
-        text = render.printable("\n".join([*rows, totals + hidden]))
+        text = printable("\n".join([*rows, totals + hidden]))
         self._live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)

@@ -10,12 +10,13 @@ from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.space import Space
-from tilefuzz.corpus.finding import Against, Finding, Report
+from tilefuzz.corpus.finding import Against, Calling, Finding, Report
 from tilefuzz.fuzz import pair
 from tilefuzz.fuzz.identity import Witness
 from tilefuzz.fuzz.isolate import Shrunk
 from tilefuzz.fuzz.lab import Lab
 from tilefuzz.targets.frameworks.tpu_compiler import Listing
+from tilefuzz.targets.spec import Spec
 
 _LONGEST_LIST = 12
 
@@ -47,13 +48,17 @@ def finding(lab: Lab, shrunk: Shrunk, source: str, forced: dict[str, Domain]) ->
     against = Against(rival.lab.spec.name, rival.source, str(rival.lab.runner.supervisor.device)) if rival else None
     return Finding(
         device=str(device), compile_for=device.compile_for, listing=listing, instructions=Listing(listing).counts,
-        against=against,
+        against=against, calling=calling_of(lab.spec),
         id="", target=lab.spec.name, kind=witness.failure.kind, case=witness.case, knobs=lab.space.knobs,
         before=list(witness.method.before), source=source, forced=forced, shrunk=shrunk.complete,
         flaky=erratic or witness.method.repeats > 1, cases=1, shrink_calls=shrunk.calls,
         precision=lab.runner.precision, conventions=lab.spec.conventions, metrics=witness.failure.metrics,
         neighbours=witness.trigger.to_json(witness.case), report=_report(lab, witness, reruns, shrunk.complete),
     )  # fmt: skip
+
+
+def calling_of(spec: Spec) -> Calling:
+    return Calling(spec.declared_as, spec.framework, spec.parameters, spec.layout, spec.inplace, spec.atomics)
 
 
 def _listing(lab: Lab, witness: Witness) -> str:

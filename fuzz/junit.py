@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from tilefuzz.fuzz import records, render
 from tilefuzz.fuzz.events import TargetRun
 from tilefuzz.fuzz.replay import Replayed, Status
+from tilefuzz.fuzz.text import printable
 
 Verdict = Literal["failure", "error", "skipped"] | None
 
@@ -50,7 +51,7 @@ def of_replay(result: Replayed) -> Item:
 
 
 def _legal(text: str) -> str:
-    return re.sub("[\ufffe\uffff]", "", render.printable(text))
+    return re.sub("[\ufffe\uffff]", "", printable(text))
 
 
 def write(path: Path | None, title: str, items: list[Item]) -> None:

@@ -90,6 +90,11 @@ class Observation:
         return None
 
 
+def loud_guard(case: Case) -> int:
+    """A maximum may skip NaN, and a zero weight hides a huge number, so guards take turns."""
+    return _HUGE if case["seed"] % 2 else _NAN
+
+
 def differences(a: Array, b: Array) -> Array:
     """By value: zeros of either sign are equal, and so are all NaNs."""
     a, b = decoded(a), decoded(b)
@@ -157,10 +162,10 @@ class Lab:
 
     def observe(self, subject: Subject, surroundings: Surroundings = LOUD) -> Observation:
         """Raises Unsupported if the target declines the case."""
-        # A maximum may skip NaN, and a zero weight hides a huge number, so guards take turns.
-        loud_guard = _HUGE if subject.case["seed"] % 2 else _NAN
         fills = Fills(
-            float_guard={Level.CALM: 0, Level.MILD: _ORDINARY, Level.LOUD: loud_guard}[surroundings.guard],
+            float_guard={Level.CALM: 0, Level.MILD: _ORDINARY, Level.LOUD: loud_guard(subject.case)}[
+                surroundings.guard
+            ],
             integer_guard=_HUGE if surroundings.guard is Level.LOUD else 0,
             fresh={Level.CALM: 0, Level.MILD: _ORDINARY, Level.LOUD: _NAN}[surroundings.fresh],
         )

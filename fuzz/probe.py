@@ -61,6 +61,10 @@ class Prober:
         finally:
             self.deadline = outer
 
+    @property
+    def is_out_of_budget(self) -> bool:
+        return time.monotonic() > self.deadline
+
     def remembered(self, case: Case, method: Method) -> list[Failure]:
         return self._seen.get((case, method), [])
 
@@ -69,7 +73,7 @@ class Prober:
         key = (case, method)
         if key in self._seen:
             return self._seen[key]
-        if time.monotonic() > self.deadline:
+        if self.is_out_of_budget:
             raise OutOfBudget
         lab = self.lab
         if self.space.op.work(case) > WORK_LIMIT or not lab.accepts(case):

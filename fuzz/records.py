@@ -3,14 +3,14 @@
 import contextlib
 import json
 import os
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilefuzz.core.errors import UsageError
-from tilefuzz.corpus.store import Entry
-from tilefuzz.fuzz.events import TargetRun
-from tilefuzz.fuzz.replay import Replayed
+
+if TYPE_CHECKING:  # `list` has no use for the engine, which is slow to import
+    from tilefuzz.fuzz.events import TargetRun
+    from tilefuzz.fuzz.replay import Replayed
 
 Record = dict[str, Any]
 
@@ -47,20 +47,17 @@ def write_text(path: Path, text: str, option: str) -> None:
         raise UsageError(f"cannot write {option} {path}: {error.strerror}.") from None
 
 
-def finding_record(entry: Entry) -> Record:
-    finding = entry.finding
-    return {
-        "id": finding.id, "target": finding.target, "op": finding.case.op, "kind": finding.kind,
-        "known": finding.known, "shrunk": finding.shrunk, "flaky": finding.flaky, "case": dict(finding.case),
-        "earlier_calls": len(finding.before), "path": str(entry.folder), "metrics": finding.metrics,
-        "report": asdict(finding.report), "against": finding.against and finding.against.target,
-        "instructions": finding.instructions,
+def finding_record(saved: Record, folder: str) -> Record:
+    """From the content of its case.json."""
+    return {key: saved[key] for key in ("id", "target", "op", "kind", "known", "shrunk", "flaky", "case", "report")} | {
+        "earlier_calls": len(saved["before"]), "path": folder, "metrics": saved.get("metrics", {}),
+        "against": (saved.get("against") or {}).get("target"), "instructions": saved.get("instructions", {}),
     }  # fmt: skip
 
 
-def run_record(run: TargetRun) -> Record:
+def run_record(run: "TargetRun") -> Record:
     findings = [
-        finding_record(each.entry)
+        finding_record(each.entry.finding.to_json(), str(each.entry.folder))
         | {
             "new": each.new,
             "seen": each.seen + (not each.new),  # its saved case counts too
@@ -83,7 +80,7 @@ def run_record(run: TargetRun) -> Record:
     }  # fmt: skip
 
 
-def replay_record(result: Replayed) -> Record:
+def replay_record(result: "Replayed") -> Record:
     return {
         "id": result.finding.id, "target": result.target, "status": result.status, "known": result.known,
         "kind": result.failure.kind if result.failure else None, "note": result.note, "ran_on": result.ran_on,

@@ -1,45 +1,18 @@
 """Results as plain text."""
 
-import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.fuzz.describe import value_text
 from tilefuzz.fuzz.events import Sighting, TargetRun
 from tilefuzz.fuzz.replay import Replayed, Status
+from tilefuzz.fuzz.text import count, duration, lines, share
 
 _LOG_LINES = 12
 _GAPS_SHOWN = 3
 _STALE = " (still marked known)"
-
-
-def printable(text: str) -> str:
-    """A kernel's output or a saved file must not drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", re.sub(r"\x1b\[[\d;]*m", "", text))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def share(part: int, whole: int) -> str:
-    """Rounded down, so that 100% means all."""
-    return f"{100 * part // whole if whole else 100}%"
-
-
-def duration(seconds: float) -> str:
-    minutes = int(seconds // 60)
-    if minutes >= 60:
-        return f"{minutes // 60}h{minutes % 60:02}m"
-    return f"{minutes}m{int(seconds % 60):02}s" if minutes else f"{seconds:.1f} s"
-
-
-def columns(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    form = "".join(f"  {{:{'>' if at in right else '<'}{width or ''}}}" for at, width in enumerate(widths))
-    return [form.format(*row).rstrip() for row in rows]
 
 
 def corpus_words(corpus: Path | None) -> list[str]:
@@ -49,11 +22,6 @@ def corpus_words(corpus: Path | None) -> list[str]:
 def gaps_text(first: Sequence[str], total: int) -> str:
     shown = first[:_GAPS_SHOWN]
     return "; ".join(shown) + f"; and {total - len(shown):,} more" * (total > len(shown))
-
-
-def lines(heading: str, rows: list[tuple[str, str]]) -> str:
-    indented = [f"{label:<12}" + text.replace("\n", "\n" + " " * 12) for label, text in rows if text]
-    return "\n".join([heading, *indented])
 
 
 def metrics_text(metrics: dict[str, float]) -> str:

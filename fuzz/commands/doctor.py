@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from tilefuzz.core.errors import Unsupported, UsageError
-from tilefuzz.fuzz import records, render
+from tilefuzz.fuzz import records
 from tilefuzz.fuzz.commands import CLEAN, PROBLEM
-from tilefuzz.fuzz.console import complain, say
 from tilefuzz.fuzz.examine import examine
 from tilefuzz.fuzz.lab import Lab
 from tilefuzz.fuzz.selection import BUILTINS, Selected, Selection
+from tilefuzz.fuzz.text import complain, count, say
 from tilefuzz.targets.devices import Device, Unavailable, has_gpu, has_tpu, installed
 from tilefuzz.targets.frameworks import EXTRAS, install_hint
 from tilefuzz.targets.runner import Limits, Runner
@@ -44,8 +44,8 @@ def examine_machine(wanted: Device, json_path: Path | None) -> int:
         module for each in BUILTINS for module in each.spec.needs if module not in EXTRAS and not installed(module)
     }
     for module in sorted(missing):
-        count = render.count(sum(module in each.spec.needs for each in BUILTINS), "more built-in target")
-        say(f"SKIPPED {count} · {install_hint(module)}")
+        more = count(sum(module in each.spec.needs for each in BUILTINS), "more built-in target")
+        say(f"SKIPPED {more} · {install_hint(module)}")
     records.write(json_path, {"back_ends": rows, "missing": sorted(missing)})
     if wanted.kind and not any(row["status"] == "ok" for row in rows):
         complain(f"nothing runs on {wanted}. The lines above say why.")

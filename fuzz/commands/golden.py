@@ -16,16 +16,18 @@ from tilefuzz.core.ops import OPS
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.signature import Op
 from tilefuzz.core.space import Space
+from tilefuzz.corpus.finding import Calling, Finding
 from tilefuzz.corpus.golden import MANIFEST, Golden
 from tilefuzz.corpus.pypto import Naming, naming_for
 from tilefuzz.corpus.store import Corpus
-from tilefuzz.fuzz import records, render
+from tilefuzz.fuzz import records, render, reproducer
 from tilefuzz.fuzz.commands import CLEAN, FINDING
 from tilefuzz.fuzz.commands.saved import one_entry
-from tilefuzz.fuzz.console import say
-from tilefuzz.fuzz.describe import case_text, value_text
+from tilefuzz.fuzz.describe import calling_of, case_text, value_text
 from tilefuzz.fuzz.goldens import completed, judge_of
 from tilefuzz.fuzz.lab import RECIPES
+from tilefuzz.fuzz.selection import BUILTINS, Selection
+from tilefuzz.fuzz.text import lines, say
 from tilefuzz.oracles.check import read_inputs
 from tilefuzz.oracles.compare import ascend_metrics
 from tilefuzz.oracles.expected import Expected
@@ -109,7 +111,8 @@ def _warning(judge: Judge) -> str:
 
 
 def export(
-    name: str, corpus: Corpus, fresh: Fresh, rules: Rules, folder: Path | None, names: str, nz: bool
+    name: str, corpus: Corpus, fresh: Fresh, rules: Rules, folder: Path | None, names: str, nz: bool,
+    target: str | None,
 ) -> int:  # fmt: skip
     if names not in ("plain", "pypto"):
         raise unknown("value of --names", names, ["plain", "pypto"])
@@ -117,6 +120,7 @@ def export(
     def naming(op: str) -> Naming:
         return naming_for(op) if names == "pypto" else Naming({})
 
+    finding = None
     if name in OPS:
         case = fresh.case(OPS[name], naming(name).optional)
         golden = Golden(case, RECIPES.build(case), Precision(), {})
@@ -131,23 +135,52 @@ def export(
             raise UsageError(f"{error} For a new case, name an op; `tilefuzz list` shows them.") from None
         finding, name = entry.finding, entry.finding.id
         golden = Golden(finding.case, entry.inputs(RECIPES), finding.precision, finding.conventions)
-    golden, judge = completed(rules.apply(golden), naming(golden.case.op), nz=nz or names == "pypto")
+    calling, builtin = _calling(finding, target) if finding else (None, False)
+    saved = rules.apply(golden)
+    golden, judge = completed(saved, naming(golden.case.op), nz=nz or names == "pypto")
     op, optional = OPS[golden.case.op], golden.case.optional
     folder = folder or Path(f"golden-{name}")
     manifest = golden.write(folder)
+    script = ""
+    if finding and (reason := reproducer.why_not(finding, calling)):
+        script = f"none, since {reason}"
+    elif finding and calling:
+        reproducer.write(folder, finding, judge_of(saved), calling, builtin=builtin)
+        needs = (
+            "tilefuzz, which has the kernel's wrapper" if builtin else "numpy, ml_dtypes, safetensors and the kernel"
+        )
+        script = (
+            f"{shlex.join(['python', str(folder / reproducer.SCRIPT)])}\nneeds {reproducer.DATA} beside it, {needs}"
+        )
     inputs, results = (
         "\n".join(f"{each['file']}: {each['dtype']}{each['shape']}" for each in manifest[part].values())
         for part in ("inputs", "outputs")
     )
-    say(render.lines(f"Wrote {op.name} to {folder}. {MANIFEST} describes each file.", [
+    say(lines(f"Wrote {op.name} to {folder}. {MANIFEST} describes each file.", [
         ("case", case_text(Space.of(op, optional), golden.case)),
         ("inputs", inputs),
         ("scalars", " ".join(f"{key}={value}" for key, value in manifest["scalars"].items())),
         ("note", _warning(judge)),
         ("you write", results),
         ("then run", shlex.join(["tilefuzz", "check", str(folder)])),
+        ("reproducer", script),
     ]))  # fmt: skip
     return CLEAN
+
+
+def _calling(finding: Finding, target: str | None) -> tuple[Calling | None, bool]:
+    """How the finding's kernel is called, and whether it is a built-in."""
+    with Selection() as selection:
+        candidates = selection.resolve(target) if target else BUILTINS
+    name = finding.calling.name if finding.calling else finding.target
+    for each in candidates:
+        is_named = target or finding.source in ("", name)
+        if (each.spec.name, each.spec.op) == (name, finding.case.op) and is_named:
+            finding.source = each.address
+            return calling_of(each.spec), each.builtin
+    if target:
+        raise UsageError(f"{target} declares no {finding.case.op} target named {name}. Name the finding's own kernel.")
+    return finding.calling, False
 
 
 def check(folder: Path, result: Path | None, dtype: str | None, rules: Rules, json_path: Path | None) -> int:
@@ -180,7 +213,7 @@ def check(folder: Path, result: Path | None, dtype: str | None, rules: Rules, js
         )
         path = slots[name].path if slots[name].path.exists() else slots[name].nz_path
         heading = [f"{'FAIL' if kind else 'ok'} {path}", op.name, *([kind] if kind else [])]
-        say(render.lines(" · ".join(heading), [
+        say(lines(" · ".join(heading), [
             ("cause", "weaker arithmetic would explain it on this case; see --precision" * (kind is Kind.PRECISION)),
             ("where", where), ("worst", worst), ("errors", render.metrics_text(metrics)),
             ("undecided", _warning(judge) * undecided),

@@ -1,17 +1,19 @@
 """`tilefuzz list`."""
 
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.ops import OPS, find_op
 from tilefuzz.core.signature import Op
-from tilefuzz.corpus.store import SHIPPED, Corpus, Entry
-from tilefuzz.fuzz import records, render
+from tilefuzz.corpus.files import reading
+from tilefuzz.corpus.store import CASE_FILE, SHIPPED, Corpus, load_record
+from tilefuzz.fuzz import records
 from tilefuzz.fuzz.commands import CLEAN, PROBLEM
-from tilefuzz.fuzz.console import complain, say
 from tilefuzz.fuzz.reference import tables
 from tilefuzz.fuzz.selection import BUILTINS, Selected, Selection
+from tilefuzz.fuzz.text import columns, complain, say
 
 
 def list_everything(op_name: str | None, configured: list[str], corpus: Corpus, json_path: Path | None) -> int:
@@ -23,9 +25,7 @@ def list_everything(op_name: str | None, configured: list[str], corpus: Corpus, 
         targets = [each for each in {each.address: each for each in own + BUILTINS}.values() if each.spec.op in names]
         reasons = _why_unavailable(selection, targets)
     problems: list[str] = []
-    saved, shipped = (
-        [each for each in _read(source, problems) if each.finding.case.op in names] for source in (corpus, SHIPPED)
-    )
+    saved, shipped = ([each for each in _read(source, problems) if each["op"] in names] for source in (corpus, SHIPPED))
     if op_name:
         _describe(ops[0])
     else:
@@ -38,10 +38,9 @@ def list_everything(op_name: str | None, configured: list[str], corpus: Corpus, 
         (f"Findings in {corpus.root}", saved),
         ("Known faults of built-in targets", shipped),
     ):
-        findings = [each.finding for each in entries]
         _table(title, [
-            (each.id, each.target, each.kind + " (known)" * bool(each.known), each.report.smallest)
-            for each in findings
+            (each["id"], each["target"], each["kind"] + " (known)" * bool(each["known"]), each["report"]["smallest"])
+            for each in entries
         ])  # fmt: skip
     records.write(json_path, {
         "ops": [_op_record(op) for op in ops],
@@ -50,7 +49,7 @@ def list_everything(op_name: str | None, configured: list[str], corpus: Corpus, 
              "reason": reason, "framework": each.spec.framework, "about": each.spec.about}
             for each, reason in zip(targets, reasons, strict=True)
         ],
-        "findings": [records.finding_record(each) for each in saved],
+        "findings": saved,
     })  # fmt: skip
     for problem in problems:
         complain(problem)
@@ -73,17 +72,26 @@ def _why_unavailable(selection: Selection, targets: list[Selected]) -> list[str 
     return reasons
 
 
-def _read(corpus: Corpus, problems: list[str]) -> Iterable[Entry]:
-    for folder in corpus.folders():
+def _read(corpus: Corpus, problems: list[str]) -> Iterable[records.Record]:
+    """Checks only what it shows. Checking each case against its op would take ten times as long."""
+    for folder in corpus.folder_names():
         try:
-            yield Entry.read(folder)
+            with reading(f"{folder}/{CASE_FILE}"):
+                record = records.finding_record(load_record(folder), folder)
+                shown = [record[key] for key in ("id", "target", "op", "kind")] + [record["report"]["smallest"]]
+                if not all(isinstance(each, str) for each in shown):
+                    raise TypeError(f"{shown} should all be text")
+                if record["op"] not in OPS:
+                    find_op(record["op"])
+            yield record
         except UsageError as problem:
-            problems.append(str(problem))
+            if os.path.exists(f"{folder}/{CASE_FILE}"):  # else a running campaign has just replaced it
+                problems.append(str(problem))
 
 
 def _table(title: str, rows: Sequence[Sequence[str]]) -> None:
     if rows:
-        say("\n".join([title, *render.columns(rows), ""]))
+        say("\n".join([title, *columns(rows), ""]))
 
 
 def _describe(op: Op) -> None:

@@ -20,10 +20,11 @@ from tilefuzz.fuzz.campaign.desk import Desk
 from tilefuzz.fuzz.campaign.journal import Journal
 from tilefuzz.fuzz.campaign.plan import Plan, Task, check_on_some_space, every_space, task_for
 from tilefuzz.fuzz.commands import CLEAN, FINDING, INTERRUPTED, PROBLEM
-from tilefuzz.fuzz.console import Reporter, complain, say
+from tilefuzz.fuzz.console import Reporter
 from tilefuzz.fuzz.parsing import parse_where
 from tilefuzz.fuzz.selection import DEFAULT_TARGETS, Selected, Selection, Setup, distinct
 from tilefuzz.fuzz.settings import DEFAULT_CORPUS, Settings, read_settings
+from tilefuzz.fuzz.text import complain, count, duration, say
 
 Groups = dict[str, list[Selected]]  # the targets that each TARGET argument stands for
 
@@ -140,10 +141,10 @@ def _tasks(
 
 
 def _opening(desk: Desk, settings: Settings, corpus: Corpus, *, is_resumed: bool) -> str:
-    what = render.count(len(desk.accounts), "pair" if settings.against else "target")
+    what = count(len(desk.accounts), "pair" if settings.against else "target")
     if is_resumed:
-        cases = render.count(sum(each.cases for each in desk.accounts), "case")
-        what = f"Resuming {what} after {cases} and {render.duration(desk.spent)},"
+        cases = count(sum(each.cases for each in desk.accounts), "case")
+        what = f"Resuming {what} after {cases} and {duration(desk.spent)},"
     return f"{what if is_resumed else f'Fuzzing {what}'} with --seed {settings.seed}. Findings go to {corpus.root}"
 
 

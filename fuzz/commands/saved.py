@@ -11,10 +11,10 @@ from tilefuzz.corpus.store import CASE_FILE, SHIPPED, Corpus, Entry
 from tilefuzz.fuzz import describe, isolate, junit, records, render
 from tilefuzz.fuzz.commands import CLEAN, FINDING, PROBLEM
 from tilefuzz.fuzz.commands.kernels import Kernels
-from tilefuzz.fuzz.console import complain, say
 from tilefuzz.fuzz.lab import RECIPES
 from tilefuzz.fuzz.probe import Prober
 from tilefuzz.fuzz.replay import Replayed, Status, adapt, failures_now, method_for, replay
+from tilefuzz.fuzz.text import complain, lines, say
 
 
 def locate(corpus: Corpus, name: str) -> list[Path]:
@@ -119,7 +119,7 @@ def show(corpus: Corpus, default: Corpus, name: str) -> int:
         else:
             arguments.append(f"{key}: {value}")
     fields = " ".join(f"{key}={describe.value_text(value)}" for key, value in entry.finding.case.items())
-    say(render.lines("", [("all fields", fields), ("inputs", "\n".join(arguments)), ("files", str(entry.folder))]))
+    say(lines("", [("all fields", fields), ("inputs", "\n".join(arguments)), ("files", str(entry.folder))]))
     return CLEAN
 
 

@@ -11,7 +11,7 @@ from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz import board, records, render
 from tilefuzz.fuzz.campaign.resume import settings_of
 from tilefuzz.fuzz.commands import CLEAN
-from tilefuzz.fuzz.console import say
+from tilefuzz.fuzz.text import count, duration, say
 
 _ONLY_FOR_RESUMING = ("drawn", "owed", "last_news")
 
@@ -28,7 +28,7 @@ def show_status(corpus: Corpus, json_path: Path | None, *, everything: bool) -> 
         with reading(state.path, REMEDY):
             results = [_show(each, list(state.targets(each.id).values()), each in running) for each in shown]
     if len(campaigns) > len(shown):
-        say(f"--all shows {render.count(len(campaigns) - len(shown), 'more campaign')}.")
+        say(f"--all shows {count(len(campaigns) - len(shown), 'more campaign')}.")
     records.write(json_path, {"campaigns": results})
     return CLEAN
 
@@ -36,13 +36,13 @@ def show_status(corpus: Corpus, json_path: Path | None, *, everything: bool) -> 
 def _show(campaign: Campaign, targets: list[Record], is_running: bool) -> Record:
     settings = settings_of(campaign).with_paths(os.path.relpath)
     status = "running" if is_running else "finished" if campaign.finished else "stopped"
-    budget = f" of {render.duration(settings.seconds)}" if settings.seconds else ""
+    budget = f" of {duration(settings.seconds)}" if settings.seconds else ""
     heading = [
-        f"Campaign {campaign.id}", f"{status} on {campaign.host}", f"{render.duration(campaign.elapsed)}{budget}",
-        f"seed {settings.seed}", f"updated {render.duration(max(0.0, time.time() - campaign.updated))} ago",
+        f"Campaign {campaign.id}", f"{status} on {campaign.host}", f"{duration(campaign.elapsed)}{budget}",
+        f"seed {settings.seed}", f"updated {duration(max(0.0, time.time() - campaign.updated))} ago",
     ]  # fmt: skip
     targets = [each | {"doing": each["doing"] * is_running} for each in targets]
-    lines = [" · ".join(heading), *board.table(targets)]
+    parts = [" · ".join(heading), *board.table(targets)]
     for target in targets:
         coverage = target["coverage"]
         rows = [
@@ -51,8 +51,8 @@ def _show(campaign: Campaign, targets: list[Record], is_running: bool) -> Record
         ]
         rows.append(("  unreached", render.gaps_text(coverage.get("never_reached", []), coverage.get("gaps", 0))))
         if any(text for _, text in rows):
-            lines.append(render.lines(target["name"], rows))
-    say("\n".join([*lines, *["`tilefuzz run --resume` goes on with it."] * (status == "stopped"), ""]))
+            parts.append(lines(target["name"], rows))
+    say("\n".join([*parts, *["`tilefuzz run --resume` goes on with it."] * (status == "stopped"), ""]))
     return {
         "id": campaign.id, "status": status, "host": campaign.host, "started": campaign.started,
         "updated": campaign.updated, "seconds": campaign.elapsed, "seed": settings.seed,

@@ -23,6 +23,7 @@ from tilefuzz.fuzz.replay import Status, replay, space_for
 from tilefuzz.fuzz.selection import Selected, distinct
 from tilefuzz.fuzz.settings import Settings, settings_from
 from tilefuzz.fuzz.smoke.session import Session, current_session
+from tilefuzz.fuzz.text import lines, printable
 from tilefuzz.targets.declare import DECLARED
 from tilefuzz.targets.devices import Unavailable
 from tilefuzz.targets.runner import Runner
@@ -88,7 +89,7 @@ def _failing(problem: str) -> Callable[..., None]:
 
 
 def _fail(text: str) -> NoReturn:
-    pytest.fail(render.printable(text), pytrace=False)
+    pytest.fail(printable(text), pytrace=False)
 
 
 def _targets(session: Session, kernel: Callable[..., Any] | str) -> list[Selected]:
@@ -132,15 +133,15 @@ def _replay(session: Session, settings: Settings, item: Saved) -> None:
     runner = Runner(session.selection.supervisor(selected), selected.spec, settings.limits)
     result = replay(Lab(runner, space_for(selected.spec, finding)), entry)
     command = render.command_text("replay", finding, selected.address, session.corpus_option)
-    text = render.lines(render.replayed_text(result), [("replay", command)])
+    text = lines(render.replayed_text(result), [("replay", command)])
     if result.status is Status.COULD_NOT_RUN:
         pytest.skip(f"{finding.id} could not run: {result.note}")
     if result.known:
-        pytest.xfail(render.printable(f"known: {finding.known}"))
+        pytest.xfail(printable(f"known: {finding.known}"))
     if result.failure:
         _fail(text)
     if result.has_stale_mark:
-        warnings.warn(render.printable(f"{finding.id} of {finding.target}: {render.stale_text(finding)}"), stacklevel=1)
+        warnings.warn(printable(f"{finding.id} of {finding.target}: {render.stale_text(finding)}"), stacklevel=1)
 
 
 def _fuzz(session: Session, settings: Settings, part: Part, request: pytest.FixtureRequest) -> None:
@@ -160,7 +161,7 @@ def _fuzz(session: Session, settings: Settings, part: Part, request: pytest.Fixt
         desk.finish()
     (run,) = desk.runs
     summary = render.summary_text(run)
-    request.node.add_report_section("call", "tilefuzz", render.printable(summary))
+    request.node.add_report_section("call", "tilefuzz", printable(summary))
     request.node.user_properties += [("cases", run.cases), ("ran_on", run.ran_on)]
     if run.skipped:
         raise Unavailable(run.skipped)

@@ -1,0 +1,114 @@
+"""The pieces of a reproducer that depend on the framework, the kernel's home and the kind of result."""
+
+FRAMEWORKS = {
+    "numpy": """
+
+def run(function, buffers, views):
+    return np.asarray(function(views))
+""",
+    "torch": """
+if CASE["interpret"]:
+    os.environ["TRITON_INTERPRET"] = "1"
+import torch
+
+
+def run(function, buffers, views):
+    copies, tensors = {name: torch.from_numpy(each).to(CASE["device"]) for name, each in buffers.items()}, {}
+    for name, view in views.items():
+        memory = copies[name][view.ctypes.data - buffers[name].ctypes.data :].view(getattr(torch, view.dtype.name))
+        tensors[name] = memory.as_strided(view.shape, [step // view.itemsize for step in view.strides])
+    result = function(tensors)
+    for name, copy in copies.items():
+        buffers[name][:] = copy.cpu().numpy()
+    if not isinstance(result, torch.Tensor):
+        return np.asarray(result)
+    data = result.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+    return data.view(str(result.dtype).removeprefix("torch.")).reshape(result.shape)
+""",
+    "jax": """
+import jax
+
+if CASE["interpret"]:
+    importlib.import_module("jax.experimental.pallas.tpu").set_tpu_interpret_mode()
+
+
+def run(function, buffers, views):
+    arrays = {name: jax.numpy.array(view) for name, view in views.items()}
+    refs = {name: jax.new_ref(arrays[name]) for name in OUTPUTS.values() if name}
+    result = np.asarray(function(arrays | refs))
+    for name, ref in refs.items():
+        views[name][...] = ref[...]
+    return result
+""",
+}
+FRAMEWORKS["triton"] = FRAMEWORKS["torch"]
+
+OWN_KERNEL = '''
+def target(op, name=None, knobs=None, **_):
+    """Stands in for tilefuzz's decorator, so that tilefuzz need not be installed."""
+    return lambda function: declared.update({name or function.__name__: (function, knobs or {})}) or function
+
+
+def knob(name, label):
+    names = lambda value: (json.loads(json.dumps(value, default=str)), getattr(value, "__name__", ""), str(value))
+    given = knobs.get(name) if isinstance(knobs.get(name), (list, tuple, set)) else [knobs.get(name, label)]
+    return next((value for value in given if label in names(value)), label)
+
+
+declared = {}
+sys.modules["tilefuzz"] = types.SimpleNamespace(
+    target=target, Precision=lambda *_, **__: None, smoke=lambda *_, **__: None, Unsupported=NotImplementedError
+)
+source = sys.argv[1] if sys.argv[1:] else CASE["source"]
+sys.path.insert(0, os.getcwd())
+if source.endswith(".py"):
+    places = [Path(source), HERE / Path(source).name, HERE / CASE["source_from_here"]][: 1 if sys.argv[1:] else 3]
+    if not (path := next((each.resolve() for each in places if each.is_file()), None)):
+        sys.exit(print(f"error: there is no {source}. Name the kernel's file.", file=sys.stderr) or 2)
+    root = next(each for each in path.parents if not (each / "__init__.py").exists())
+    sys.path[:0], source = [str(root), str(path.parent)], ".".join(path.relative_to(root).with_suffix("").parts)
+module = importlib.import_module(source)
+kernel, knobs = declared.get(CASE["kernel"]) or (getattr(module, CASE["kernel"]), {})'''
+
+BUILT_IN_KERNEL = """
+import tilefuzz.targets.builtin  # this kernel's wrapper is one of tilefuzz's own
+
+(declared,) = (each for each in tilefuzz.targets.declare.DECLARED if each.spec.name == CASE["kernel"])
+kernel, knob = declared.function, lambda name, label: declared.with_knob_values({name: label})[name]"""
+
+VALUES = """\
+    key, bits = f"{name}.{got.dtype.name}", got.view(f"u{got.itemsize}")
+    value, below, above = (DATA[f"{key}.{part}"] for part in ("exact", "below", "above"))  # for each right answer
+    with np.errstate(all="ignore"):
+        got = DATA["hifloat8"][got] if got.dtype == np.uint8 else got.astype(float)
+        right = (abs(got - value) <= np.where(got < value, below, above)).any(0)
+    for special, allowed in zip(DATA[f"{key}.specials"], DATA[f"{key}.special_allowed"]):
+        right |= (allowed > 0) & (np.isnan(got) if np.isnan(special) else got == special)
+    if f"{key}.bits" in DATA:
+        right = bits == DATA[f"{key}.bits"].view(bits.dtype)
+    if not right.all():
+        at = tuple(map(int, np.argwhere(~right)[0]))
+        sys.exit(f"FAIL: {np.sum(~right)} of {right.size} elements are wrong. {name}{list(at)} is {got[at]:.9g}, "
+                 f"expected {value[0][at]:.9g} within {above[0][at]:.2g}")"""
+
+SELECTION = """\
+    for at in np.ndindex(got.shape[:-1]):
+        must, may = (set(np.flatnonzero(DATA[f"{name}.{part}"][at])) for part in ("certain", "possible"))
+        picks = [each for each in got[at].tolist() if each != -1]
+        if not must <= set(picks) <= may or not len(picks) == len(set(picks)) == min(len(may), got.shape[-1]):
+            sys.exit(f"FAIL: {name}{list(at)} is {got[at].tolist()}, which is not a best selection")"""
+
+# So that memory which the kernel allocates and never writes shows.
+POISON_ALLOCATIONS = {
+    "numpy": """\
+for name in ("empty", "empty_like"):
+    def poisoned(*args, allocate=getattr(np, name), **options):
+        array = allocate(*args, **options)
+        array.ravel("K").view(np.uint8)[:] = 0xFF
+        return array
+    setattr(np, name, poisoned)
+""",
+    "torch": "torch.use_deterministic_algorithms(True, warn_only=True)  # fills torch.empty with NaN\n",
+    "jax": "",
+}
+POISON_ALLOCATIONS["triton"] = POISON_ALLOCATIONS["torch"]
