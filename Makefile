@@ -5,7 +5,7 @@ READY := .venv/.ready
 LIBTPU := .venv/libtpu
 WHEELS := .venv/wheels
 
-.PHONY: fuzz test test-npu test-libtpu lint bench docs
+.PHONY: fuzz test test-builtin test-cluster test-npu test-libtpu lint bench docs
 
 # Fuzzes the default set of real kernels for a minute.
 fuzz: $(READY)
@@ -13,6 +13,14 @@ fuzz: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n auto
+
+# Runs the third-party kernels that ship as targets, most of them in slow interpreters.
+test-builtin: $(READY)
+	$(BIN)/pytest -n auto tests/heavy/test_builtin.py
+
+# Left to itself Ray contacts outside addresses, so it runs offline. Mounts hide files from its nodes, and fill a disk.
+test-cluster: $(READY)
+	unshare --map-root-user --net --mount $(BIN)/pytest tests/heavy/test_cluster.py tests/heavy/test_full_disk.py
 
 # The wheel is only read. Installed without CANN, it would break `import torch`.
 test-npu: $(READY)
@@ -36,6 +44,10 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/false_alarms.py
 	$(BIN)/python benchmarks/detection.py
+	$(BIN)/python benchmarks/listing.py
+	$(BIN)/python benchmarks/jobs.py
+	$(BIN)/python benchmarks/kills.py
+	$(BIN)/python benchmarks/memory.py
 
 docs: $(READY)
 	$(BIN)/python -m tilefuzz.fuzz.reference > docs/reference.md

@@ -25,7 +25,7 @@ def with_path(folder):
 
 
 PREAMBLE = """\
-import ctypes, os, sys, time
+import ctypes, os, sys, time, zlib
 import numpy as np
 import tilefuzz
 
@@ -83,7 +83,7 @@ class Project:
     def cli(self, *arguments, **options):
         record = self.folder / "result.json"
         record.unlink(missing_ok=True)
-        with_json = arguments[0] in ("run", "replay", "list") and "--json" not in arguments
+        with_json = arguments[0] in ("run", "replay", "list", "status") and "--json" not in arguments
         process = self.start(*arguments, *["--json", record] * with_json, **options)
         try:
             out, err = process.communicate(timeout=400)
@@ -94,11 +94,28 @@ class Project:
     def run(self, *arguments, target="k.py", cases=100):
         return self.cli("run", target, "--cases", cases, "--seed", 1, *arguments)
 
+    def lines(self, name="calls"):
+        return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []
+
+    def ids(self, corpus="tilefuzz-corpus"):
+        return sorted(path.parent.name for path in (self.folder / corpus).glob("*/*/case.json"))
+
     def files(self):
         corpus = self.folder / "tilefuzz-corpus"
         return {
             path: path.read_bytes() for path in corpus.rglob("*") if path.is_file() and path.parent.name != ".campaigns"
         }
+
+
+# Appends a line for each call to the file `calls`, or to the one that LOG names.
+LOG_CALL = 'print(x.dtype, x.shape, zlib.crc32(x.tobytes()), file=open(os.environ.get("LOG", "calls"), "a"))'
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    except OSError:
+        return False
 
 
 def campaign_cases(op, count, *, where=None, optional=None, compiles=False):

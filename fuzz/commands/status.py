@@ -11,7 +11,7 @@ from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz import board, records, render
 from tilefuzz.fuzz.campaign.resume import settings_of
 from tilefuzz.fuzz.commands import CLEAN
-from tilefuzz.fuzz.text import count, duration, say
+from tilefuzz.fuzz.text import count, duration, lines, say
 
 _ONLY_FOR_RESUMING = ("drawn", "owed", "last_news")
 

@@ -165,3 +165,25 @@ def test_the_frozen_recipes_cover_every_choice():
     for op in OPS.values():
         seen = {fields["values"] for name, _, fields, _ in frozen if name == op.name}
         assert seen >= {*next(field for field in op.fields if field.name == "values").default}, op.name
+
+
+def test_replay_gives_the_rate_of_a_fault_that_has_become_rare(project, finding):
+    project.softmax('kernel.calls = getattr(kernel, "calls", 0) + 1\nif kernel.calls % 10 == 0: y[:, -1] = 0')
+    result = project.cli("replay", "--target", "k.py")
+    assert status(result) == (1, ["flaky"]) and result.json["cases"][0]["rate"] == 0.1 and "4 of 40" in result.out
+
+
+def test_a_known_finding_holds_outside_where_and_is_flagged_once_it_passes(project, finding):
+    project.cli("known", finding["id"], "ticket 12")
+    result = project.run("--where", "dtype=float32", cases=40)
+    assert (result.status, result.finding["id"]) == (0, finding["id"]) and result.finding["seen"] > 2
+    project.softmax("")
+    assert f"{finding['id']} (still marked known)" in project.run(cases=1).out
+    assert project.cli("replay", "--target", "k.py").json["cases"][0]["stale_mark"]
+
+
+def test_a_known_finding_that_was_never_shrunk_hides_no_other(project, finding):
+    path = project.folder / finding["path"] / "case.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"shrunk": False, "neighbours": None, "known": "yes"}))
+    project.softmax(f"{FAULT}\nif rows > 3: y[-1] = 0")
+    assert [each["known"] for each in project.run().target["findings"]] == ["yes", None]

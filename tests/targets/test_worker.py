@@ -1,11 +1,10 @@
 """Whatever a kernel does to its process is a finding, and the run goes on."""
 
 import signal
-from pathlib import Path
 
 import pytest
 
-from helpers import wait_for
+from helpers import alive, wait_for
 
 
 @pytest.mark.parametrize(
@@ -49,29 +48,24 @@ def test_a_slow_kernel_is_not_a_hang(project):
     assert not project.files()
 
 
-def alive(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    try:
-        return stat.read_text().split()[2] != "Z"
-    except OSError:
-        return False
-
-
+@pytest.mark.parametrize("jobs", [1, 2])
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-def test_no_process_outlives_the_fuzzer(project, how):
+def test_no_process_outlives_the_fuzzer(project, how, jobs):
     project.softmax("""
         import subprocess
         child = subprocess.Popen(["sleep", "1000"])
-        open("pids", "w").write(f"{os.getpid()} {os.getppid()} {child.pid} done")
+        lane = open(f"/proc/{os.getppid()}/stat").read().split()[3]
+        print(os.getpid(), os.getppid(), child.pid, lane, file=open("pids", "a"), flush=True)
         while True: pass
     """)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on an ignored SIGINT
-    fuzzer, pids = project.start("run", "k.py"), project.folder / "pids"
-    wait_for(lambda: pids.exists() and pids.read_text().endswith("done"))
-    assert all(map(alive, pids.read_text().split()[:3]))
+    fuzzer = project.start("run", "k.py", "--jobs", jobs)
+    wait_for(lambda: len(project.lines("pids")) == jobs)
+    pids = " ".join(project.lines("pids")).split()
+    assert all(map(alive, pids))
     fuzzer.send_signal(how)
     assert "Traceback" not in fuzzer.communicate()[1] and fuzzer.returncode != 0
-    wait_for(lambda: not any(map(alive, pids.read_text().split()[:3])))
+    wait_for(lambda: not any(map(alive, pids)))
 
 
 @pytest.mark.parametrize(
