@@ -1,5 +1,6 @@
 """Runs the command line as a user would. JOBS in the environment says how many at once."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -15,6 +16,13 @@ from tilefuzz.targets.declare import DECLARED
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 FAMILY_OF = {op.name: family for family, ops in FAMILIES.items() for op in ops}
 sys.path.insert(0, str(TESTS))
+SOFTMAX = """
+import time, numpy as np, tilefuzz
+
+def softmax(x):
+    weights = np.exp(x.astype(np.float32) - x.astype(np.float32).max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+"""
 
 
 def samples(*modules: str) -> dict:
@@ -50,3 +58,16 @@ def fuzz(target: str, cases: int, seed: int) -> dict:
 def in_parallel(function, *arguments) -> list:
     with ThreadPoolExecutor(int(os.environ.get("JOBS", os.cpu_count() or 1))) as pool:
         return list(pool.map(function, *arguments))
+
+
+def descendants(root: int) -> list[int]:
+    """A process and all below it that are alive."""
+    parents = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, parent = path.read_text().rpartition(")")[2].split()[:2]
+            parents |= {int(path.parent.name): int(parent)} if state != "Z" else {}
+    found = [root] * (root in parents)
+    for pid in found:
+        found += [child for child, parent in parents.items() if parent == pid]
+    return found

@@ -1,6 +1,7 @@
 """Whether two shrunk failures, neither of which explains the other, are one fault after all."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,6 +51,8 @@ def related(prober: Prober, old: Witness, new: Witness, *, is_known: bool) -> bo
     both = old.trigger.relevant & new.trigger.relevant
     if not is_known and len(both) > 1 and old.trigger.passes_above.keys() & new.trigger.passes_above.keys():
         return True  # a relation between the same sizes, such as a count of blocks, can be met in many ways
+    if not is_known and _share_a_product(space, old, new):
+        return True
     if a.place != b.place:
         # A wrong score shows in the lse with one key, and in the result only with two.
         smaller = min(old, new, key=lambda each: each.failure.place == "out").trigger.essential.keys()
@@ -81,6 +84,23 @@ def _is_empty_loop(prober: Prober, short: Witness, long: Witness) -> bool:
     with contextlib.suppress(OutOfBudget):
         return all(each and shows(prober, each, short.failure) for each in between)
     return False
+
+
+def _share_a_product(space: Space, old: Witness, new: Witness) -> bool:
+    """Whether both need the same few sizes, and one limit on their product tells each from its passing neighbours."""
+    names = old.trigger.essential.keys()
+    if (
+        len(names) < 2
+        or names != new.trigger.essential.keys()
+        or any(space.fields[name].type != "size" for name in names)
+    ):
+        return False
+
+    def product(case: Case) -> int:
+        return math.prod(largest(space, case, name) or 0 for name in names)
+
+    passing = [*old.trigger.essential.values(), *new.trigger.essential.values()]
+    return max(map(product, passing)) < min(product(old.case), product(new.case))
 
 
 def _add_up(prober: Prober, old: Witness, new: Witness) -> bool:

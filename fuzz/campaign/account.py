@@ -25,7 +25,7 @@ class Account:
     owed: dict[range, int | None] = field(default_factory=dict)
     refusals: int = 0
     turns: int = 0
-    start_up: float = 0.0  # seconds from the start of a turn to its first result
+    start_up: float = 0.0  # seconds from the start of a turn until its worker is up
     barred: set[int] = field(default_factory=set)  # lanes that cannot run it
     losses: Counter[int] = field(default_factory=Counter)  # lanes lost, by the position that they had reached
     given_up: bool = False
@@ -40,12 +40,15 @@ class Account:
         return self.given_up or hopeless or (wanted is not None and self.cases >= wanted)
 
     @property
+    def is_broken(self) -> bool:
+        """Whether hardly a case passes."""
+        return any(run.cases >= _FEW_CASES and run.failing >= 0.95 * run.cases for run in self.runs)
+
+    @property
     def weight(self) -> float:
-        """Its claim on the time: most while it reaches new ground, least if hardly a case passes."""
-        run = self.runs[-1]
-        if run.cases + self.refusals >= _FEW_CASES and run.cases - run.failing <= run.cases / 20:
-            return 1 / 32
-        return 1.0 if run.cases <= 2 * max(run.last_news, _FEW_CASES) else 1 / 4
+        """Its claim on the time, which is greatest while the later half of its cases has brought news."""
+        has_news = any(run.cases <= 2 * max(run.last_news, _FEW_CASES) for run in self.runs)
+        return 1 / 32 if self.is_broken else 1.0 if has_news else 1 / 4
 
     def unlent(self, wanted: int | None) -> int:
         """Since no more are ever out than are lacking, the cases that run are the same with any number of lanes."""

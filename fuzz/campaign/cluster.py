@@ -46,7 +46,7 @@ def connected(address: str) -> Iterator[None]:
         elif address != "auto":
             raise ValueError("it is neither HOST:PORT nor auto")
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, ValueError, OverflowError, RuntimeError, ImportError) as error:
+    except (OSError, ValueError, OverflowError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
         raise UsageError(
             f"cannot join the Ray cluster at {address}: {first_line(error).rstrip('.')}. {remedy}."
         ) from None

@@ -26,12 +26,13 @@ class _Turn:
     began: float
     booked: float  # the time up to which its seconds are counted
     share: float  # the most that it may take
-    is_under_way: bool = False
+    is_starting: bool = False
 
     @property
     def length(self) -> float:
         """Several turns for each target let the time follow the news, but each must be worth its start-up."""
-        return min(self.share, max(min(self.share / 4, _LONGEST_TURN), 10 * self.account.start_up))
+        length = min(self.share, max(min(self.share / 4, _LONGEST_TURN), 10 * self.account.start_up))
+        return length / 8 if self.account.is_broken else length
 
 
 class Desk:
@@ -131,9 +132,9 @@ class Desk:
         turn, now = self._turns[lane], time.monotonic()
         account = turn.account
         self._began = self._began or (now if report.ran_on else None)
-        if report.results and not turn.is_under_way:
-            turn.is_under_way = True
-            account.start_up = min(account.start_up or math.inf, now - turn.began)
+        if turn.is_starting and report.ran_on:
+            account.start_up = now - turn.began
+        turn.is_starting = not report.ran_on
         for results in report.results:
             account.book(lane, results)
         for run, (ran_on, version) in zip(account.runs, report.ran_on, strict=False):

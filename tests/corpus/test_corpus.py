@@ -92,7 +92,7 @@ def test_a_known_finding_fails_no_run_and_hides_no_other(project, finding):
 
 
 def test_a_failure_is_saved_before_shrinking_and_can_be_shrunk_later(project):
-    slow_once_saved = 'if os.path.exists("slow") and os.listdir("tilefuzz-corpus"): time.sleep(1000)'
+    slow_once_saved = 'if os.path.exists("slow") and os.path.exists("tilefuzz-corpus/kernel"): time.sleep(1000)'
     project.softmax(f"{slow_once_saved}\n{FAULT}")
     (project.folder / "slow").touch()
     fuzzer = project.start("run", "k.py", "--seed", 1)

@@ -54,16 +54,17 @@ def test_layouts_knobs_and_frameworks(project, framework):
         def whole(y): return y
 
         @tilefuzz.target("cast", framework="{framework}", name="it's \\"x\\"\\nimport os", layout={{"x": "col row"}},
-                         where={{"dtype": "bfloat16", "to": "float8_e5m2", "rows": 2, "cols": 3}}, knobs={{"last": KNOBS}})
+                         where={{"dtype": "bfloat16", "to": "float8_e5m2", "rows": 2, "cols": 3}},
+                         knobs={{"last": [whole, halved]}})
         def kernel(x, to, last):
             y = last(x.T)
             return y.astype(to) if hasattr(y, "astype") else y.to(getattr(sys.modules["torch"], to))
     """
-    project.write(source.replace("KNOBS", "[whole, halved]"))
-    assert export(project, cases=8)["case"]["last"] == "halved"
+    project.write(source)
+    assert export(project, "--where", "last=halved", cases=2)["case"]["last"] == "halved"
     status, out = reproduce(project)
     assert status == 1 and "6 of 6 elements are wrong" in out
-    project.write(source.replace("KNOBS", "[whole, halved]").replace("y / 2", "y"))
+    project.write(source.replace("y / 2", "y"))
     assert reproduce(project)[0] == 0
 
 

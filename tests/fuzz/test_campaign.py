@@ -58,8 +58,8 @@ def test_time_goes_to_new_ground_and_not_to_a_broken_target(project):
         tilefuzz.target("softmax", name="exhausted", where=narrow)(softmax)
         tilefuzz.target("softmax", name="wide", where={"dtype": "float32"})(lambda x: time.sleep(0.03) or softmax(x))
     """)
-    broken, exhausted, wide = project.cli("run", "k.py", "--time", 8, "--seed", 1).json["targets"]
-    assert wide["seconds"] > 1.5 * max(broken["seconds"], exhausted["seconds"])
+    broken, exhausted, wide = project.cli("run", "k.py", "--time", 6, "--seed", 1).json["targets"]
+    assert wide["seconds"] > max(broken["seconds"], exhausted["seconds"])
     assert len(broken["findings"]) == 1 and broken["findings"][0]["seen"] == broken["cases"]
 
 

@@ -89,4 +89,4 @@ def test_a_flaky_fault_is_one_finding_and_replays_with_its_rate(project):
     finding = project.run().finding
     assert (finding["kind"], finding["flaky"], finding["case"]["cols"]) == ("nondeterministic", True, 13)
     result = project.cli("replay", "--target", "k.py")
-    assert (result.status, result.json["cases"][0]["status"]) == (1, "flaky") and " of 20 calls" in result.out
+    assert (result.status, result.json["cases"][0]["status"]) == (1, "flaky") and " of 40 calls" in result.out

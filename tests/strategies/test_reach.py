@@ -74,7 +74,7 @@ REGIONS = {
 
 @cache
 def campaign(op):
-    return campaign_cases(op, 2000)
+    return campaign_cases(op, 5000 if op == "add" else 2000)  # its region comes up once in a thousand
 
 
 def shapes(case):

@@ -1,0 +1,37 @@
+"""Follows the memory and the disk of a 30-minute campaign. The argument, if any, is other minutes."""
+
+import contextlib
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from common import TESTS, descendants, tilefuzz
+
+MINUTES = int(sys.argv[1]) if len(sys.argv) > 1 else 30
+TARGETS = ["sound.py::paged_online", "faulty.py::tail_v_times_zero", "rows.py::topk_padding_scores_zero"]
+
+
+def proportional_bytes(pid: int) -> int:
+    """Pages that several of the processes share count once in all."""
+    try:
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    except OSError:
+        return 0
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+
+
+with tempfile.TemporaryDirectory() as folder:
+    targets = [f"{TESTS}/kernels/{each}" for each in TARGETS]
+    process = tilefuzz(folder, "run", *targets, "torch.layer_norm", "--time", f"{MINUTES}m", "--seed", 1, "--jobs", 2)
+    began, windows, disk = time.monotonic(), [[] for _ in range(MINUTES // 5)], {}
+    while (window := int(time.monotonic() - began) // 300) < len(windows):
+        windows[window].append(sum(map(proportional_bytes, descendants(process.pid))) / 2**20)
+        with contextlib.suppress(OSError):  # a file may go while it is counted
+            disk[window] = sum(each.stat().st_size for each in Path(folder).rglob("*") if each.is_file()) / 2**10
+        time.sleep(1)
+    print("\n".join(line for line in process.communicate()[0].splitlines() if line.startswith(("ok", "FAILED"))))
+print("| Minutes | Median MiB | Peak MiB | Corpus and state, KiB |\n|---|---|---|---|")
+for at, memory in enumerate(windows):
+    print(f"| {5 * at}–{5 * at + 5} | {statistics.median(memory):.0f} | {max(memory):.0f} | {disk[at]:.0f} |")
