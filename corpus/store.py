@@ -157,18 +157,23 @@ class Corpus:
         return [each for home in homes for each in _children(home) if os.path.exists(f"{each}/{CASE_FILE}")]
 
     def add(self, finding: Finding, inputs: Inputs, recipes: Recipes) -> Entry:
-        """Saves a finding under an id that follows from its content, unless it is there already."""
+        """Saves a finding, unless it is there already."""
+        folder = self.place(finding, recipes)
+        return Entry.read(folder) if (folder / CASE_FILE).exists() else Entry.write(folder, finding, inputs, recipes)
+
+    def place(self, finding: Finding, recipes: Recipes) -> Path:
+        """Gives a finding an id that follows from its content. Its folder is free, or holds this very finding."""
         identity = [finding.target, finding.symptom, finding.shrunk, *map(dict, [finding.case, *finding.before])]
         while True:
             finding.id = new_id(identity)
             folder = self.target_folder(finding.target) / finding.id
             if not (folder / CASE_FILE).exists():
-                return Entry.write(folder, finding, inputs, recipes)
+                return folder
             with contextlib.suppress(UsageError):  # a damaged or newer finding is left as it is
                 there = Entry.read(folder)
                 if (there.finding.case, there.finding.symptom) == (finding.case, finding.symptom):
                     there.inputs(recipes)
-                    return there
+                    return folder
             identity.append("taken")
 
 

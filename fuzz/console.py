@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from tilefuzz.fuzz import board, render
-from tilefuzz.fuzz.events import Event, Found, Notice, Progress, snapshot
+from tilefuzz.fuzz.events import Event, Finished, Found, Notice, Progress, snapshot
 from tilefuzz.fuzz.text import count, duration, printable, say
 
 _TERMINAL_INTERVAL, _LOG_INTERVAL = 0.1, 5.0
@@ -34,7 +34,7 @@ class Reporter(ExitStack):
             finding = event.sighting.entry.finding
             news = "found" if event.sighting.new else "still has the saved"
             say(f"{event.run.spec.name}: {news} {finding.kind} {finding.id}", self._console)
-        elif event.run.findings:
+        elif isinstance(event, Finished) and event.run.findings:
             for each in event.run.findings.values():
                 say("", self._console)
                 say(render.sighting_text(event.run, each, self._corpus_option), self._console)

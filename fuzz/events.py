@@ -92,6 +92,10 @@ class Progress:
     elapsed: float
 
 
+class Filing:
+    """A finding is about to be written. If the state has it first, a killed campaign still knows it for its own."""
+
+
 @dataclass(frozen=True)
 class Found:
     run: TargetRun
@@ -108,4 +112,4 @@ class Notice:
     text: str
 
 
-Event = Progress | Found | Finished | Notice
+Event = Progress | Filing | Found | Finished | Notice

@@ -10,7 +10,7 @@ from tilefuzz.core.errors import UsageError
 from tilefuzz.corpus.files import CannotWrite, Lock
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import SHIPPED, Corpus, Entry
-from tilefuzz.fuzz.events import Event, Found, Sighting, TargetRun
+from tilefuzz.fuzz.events import Event, Filing, Found, Sighting, TargetRun
 from tilefuzz.fuzz.lab import RECIPES
 from tilefuzz.fuzz.triage import Bucket
 
@@ -92,10 +92,16 @@ class Docket:
     def add(self, finding: Finding) -> Entry:
         run = self._run
         finding.cases = finding.found_at_case = finding.found_at_case and run.cases + 1
-        entry = self._corpus.add(finding, RECIPES.build(finding.case), RECIPES)
-        self._in_hand.add(entry.finding.id)
-        run.findings.setdefault(entry.finding.id, Sighting(entry, found_at_case=finding.found_at_case))
-        return entry
+        unwritten = Entry(self._corpus.place(finding, RECIPES), finding, {})
+        sighting = run.findings.setdefault(finding.id, Sighting(unwritten, found_at_case=finding.found_at_case))
+        try:
+            self._emit(Filing())
+            sighting.entry = self._corpus.add(finding, RECIPES.build(finding.case), RECIPES)
+        finally:
+            if sighting.entry is unwritten:
+                del run.findings[finding.id]
+        self._in_hand.add(finding.id)
+        return sighting.entry
 
     def improve(self, entry: Entry, better: Finding) -> Entry:
         """Its id may be in a ticket by now, so it stays."""

@@ -22,6 +22,7 @@ from tilefuzz.targets.devices import Device, Pin, accelerators, wanted_kinds
 from tilefuzz.targets.orphans import when_parent_dies
 from tilefuzz.targets.supervisor import ending
 
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _INTERVAL = 0.1
 
 
@@ -51,9 +52,14 @@ def run_forked(desk: Desk, pins: Sequence[Pin | None]) -> None:
         arguments = (number, desk.plan, pins[number], threads, theirs, os.getpid())
         # This process has no threads, and forking spares each lane the imports.
         process = multiprocessing.get_context("fork").Process(target=_lane, args=arguments)
-        with theirs:
-            process.start()
-        lanes[ours] = number, process
+        # Until the lane has set handlers of its own, a signal would run the desk's there.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+        try:
+            with theirs:
+                process.start()
+            lanes[ours] = number, process
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     try:
         for number in range(len(pins)):
@@ -97,10 +103,20 @@ def _lane(number: int, plan: Plan, pin: Pin | None, threads: int, pipe: "Connect
         pipe.send(question)
         return pipe.recv()
 
+    def stay_until_closed() -> None:
+        for each in STOPPING:
+            signal.signal(each, lambda *_: None)  # SIG_IGN would make Python complain of one that is pending
+
+    def leave(*_: object) -> None:
+        stay_until_closed()
+        raise KeyboardInterrupt
+
     when_parent_dies(parent, signal.SIGKILL)
     os.setpgid(0, 0)  # Ctrl-C is for the desk
+    for each in STOPPING:
+        signal.signal(each, leave)
     with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError), Selection() as own, Selection() as others:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
         own.environment = others.environment = pin.environment() if pin else {}
         # Left alone, each lane's oracle and each CPU kernel would start a thread on every core.
         if "OMP_NUM_THREADS" not in os.environ:
@@ -109,4 +125,4 @@ def _lane(number: int, plan: Plan, pin: Pin | None, threads: int, pipe: "Connect
         try:
             Lane(number, plan, ask, (own, others), _INTERVAL).work()
         finally:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            stay_until_closed()

@@ -158,9 +158,7 @@ def _deferring_interrupts(desk: Desk) -> Iterator[None]:
         desk.interrupted = True
 
     # What nohup or a shell ignores stays ignored.
-    heeded = [
-        each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
-    ]
+    heeded = [each for each in local.STOPPING if signal.getsignal(each) != signal.SIG_IGN]
     before = {each: signal.signal(each, interrupt) for each in heeded}
     try:
         yield

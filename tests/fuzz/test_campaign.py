@@ -106,6 +106,8 @@ def test_resuming_finishes_a_finding_that_was_only_saved(project):
     result = project.cli("run", "k.py", "--cases", 60, "--resume")
     assert project.ids() == saved == [result.finding["id"]]
     assert (result.status, result.finding["shrunk"], result.finding["case"]["cols"]) == (1, True, 41)
+    undisturbed = project.cli("run", "k.py", "--cases", 60, "--seed", 1, "--corpus", "other").finding
+    assert (result.finding["new"], result.finding["seen"]) == (True, undisturbed["seen"])
 
 
 def test_resuming_a_finished_campaign(project):
