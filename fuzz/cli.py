@@ -11,7 +11,7 @@ import typer
 
 from tilefuzz import __version__
 from tilefuzz.core.errors import UsageError
-from tilefuzz.fuzz.commands import PROBLEM
+from tilefuzz.fuzz.commands import INTERRUPTED, PROBLEM
 from tilefuzz.fuzz.options import (
     Against,
     AgainstDevice,
@@ -338,6 +338,8 @@ def main() -> None:
             stream.reconfigure(errors="replace")
     try:
         app(prog_name="tilefuzz")
+    except KeyboardInterrupt:  # before typer is ready to catch it
+        sys.exit(INTERRUPTED)
     except (UsageError, OSError) as error:
         from tilefuzz.fuzz.text import complain
 
