@@ -86,7 +86,7 @@ def sighting_text(run: TargetRun, sighting: Sighting, corpus: Path | None) -> st
     return finding_text(sighting.entry.finding, sighting.seen, max(run.cases, sighting.seen), run.source, corpus)
 
 
-def summary_text(run: TargetRun) -> str:
+def summary_text(run: TargetRun, lanes: int = 1) -> str:
     spec = run.spec
     if run.skipped:
         return f"SKIPPED {spec.name} · {run.skipped}"
@@ -95,7 +95,7 @@ def summary_text(run: TargetRun) -> str:
     word = "FAILED" if run.failed else "NOT RUN" if not run.cases else "ok"
     heading = [
         f"{word} {spec.name}" + f" against {run.against}" * bool(run.against),
-        f"{count(run.cases, 'case')} in {duration(run.seconds)}",
+        f"{count(run.cases, 'case')} in {duration(run.seconds)}" + " of lane time" * (lanes > 1),
         *found,
     ]
     drawn = run.cases + run.rejected + run.declined.total()

@@ -82,7 +82,7 @@ def run(typed: Settings, *, resuming: bool, json_path: Path | None, junit_path: 
                 problems = problems or [str(problem)]
     for each in desk.runs:
         each.skipped = each.skipped or "the run stopped before its turn" * (not each.seconds)
-        say(render.summary_text(each))
+        say(render.summary_text(each, desk.lanes))
     if not is_complete:
         say(f"Stopped. To go on: {shlex.join(['tilefuzz', 'run', '--resume', *render.corpus_words(corpus_option)])}")
     problems += [problem for each in desk.runs for problem in each.problems]
