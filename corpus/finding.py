@@ -3,12 +3,13 @@
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from tilefuzz.core.case import Case
+from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import find_op
+from tilefuzz.core.ops.declared import op_name_in, op_record
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space, refuse_if_too_large
 
@@ -98,6 +99,8 @@ class Finding:
     instructions: dict[str, int] = field(default_factory=dict)  # counted in the listing
     listing: str = ""  # of the compiled kernel. It has a file of its own, and is not read back
     report: Report = field(default_factory=Report)
+    # Until it is written, if only a user's code can make them.
+    inputs: Inputs | None = field(default=None, compare=False)
 
     @property
     def symptom(self) -> str:
@@ -109,8 +112,10 @@ class Finding:
         return not (self.shrunk or self.flaky or self.shrink_calls)
 
     def to_json(self) -> dict[str, Any]:
-        record = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "listing"}
-        return {"format": FORMAT, "op": self.case.op, "optional": self.case.optional} | record | {
+        record = {
+            each.name: getattr(self, each.name) for each in fields(self) if each.name not in ("listing", "inputs")
+        }
+        return {"format": FORMAT, **op_record(self.case.op), "optional": self.case.optional} | record | {
             "case": dict(self.case),
             "before": [dict(case) for case in self.before],
             "forced": {name: domain.to_json() for name, domain in self.forced.items()},
@@ -150,7 +155,7 @@ _PLAIN_TYPES: dict[str, Any] = {
 
 
 def _valid_case(record: dict[str, Any], values: dict[str, Any]) -> Case:
-    op = find_op(record["op"])
+    op = find_op(op_name_in(record))
     space = Space.of(op, record["optional"], {name: Domain.of([values[name]]) for name in record["knobs"]})
     case = Case(op.name, values, space.optional)
     if space.holding(values).settle(values) != case:

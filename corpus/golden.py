@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.declaration import Definition
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import FORMATS, Array, numpy_dtype, stored_name
 from tilefuzz.core.layout import Layout, from_nz, nz_shape, to_nz
-from tilefuzz.core.ops import OPS, find_op
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.ops.declared import op_name_in, op_record
 from tilefuzz.core.precision import Precision
 from tilefuzz.corpus import tensors
 from tilefuzz.corpus.files import Newer, read_bytes, reading, write_atomically
@@ -36,6 +38,7 @@ class Golden:
     nz: bool = False
     wanted: Mapping[str, "Slot"] = field(default_factory=dict)  # results to ask for, whether or not `outputs` has them
     layouts: Mapping[str, Layout] = field(default_factory=dict)  # those that the tensors are in already
+    definition: Definition | None = None  # of a user's op
 
     def write(self, folder: Path) -> Record:
         files: dict[str, Array] = {}
@@ -51,7 +54,7 @@ class Golden:
             layout = self.layouts.get(name, Layout())
             return layout.axes(op.axes(name, optional, rank - 2 * layout.nz))
 
-        op, optional = OPS[self.case.op], self.case.optional
+        op, optional = find_op(self.case.op), self.case.optional
         arrays, scalars = tensors.split(self.inputs)
         inputs = {
             name: describe(name, array, twin=True) | {"axes": axes(name, array.ndim)} for name, array in arrays.items()
@@ -65,7 +68,7 @@ class Golden:
             asked = {"file": slot.path.name, "dtype": slot.dtype, "shape": list(slot.shape)}
             outputs[name] = outputs.get(name, {}) | asked | {"axes": axes(name, len(slot.shape))}
         manifest = {
-            "format": FORMAT, "op": op.name, "optional": list(optional), "case": dict(self.case),
+            "format": FORMAT, **op_record(op.name), "optional": list(optional), "case": dict(self.case),
             "precision": asdict(self.precision), "conventions": self.conventions, "scalars": scalars, "inputs": inputs,
             "outputs": outputs, "extras": {stem: describe(stem, each) for stem, each in self.extras.items()},
         }  # fmt: skip
@@ -90,10 +93,10 @@ class Golden:
             record = json.loads(read_bytes(path))
             if record["format"] > FORMAT:
                 raise Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
-            op = find_op(record["op"])
+            op = find_op(op_name_in(record))
             case = Case(op.name, record["case"], [name for name in op.optional if name in record["optional"]])
             slots = {name: (Slot.of(folder, each), each["sha256"]) for name, each in record["inputs"].items()}
-            results = {name: Slot.of(folder, record["outputs"][name]) for name in ("out", *record["outputs"])}
+            results = {name: Slot.of(folder, record["outputs"][name]) for name in (*op.results, *record["outputs"])}
             conventions = op.resolve_conventions(record["conventions"])
             golden = Golden(case, dict(record["scalars"]), Precision(**record["precision"]), conventions)
         for name, (slot, digest) in slots.items():

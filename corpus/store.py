@@ -14,11 +14,14 @@ from urllib.parse import quote
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import UsageError
+from tilefuzz.core.ops import find_op
 from tilefuzz.corpus import tensors
 from tilefuzz.corpus.files import Lock, Newer, read_bytes, reading, write_atomically, writing
 from tilefuzz.corpus.finding import FORMAT, Finding
 
 CASE_FILE, INPUTS_FILE, LISTING_FILE = "case.json", "inputs.safetensors", "listing.txt"
+NEXT_INPUTS_FILE = "inputs.next.safetensors"
+SIDE_FILES = (INPUTS_FILE, NEXT_INPUTS_FILE, LISTING_FILE)
 WORKSPACE = ".campaigns"
 # Larger inputs are rebuilt from the case, so that a corpus stays small enough to commit.
 _LARGEST_STORED = 10**6
@@ -30,6 +33,9 @@ class Recipes:
 
     version: int
     build: Callable[[Case], Inputs]
+
+    def inputs_of(self, finding: Finding) -> Inputs:
+        return finding.inputs or self.build(finding.case)
 
 
 def load_record(folder: str | Path) -> dict[str, Any]:
@@ -66,9 +72,11 @@ class Entry:
             "stored": False,
             "scalars": scalars,
         }
-        entry = Entry(folder, finding, record)
+        entry, finding.inputs = Entry(folder, finding, record), None
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
+            if find_op(finding.case.op).has_own_inputs:
+                return entry._write_with_own_inputs(tensors.encode(arrays))
             if (folder / CASE_FILE).exists():
                 entry.update()  # stands on its recipe alone while the tensors change
             if sum(array.nbytes for array in arrays.values()) <= _LARGEST_STORED:
@@ -82,10 +90,21 @@ class Entry:
         entry.update()
         return entry
 
+    def _write_with_own_inputs(self, data: bytes) -> "Entry":
+        """A user's code may change, so its tensors are stored whatever their size, and cannot be rebuilt.
+
+        The new ones wait under another name until case.json has their digest.
+        """
+        self.inputs_record["stored"] = True
+        write_atomically(self.folder / NEXT_INPUTS_FILE, data)
+        self.update()
+        (self.folder / NEXT_INPUTS_FILE).replace(self.folder / INPUTS_FILE)
+        return self
+
     def rewritten(self, better: Finding, recipes: Recipes) -> "Entry":
         """Replaces the case with a better one of the same fault. The id, the mark and the counts stay."""
         kept = {key: getattr(self.finding, key) for key in ("id", "known", "seen", "cases", "found_at_case")}
-        return Entry.write(self.folder, replace(better, **kept), recipes.build(better.case), recipes)
+        return Entry.write(self.folder, replace(better, **kept), recipes.inputs_of(better), recipes)
 
     def update(self) -> None:
         text = json.dumps(self.finding.to_json() | {"inputs": self.inputs_record}, indent=1)
@@ -96,7 +115,7 @@ class Entry:
 
     def remove(self) -> None:
         with writing(self.folder):
-            for name in (CASE_FILE, INPUTS_FILE, LISTING_FILE):
+            for name in (CASE_FILE, *SIDE_FILES):
                 (self.folder / name).unlink(missing_ok=True)
         for folder in (self.folder, self.folder.parent):
             with contextlib.suppress(OSError):  # not empty
@@ -106,6 +125,10 @@ class Entry:
         """The very bits that the finding was saved with."""
         record = self.inputs_record
         path = self.folder / (INPUTS_FILE if record["stored"] else CASE_FILE)
+        with contextlib.suppress(OSError, ValueError):
+            waiting: Inputs = tensors.decode(read_bytes(self.folder / NEXT_INPUTS_FILE)) | record["scalars"]
+            if tensors.digest(waiting) == record["sha256"]:
+                return waiting
         with reading(path):
             if (self.finding.before or not record["stored"]) and record["recipe"] > recipes.version:
                 raise Newer(f"value recipes {record['recipe']}, and this tilefuzz has up to {recipes.version}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tilefuzz.corpus.files import read_bytes, write_atomically, writing
-from tilefuzz.corpus.store import CASE_FILE, INPUTS_FILE, LISTING_FILE, Corpus, Entry, new_id
+from tilefuzz.corpus.store import CASE_FILE, SIDE_FILES, Corpus, Entry, new_id
 
 # A younger leftover may be a write in progress.
 _LEFTOVER_SECONDS = 3600
@@ -29,7 +29,7 @@ def copy_into(corpus: Corpus, entry: Entry) -> Entry:
         name = new_id([name, identity(entry)])
     with writing(home / name):
         (home / name).mkdir(parents=True, exist_ok=True)
-        for file in (INPUTS_FILE, LISTING_FILE):
+        for file in SIDE_FILES:
             if (entry.folder / file).is_file():
                 write_atomically(home / name / file, (entry.folder / file).read_bytes())
         renamed = json.dumps(record | {"id": name}, indent=1).encode() + b"\n"
@@ -44,9 +44,7 @@ def leftovers(corpus: Corpus) -> Iterator[Path]:
     for folder in sorted(each for each in corpus.root.glob("[!.]*/*") if each.is_dir() and not each.is_symlink()):
         files = list(folder.iterdir())
         temporary = [each for each in files if each.name.startswith(".") and each.suffix == ".tmp"]
-        is_orphan = len(folder.name) == 8 and all(
-            each in temporary or each.name in (INPUTS_FILE, LISTING_FILE) for each in files
-        )
+        is_orphan = len(folder.name) == 8 and all(each in temporary or each.name in SIDE_FILES for each in files)
         for path in [folder] if is_orphan else temporary:
             if time.time() - path.stat().st_mtime > _LEFTOVER_SECONDS:
                 yield path

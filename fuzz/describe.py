@@ -49,6 +49,7 @@ def finding(lab: Lab, shrunk: Shrunk, source: str, forced: dict[str, Domain]) ->
     return Finding(
         device=str(device), compile_for=device.compile_for, listing=listing, instructions=Listing(listing).counts,
         against=against, calling=calling_of(lab.spec),
+        inputs=lab.build(witness.case) if lab.space.op.has_own_inputs else None,
         id="", target=lab.spec.name, kind=witness.failure.kind, case=witness.case, knobs=lab.space.knobs,
         before=list(witness.method.before), source=source, forced=forced, shrunk=shrunk.complete,
         flaky=erratic or witness.method.repeats > 1, cases=1, shrink_calls=shrunk.calls,

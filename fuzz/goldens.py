@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
-from tilefuzz.core.formats import Array, format_of, numpy_dtype
-from tilefuzz.core.ops import OPS
+from tilefuzz.core.formats import FORMATS, Array, format_of, numpy_dtype, stored_name
+from tilefuzz.core.ops import OPS, find_op
 from tilefuzz.corpus.golden import Golden
 from tilefuzz.corpus.pypto import Naming
 from tilefuzz.oracles.choice import Choice
@@ -15,7 +15,8 @@ from tilefuzz.oracles.judge import Judge
 
 
 def judge_of(golden: Golden) -> Judge:
-    return Judge(OPS[golden.case.op], golden.inputs, golden.case.optional, golden.precision, golden.conventions)
+    op, optional = find_op(golden.case.op), golden.case.optional
+    return Judge(op, golden.inputs, optional, golden.precision, golden.conventions, golden.definition)
 
 
 def _answer(answer: Expected | Choice) -> Array:
@@ -29,6 +30,10 @@ def golden_outputs(judge: Judge, result_dtype: str | None) -> dict[str, dict[str
         if isinstance(answer, Choice):
             outputs[name] = {"expected": answer.example().astype(dtype)}
             continue
+        if dtype.kind in "ib" and stored_name(dtype) not in FORMATS:
+            whole = np.nan_to_num(answer.value).astype(dtype)
+            outputs[name] = {"expected": whole, "exact": answer.value, "bound": answer.bound}
+            continue
         with np.errstate(all="ignore"):
             stored = format_of(dtype)
             nearest = stored.round(answer.value)
@@ -41,7 +46,7 @@ def golden_outputs(judge: Judge, result_dtype: str | None) -> dict[str, dict[str
 
 def completed(golden: Golden, style: Naming, *, nz: bool) -> tuple[Golden, Judge]:
     """The case in this style, with its expected outputs and bounds."""
-    op = OPS[golden.case.op]
+    op = find_op(golden.case.op)
     optional = [each for each in op.optional if each in (*golden.case.optional, *style.optional)]
     golden = replace(golden, case=Case(op.name, golden.case, optional), inputs=style.inputs(golden.inputs))
 

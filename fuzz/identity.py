@@ -50,7 +50,7 @@ def same_symptom(known: Failure, new: Failure) -> bool:
     if known.costly and new.costly:
         return True  # which limit a runaway reaches first depends on the limits
     if known.wrong_result and new.wrong_result:
-        return known.place == "out"  # a wrong result may show only in the lse on some values
+        return known.place != "lse"  # a wrong result may show only in the lse on some values
     return known.wrong_result and known.kind is new.kind is Kind.READS_DEAD_MEMORY
 
 

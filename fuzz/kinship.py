@@ -55,7 +55,7 @@ def related(prober: Prober, old: Witness, new: Witness, *, is_known: bool) -> bo
         return True
     if a.place != b.place:
         # A wrong score shows in the lse with one key, and in the result only with two.
-        smaller = min(old, new, key=lambda each: each.failure.place == "out").trigger.essential.keys()
+        smaller = min(old, new, key=lambda each: each.failure.place == space.op.results[0]).trigger.essential.keys()
         return bool(smaller) and smaller <= shared and all(old.case[name] == new.case[name] for name in shared)
     with contextlib.suppress(OutOfBudget):
         within = new.trigger.essential.keys() <= old.trigger.relevant and at_least(space, new.case, old)

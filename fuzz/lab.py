@@ -15,6 +15,7 @@ from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Recipes
 from tilefuzz.oracles.judge import Judge
 from tilefuzz.strategies.inputs import RECIPE_VERSION, build, fill_dead
+from tilefuzz.targets.definition import RemoteDefinition
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.runner import Fills, Outcome, Runner
 
@@ -136,8 +137,17 @@ class Lab:
         return min(self.runner.limits.timeout, max(10 * self.slowest, 0.25) if self.slowest else 5.0)
 
     def subject(self, case: Case, inputs: Inputs | None = None) -> Subject:
-        inputs = build(case) if inputs is None else inputs
-        return Subject(case, Judge(self.space.op, inputs, case.optional, self.runner.precision, self.spec.conventions))
+        """Raises Unsupported if a user's op has no inputs for the case."""
+        inputs, precision = self.build(case) if inputs is None else inputs, self.runner.precision
+        judge = Judge(self.space.op, inputs, case.optional, precision, self.spec.conventions, self._definition)
+        return Subject(case, judge)
+
+    def build(self, case: Case) -> Inputs:
+        return build(case, self._definition)
+
+    @property
+    def _definition(self) -> RemoteDefinition | None:
+        return RemoteDefinition(self.runner.supervisor, self.spec) if self.space.op.declaration else None
 
     def turned(self, case: Case) -> Case:
         """The same case as the rival sees it: each has the other's knobs under a prefix."""
@@ -169,8 +179,9 @@ class Lab:
             integer_guard=_HUGE if surroundings.guard is Level.LOUD else 0,
             fresh={Level.CALM: 0, Level.MILD: _ORDINARY, Level.LOUD: _NAN}[surroundings.fresh],
         )
+        shapes = subject.judge.shapes
         self.calls += 1
-        outcome = self.runner.call(subject.case, subject.inputs(surroundings.dead), fills, self.timeout)
+        outcome = self.runner.call(subject.case, subject.inputs(surroundings.dead), fills, self.timeout, shapes)
         self.fastest, self.slowest = min(self.fastest, outcome.seconds or math.inf), max(self.slowest, outcome.seconds)
         return Observation(subject, outcome)
 

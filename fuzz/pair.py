@@ -7,6 +7,7 @@ import numpy as np
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import decoded, raw, stored_name
+from tilefuzz.core.ops.declared import is_same_op
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.lab import RIVAL_KNOB, Lab, Observation, Rival, Subject
 from tilefuzz.fuzz.selection import Selected
@@ -17,7 +18,7 @@ from tilefuzz.targets.devices import Device, has_tpu
 
 def match(own: Selected, candidates: list[Selected], *, device_named: bool) -> Selected:
     """The target to run `own` against. A name is a folder in the corpus, so a namesake is renamed."""
-    same_op = [each for each in candidates if each.spec.op == own.spec.op]
+    same_op = [each for each in candidates if is_same_op(each.spec.space.op, own.spec.space.op)]
     found = [each for each in same_op if each.spec.name == own.spec.name] or same_op
     if len(found) != 1:
         listed = ", ".join(each.address for each in found or candidates[:8])
@@ -89,7 +90,7 @@ def mismatch(lab: Lab, own: Observation) -> Failure | None:
 def side_by_side(lab: Lab, subject: Subject, failure: Failure) -> str:
     """Each kernel's result at the failure's element, with the oracle's verdict, and then the reference."""
     assert lab.rival is not None
-    name = failure.place if failure.place in subject.judge.specs else "out"
+    name = failure.place if failure.place in subject.judge.specs else lab.space.op.results[0]
     shape, answer = subject.judge.specs[name][0], subject.judge.answers[name]
     index = failure.index if len(failure.index) == len(shape) else (0,) * len(shape)
     rows = []

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported, UsageError, unknown
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import FORMATS, Array, dtype_name, raw, stored_name
-from tilefuzz.core.ops import OPS, find_op
+from tilefuzz.core.ops import find_op
 from tilefuzz.corpus.golden import Golden, Slot
 from tilefuzz.corpus.pypto import naming_for
 from tilefuzz.fuzz.goldens import completed
@@ -34,7 +34,7 @@ _INDEX_DTYPES = ("int32", "int64")
 
 
 def command(
-    op: str,
+    op: str | Callable[..., Any],
     arguments: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     name: str | None = None,
@@ -68,11 +68,11 @@ def command(
         raise unknown("option of command", option, ["name", "optional", "result_dtype", "names", "knobs", *valid])
     if names not in ("plain", "pypto"):
         raise unknown("value of names", names, ["plain", "pypto"])
-    if names == "pypto" and naming_for(op) and options.get("layout"):
+    if names == "pypto" and naming_for(signature.name) and options.get("layout"):
         raise UsageError('names="pypto" fixes the layout, so leave out layout=.')
     extra = [optional] if isinstance(optional, str) else list(optional)
     for each in set(extra) - set(signature.optional):
-        raise unknown(f"optional argument of {op}", each, signature.optional)
+        raise unknown(f"optional argument of {signature.name}", each, signature.optional)
     stored_as = result_dtype and dtype_name(result_dtype)
     if stored_as and stored_as not in FORMATS and stored_as not in _INDEX_DTYPES:
         raise unknown("result_dtype", result_dtype, [*FORMATS, *_INDEX_DTYPES])
@@ -88,6 +88,7 @@ def command(
             return _call(spec, words, home, Path(folder), given, names, stored_as)
 
     taken = [*(each.name for each in signature.arguments if not each.optional), *extra, *(knobs or {})]
+    taken += signature.results[1:]
     parameters = [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in dict.fromkeys(taken)]
     kernel.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     kernel.__doc__ = shlex.join(words)
@@ -98,7 +99,7 @@ def command(
 def _call(
     spec: Spec, words: list[str], home: Path, folder: Path, given: dict[str, Any], names: str, dtype: str | None
 ) -> Array:
-    op = OPS[spec.op]
+    op = find_op(spec.op)
     shape, usual_dtype = given.pop("result")
     buffers = {each.name: given.pop(each.name) for each in op.outputs if each.name in given}
     golden = Golden(Case(op.name, {}, spec.space.optional), given, spec.precision, spec.conventions)
@@ -111,7 +112,8 @@ def _call(
     results = {
         name: Slot(folder / f"{name}.bin", stored_name(each.dtype), each.shape) for name, each in buffers.items()
     }
-    results["out"] = Slot(folder / "out.bin", dtype or usual_dtype, tuple(shape))
+    first = op.results[0]
+    results[first] = Slot(folder / f"{first}.bin", dtype or usual_dtype, tuple(shape))
     manifest = replace(golden, wanted=results, layouts=spec.layout).write(folder)
 
     line = [each.replace(_FOLDER, str(folder)) for each in words]
@@ -135,7 +137,7 @@ def _call(
         raw(given[name])[...] = raw(file.read())
     for name, buffer in buffers.items():
         buffer[...] = _read(name, results[name])
-    return _read("out", results["out"])
+    return _read(first, results[first])
 
 
 def _read(name: str, slot: Slot) -> Array:

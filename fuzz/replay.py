@@ -11,6 +11,8 @@ import numpy as np
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.ops.declared import is_same_op
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.finding import Finding, symptom
 from tilefuzz.corpus.store import Entry
@@ -86,6 +88,8 @@ def is_saved_failure(failure: Failure, finding: Finding) -> bool:
 def adapt(lab: Lab, case: Case, inputs: Inputs, knobs: list[str]) -> Subject:
     """The same inputs as a call of this target. Raises Unsupported if it does not take them."""
     space, inputs = lab.space, dict(inputs)
+    if not is_same_op(find_op(case.op), space.op):
+        raise Unsupported(f"the case is of an op named {case.op} that has other arguments")
     for argument in space.op.arguments:
         name = argument.name
         if name in space.optional and name not in inputs:
@@ -122,7 +126,7 @@ def replay(lab: Lab, entry: Entry) -> Replayed:
         return replace(result, status=Status.COULD_NOT_RUN, note=reason)
     try:
         subject = adapt(lab, finding.case, inputs, finding.knobs)
-        before = tuple(adapt(lab, each, RECIPES.build(each), finding.knobs).case for each in finding.before)
+        before = tuple(adapt(lab, each, lab.build(each), finding.knobs).case for each in finding.before)
         method = Method(repeats=1 if before else 64 if finding.flaky else 3, fresh_worker=True, before=before)
         found = failures_now(lab, subject, finding, method)
         if not (found or before or finding.flaky):

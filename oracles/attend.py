@@ -11,7 +11,7 @@ from tilefuzz.oracles.expected import EPSILON, Expected
 from tilefuzz.oracles.weights import Weights
 
 # Kernels for 16-bit inputs use fast exponentials.
-_FAST_EXP_ERROR = 2.0**-13
+FAST_EXP_ERROR = 2.0**-13
 _EMPTY_LSE = {"either_inf": -np.inf, "-inf": -np.inf, "+inf": np.inf, "zero": 0.0, "any": 0.0}
 
 
@@ -68,7 +68,7 @@ class Attention:
 
     @property
     def exp_error(self) -> float:
-        return max(self.arithmetic.function_error, _FAST_EXP_ERROR if self.arithmetic.input.bits < 24 else 0.0)
+        return max(self.arithmetic.function_error, FAST_EXP_ERROR if self.arithmetic.input.bits < 24 else 0.0)
 
     def _weights(
         self, q: Array, k: Operand, visible: Array | None, bias: Array | None

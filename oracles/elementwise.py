@@ -31,13 +31,13 @@ def sigmoid_error(arithmetic: Arithmetic, x: Array, value: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class _Function:
+class Function:
     exact: Callable[..., Array]
     # From the arithmetic, the operands and the exact value. Without one, the op is correctly rounded.
     error: Callable[..., Array | float] = lambda *_: 0.0
 
 
-def _relative(name: str) -> Callable[..., Array]:
+def relative_error(name: str) -> Callable[..., Array]:
     return lambda arithmetic, x, value: arithmetic.error_of(name) * np.abs(value)
 
 
@@ -77,29 +77,29 @@ def _times_x(x: Array, factor: Array) -> Array:
     return np.where(factor == 0, 0.0, x * factor)
 
 
-_FUNCTIONS = {
-    "add": _Function(np.add),
-    "subtract": _Function(np.subtract),
-    "multiply": _Function(np.multiply),
-    "divide": _Function(np.divide, _divide_error),
-    "maximum": _Function(np.maximum),
-    "minimum": _Function(np.minimum),
-    "exp": _Function(np.exp, _exp_error),
-    "log": _Function(np.log, _with_zero("log")),
-    "sqrt": _Function(np.sqrt, _relative("sqrt")),
-    "rsqrt": _Function(lambda x: 1 / np.sqrt(x), _relative("rsqrt")),
-    "sin": _Function(np.sin, _with_zero("sin")),
-    "tanh": _Function(np.tanh, _with_zero("tanh")),
-    "sigmoid": _Function(sigmoid, sigmoid_error),
-    "silu": _Function(
+FUNCTIONS = {
+    "add": Function(np.add),
+    "subtract": Function(np.subtract),
+    "multiply": Function(np.multiply),
+    "divide": Function(np.divide, _divide_error),
+    "maximum": Function(np.maximum),
+    "minimum": Function(np.minimum),
+    "exp": Function(np.exp, _exp_error),
+    "log": Function(np.log, _with_zero("log")),
+    "sqrt": Function(np.sqrt, relative_error("sqrt")),
+    "rsqrt": Function(lambda x: 1 / np.sqrt(x), relative_error("rsqrt")),
+    "sin": Function(np.sin, _with_zero("sin")),
+    "tanh": Function(np.tanh, _with_zero("tanh")),
+    "sigmoid": Function(sigmoid, sigmoid_error),
+    "silu": Function(
         lambda x: _times_x(x, sigmoid(x)),
         lambda each, x, value: np.abs(x) * sigmoid_error(each, x, sigmoid(x)) + EPSILON * np.abs(value),
     ),
-    "gelu": _Function(lambda x: _times_x(x, _erfc(-x / math.sqrt(2)).astype(np.float64) / 2), _gelu_error),
+    "gelu": Function(lambda x: _times_x(x, _erfc(-x / math.sqrt(2)).astype(np.float64) / 2), _gelu_error),
 }  # fmt: skip
 
 
-def _expect(function: _Function, operands: list[Array], arithmetic: Arithmetic) -> Expected:
+def _expect(function: Function, operands: list[Array], arithmetic: Arithmetic) -> Expected:
     value = function.exact(*operands)
     bound = function.error(arithmetic, *operands, value) + np.zeros_like(value)
     if roundoff := arithmetic.roundoff:
@@ -123,9 +123,9 @@ def _readings(x: Array) -> Iterator[Array]:
 def function(name: str, inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     operands = {key: decoded(value) for key, value in inputs.items()}
     x, y = operands["x"], operands.get("y")
-    functions = [_FUNCTIONS[name]]
+    functions = [FUNCTIONS[name]]
     if rule := conventions.get("nan_operand"):
-        ignoring = [_Function(np.fmax if name == "maximum" else np.fmin)]
+        ignoring = [Function(np.fmax if name == "maximum" else np.fmin)]
         functions = {"propagate": functions, "ignore": ignoring}.get(rule, functions + ignoring)
     readings = list(product(*map(_readings, operands.values())))
     first, *others = (_expect(each, list(reading), arithmetic) for each in functions for reading in readings)

@@ -40,6 +40,12 @@ class Expected:
     def zeros(shape: tuple[int, ...]) -> "Expected":
         return Expected(np.zeros(shape), np.zeros(shape), np.zeros(shape))
 
+    @staticmethod
+    def of(value: Array, bound: Array, is_whole: bool) -> "Expected":
+        """For a user's op, whose terms are unknown. Each bound is held against the result's typical size."""
+        size = np.nan_to_num(np.abs(value), posinf=0.0)
+        return Expected(value, bound, np.maximum(size, size.mean() if size.any() else 1.0), final=is_whole)
+
     @property
     def arrays(self) -> tuple[Array, Array, Array]:
         return self.value, self.bound, self.size

@@ -7,12 +7,13 @@ from functools import cached_property, partial
 import numpy as np
 
 from tilefuzz.core.case import Inputs
+from tilefuzz.core.declaration import Definition
 from tilefuzz.core.failure import Kind
-from tilefuzz.core.formats import Array, Format, format_of, stored_name
+from tilefuzz.core.formats import FLOAT32, FORMATS, Array, Format, stored_name
 from tilefuzz.core.ops import FAMILIES
 from tilefuzz.core.ops.elementwise import BINARY, UNARY
 from tilefuzz.core.precision import Precision
-from tilefuzz.core.signature import Conventions, Op
+from tilefuzz.core.signature import Conventions, Op, Shapes, Specs
 from tilefuzz.oracles import attention, elementwise, matmul, nsa, nsa_whole, rows
 from tilefuzz.oracles.arithmetic import WEAK, Arithmetic
 from tilefuzz.oracles.choice import Choice
@@ -58,19 +59,31 @@ class Judge:
     optional: Collection[str]
     precision: Precision
     conventions: Conventions
+    definition: Definition | None = None  # of a user's op, if that is in another process
     closest: float = 0.0  # the largest error over bound among the outputs that passed
 
     def _answers(self, precision: Precision) -> Answers:
+        self.op.axis_sizes(self.inputs, self.optional)  # which refuses inputs that no oracle could make sense of
+        if self.op.declaration:
+            bounds = self.op.defined_by(self.definition).bounds(self.inputs, precision)
+            return {
+                name: Expected.of(*bounds[name], each.is_whole) for name, each in self.op.declaration.results.items()
+            }
         arithmetic = Arithmetic.of(
             precision, self.op.input_format(self.inputs), matrix_unit=self.op.name not in _WITHOUT_PRODUCTS
         )
-        assert self.specs  # which refuses inputs that no oracle could make sense of
         with np.errstate(all="ignore"):
             return _ORACLES[self.op.name](self.inputs, arithmetic, self.conventions)
 
     @cached_property
-    def specs(self) -> dict[str, tuple[tuple[int, ...], np.dtype[np.generic]]]:
-        return self.op.output_specs(self.inputs, self.optional)
+    def shapes(self) -> Shapes | None:
+        """Those of a user's op. Raises Unsupported if its reference refuses the inputs."""
+        answers = self.answers if self.op.declaration else {}
+        return {name: each.value.shape for name, each in answers.items() if isinstance(each, Expected)} or None
+
+    @cached_property
+    def specs(self) -> Specs:
+        return self.op.output_specs(self.inputs, self.optional, self.shapes)
 
     @cached_property
     def answers(self) -> Answers:
@@ -79,20 +92,22 @@ class Judge:
 
     def result_format(self, name: str, dtype: np.dtype[np.generic]) -> Format:
         # A float32 result may have been rounded to the input dtype on the way, so it gets the same room.
-        return min(format_of(self.specs[name][1]), format_of(dtype), key=lambda format: format.bits)
+        formats = (FORMATS.get(stored_name(each), FLOAT32) for each in (self.specs[name][1], dtype))
+        return min(formats, key=lambda format: format.bits)
 
     @property
     def vacuous(self) -> bool:
-        answer = self.answers["out"]
-        return isinstance(answer, Expected) and answer.is_vacuous(format_of(self.specs["out"][1]))
+        name = self.op.results[0]
+        answer = self.answers[name]
+        return isinstance(answer, Expected) and answer.is_vacuous(self.result_format(name, self.specs[name][1]))
 
     @property
     def zeros_pass(self) -> float:
         """The share of the result's nonzero elements at which 0 would be accepted. 1 if there are none."""
-        answer = self.answers["out"]
-        if isinstance(answer, Choice):
+        name = self.op.results[0]
+        if isinstance(answer := self.answers[name], Choice):
             return 0.0
-        format = format_of(self.specs["out"][1])
+        format = self.result_format(name, self.specs[name][1])
         with np.errstate(all="ignore"):
             ratio = error_ratio(np.zeros(answer.value.shape), answer.rounded_to(format), format, "either")
             nonzero = np.abs(answer.value) > 2 * format.underflow

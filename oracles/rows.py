@@ -13,12 +13,13 @@ from tilefuzz.oracles.expected import EPSILON, Expected
 from tilefuzz.oracles.weights import Weights
 
 
-def _weights(x: Array, arithmetic: Arithmetic) -> Weights:
+def row_weights(x: Array, arithmetic: Arithmetic, error: Array | float = 0.0) -> Weights:
+    """`error` is what the kernel's scores have before they reach the softmax."""
     operands = arithmetic.operands
     rounding = extra(operands) * np.nan_to_num(np.abs(x), posinf=0.0) + operands.underflow
     # With narrow scores or operands, the exponentials are narrow too.
     exp_error = arithmetic.function_error + (extra(arithmetic.scores) + extra(operands)) / 2
-    weights = Weights.of(x, rounding, exp_error, arithmetic)
+    weights = Weights.of(x, error + rounding, exp_error, arithmetic)
     too_large = (np.abs(x) > operands.largest).any(-1, keepdims=True, where=weights.p > 0)
     # A row of -inf has no softmax, and kernels differ on it.
     undecided = too_large | (weights.count > arithmetic.accumulator.largest) | (weights.count == 0)
@@ -29,14 +30,14 @@ def softmax(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) ->
     x = decoded(inputs["x"])
     if x.size == 0:
         return {"out": Expected.zeros(x.shape)}
-    return {"out": _weights(x, arithmetic).expected(arithmetic, arithmetic.function_error)}
+    return {"out": row_weights(x, arithmetic).expected(arithmetic, arithmetic.function_error)}
 
 
 def log_softmax(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     x = decoded(inputs["x"])
     if x.size == 0:
         return {"out": Expected.zeros(x.shape)}
-    weights = _weights(x, arithmetic)
+    weights = row_weights(x, arithmetic)
     value = x - weights.largest - weights.log_sum
     magnitude = np.nan_to_num(np.abs(x), posinf=0.0) + np.abs(weights.largest) + weights.log_sum
     own = (4 * EPSILON + 3 * arithmetic.roundoff) * magnitude + 2 * arithmetic.underflow

@@ -5,12 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.declaration import Definition
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import E8M0, Array, format_of, raw
-from tilefuzz.core.ops import FAMILIES, OPS
+from tilefuzz.core.ops import FAMILIES, find_op
 from tilefuzz.core.space import refuse_if_too_large
 from tilefuzz.core.strides import place, style_for
 from tilefuzz.strategies import elementwise, matmul, nsa, rows
+from tilefuzz.strategies.declared import declared_inputs
 from tilefuzz.strategies.dense import attention_inputs
 from tilefuzz.strategies.noise import Noise
 from tilefuzz.strategies.paged import paged_attention_inputs, paged_mla_inputs
@@ -54,8 +56,8 @@ def materialise(case: Case) -> Inputs:
     if not isinstance(case, Case):
         raise UsageError(f"materialise takes a case from tilefuzz.strategies.cases, not {type(case).__name__}.")
     inputs = build(case)
-    for name, (shape, dtype) in OPS[case.op].output_specs(inputs, case.optional).items():
-        if name != "out":
+    for name, (shape, dtype) in find_op(case.op).output_specs(inputs, case.optional).items() if case.optional else ():
+        if name in case.optional:
             inputs[name] = np.full(shape, np.nan, dtype)
     for name, value in inputs.items():
         if isinstance(value, np.ndarray) and (style := style_for(case, name)) != "contiguous":
@@ -66,11 +68,14 @@ def materialise(case: Case) -> Inputs:
     return inputs
 
 
-def build(case: Case) -> Inputs:
+def build(case: Case, definition: Definition | None = None) -> Inputs:
     """The inputs proper, contiguous and in the op's own axis order."""
-    op = OPS[case.op]
+    op = find_op(case.op)
     refuse_if_too_large(op, case, "this case")
-    inputs = _BUILDERS[case.op](case)
+    if op.has_own_inputs:
+        inputs = op.defined_by(definition).inputs(case)
+    else:
+        inputs = declared_inputs(op.declaration, case) if op.declaration else _BUILDERS[case.op](case)
     # A scalar that is also a field, and that the builder did not translate, is passed as it is.
     for each in op.arguments:
         if not each.axes and each.name in case:

@@ -124,8 +124,10 @@ def _nudged(space: Space, case: Case, rng: random.Random) -> Case:
     Now and then it takes another size's value, since kernels guess at layouts from shapes.
     """
     sizes = sorted((name for name in space.named(Role.SHAPE) if is_integer(case[name])), key=lambda name: -case[name])
+    if not sizes:
+        return case
     lot, largest = rng.random(), case[sizes[0]]
-    if lot < 0.15:
+    if lot < 0.15 and sizes[1:]:
         largest = case[rng.choice(sizes[1:3])]
     elif lot < 0.65 and largest > 2 * _NUDGE:
         largest += rng.randint(-_NUDGE, _NUDGE)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -22,11 +22,13 @@ CEILING = 8_000_000
 _DRAWN_LENGTHS = 5
 
 
-def cases(op: str, *, where: Mapping[str, Any] | None = None, optional: Iterable[str] = ()) -> st.SearchStrategy[Case]:
+def cases(
+    op: str | Callable[..., Any], *, where: Mapping[str, Any] | None = None, optional: Iterable[str] = ()
+) -> st.SearchStrategy[Case]:
     """Valid cases of an op. `materialise` turns one into arguments.
 
     Args:
-        op: the name of the operation.
+        op: the name of the operation, or a function under `@tilefuzz.op`.
         where: replaces the domains of fields, each with one value, a list or a range.
         optional: the optional arguments to generate. Naming an argument's field in `where` also does.
     """

@@ -44,7 +44,7 @@ DECLARED: list[Target] = []
 
 
 def target(
-    op: str,
+    op: str | Callable[..., Any],
     *,
     framework: str = "numpy",
     device: str | Collection[str] | None = None,
@@ -63,10 +63,11 @@ def target(
     """Declares a function as a kernel to fuzz, and returns it unchanged.
 
     Arguments are passed by name, and an optional one is generated only if the function names it.
-    A function that names `out` fills that buffer instead of returning its result.
+    A function that names `out`, or another of its op's results, fills that buffer instead of returning it.
 
     Args:
-        op: the operation that the kernel implements; `tilefuzz list OP` shows its arguments and fields.
+        op: the operation that the kernel implements: a function under `@tilefuzz.op`, or the name of a built-in,
+            whose arguments and fields `tilefuzz list OP` shows.
         framework: "numpy", "torch", "jax" or "triton" (torch tensors): the kind of array that the function takes.
         device: the kinds of device that the kernel can run on, if not all: "cpu", "cuda", "npu" or "tpu".
         needs: the modules that the function imports. Without them the target is skipped, with the reason.
@@ -83,8 +84,6 @@ def target(
         runs_as: what really runs if it is not the kernel on its hardware, such as "interpreter".
             A function is called in the worker, and may return None.
     """
-    if callable(op):
-        raise UsageError('name the op, as in @tilefuzz.target("softmax").')
     signature = find_op(op)
     if not isinstance(framework, str) or framework not in FRAMEWORKS:
         raise unknown("framework", framework, FRAMEWORKS)
@@ -171,7 +170,7 @@ def _label(value: object) -> Any:
 
 
 def _knobs(op: Op, knobs: Mapping[str, Any]) -> tuple[dict[str, Domain], dict[str, dict[str, Any]]]:
-    taken = {each.name for each in op.fields} | {each.name for each in op.arguments} | {"out", *op.optional}
+    taken = {each.name for each in op.fields} | {each.name for each in op.arguments} | {*op.results, *op.optional}
     domains: dict[str, Domain] = {}
     values: dict[str, dict[str, Any]] = {}
     for name, given in knobs.items():
@@ -196,7 +195,7 @@ def _knobs(op: Op, knobs: Mapping[str, Any]) -> tuple[dict[str, Domain], dict[st
 def _parameters(function: Callable[..., Any], op: Op, knobs: list[str]) -> tuple[list[str], list[str]]:
     """The parameters to pass, and those left at their defaults."""
     required = [argument.name for argument in op.arguments if not argument.optional]
-    valid = [*required, *op.optional, "out", *knobs]
+    valid = [*required, *op.optional, *op.results, *knobs]
     passed: list[str] = []
     left: list[str] = []
     for parameter in inspect.signature(function).parameters.values():
@@ -236,16 +235,19 @@ def _check_inplace(space: Space, parameters: list[str], name: str | None, layout
     # Only a result in the input dtype, or one that is always float32, fits an argument.
     fits = op.outputs[0].dtypes is not indices and "to" not in space.fields
     alike = [each.name for each in op.arguments if each.axes == op.outputs[0].axes and not each.optional and fits]
+    if op.declaration:
+        result, tensors = op.declaration.results[op.results[0]], op.declaration.tensors
+        alike = [each for each, tensor in tensors.items() if (tensor.axes, tensor.dtype) == (result.axes, result.dtype)]
     if name not in alike:
         raise unknown(f"argument of {op.name} for inplace", name, alike)
-    if "out" in parameters or "out" in layout:
-        raise UsageError(f"with inplace={name!r} the result is {name}, so there is no `out`.")
+    if (result := op.results[0]) in parameters or result in layout:
+        raise UsageError(f"with inplace={name!r} the result is {name}, so there is no `{result}`.")
 
 
 def _layout(space: Space, parameters: list[str], name: str, written: object) -> Layout:
     op = space.op
     tensors = [each.name for each in op.arguments if each.axes] + [each.name for each in op.outputs]
-    tensors = [each for each in tensors if each in parameters or each == "out"]
+    tensors = [each for each in tensors if each in parameters or each in op.results]
     if name not in tensors:
         raise unknown("tensor in layout", name, tensors)
     wanted = list(written) if isinstance(written, list | tuple) else str(written).replace(",", " ").split()

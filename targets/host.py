@@ -13,10 +13,12 @@ import signal
 import socket
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.targets import fresh_memory, sources, wire
+from tilefuzz.targets.definition import serve_definition
 from tilefuzz.targets.devices import SCRATCH, Device
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.orphans import when_parent_dies
@@ -72,11 +74,15 @@ def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
         request, _ = wire.receive(channel)
         target, device = targets[request["target"]], Device(**request["device"])
         target.spec.load_dtypes()
-        with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
-            FRAMEWORKS[target.spec.framework].preload()
+        work = partial(serve, target, device, channel, arena_fd)
+        if request["for_its_op"]:
+            work = partial(serve_definition, target.spec, channel)
+        else:
+            with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
+                FRAMEWORKS[target.spec.framework].preload()
         if not _can_fork():
             when_parent_dies(parent, signal.SIGKILL)
-            serve(target, device, channel, arena_fd)
+            work()
         # From here on the host only waits, so it can take along whatever its workers have started.
         signal.signal(signal.SIGHUP, _leave)
         when_parent_dies(parent, signal.SIGHUP)
@@ -85,7 +91,7 @@ def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
             when_parent_dies(host, signal.SIGKILL)
             os.setpgid(0, 0)  # so that what it starts can be ended with it
             control.close()
-            serve(target, device, channel, arena_fd)
+            work()
         _workers.append(worker)
         channel.close()
         status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])

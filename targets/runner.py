@@ -1,24 +1,24 @@
 """Calls one target: lays the inputs out as it wants them, and brings its outputs back in the op's order."""
 
+import math
 import os
 import time
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.formats import Array, numpy_dtype, stored_name
+from tilefuzz.core.formats import Array, stored_name
 from tilefuzz.core.layout import Layout
-from tilefuzz.core.ops import OPS
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.signature import Shapes, Specs
 from tilefuzz.core.strides import style_for
+from tilefuzz.targets import wire
 from tilefuzz.targets.arena import Tensor
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.supervisor import Supervisor, WorkerLost
-
-Specs = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
 # A worker is replaced after this many calls, which bounds the history that a finding can depend on.
 _CALLS_PER_WORKER = 10_000
@@ -97,25 +97,26 @@ class Runner:
             raise UsageError(reply["error"])
         return bool(reply["accepts"])
 
-    def call(self, case: Case, inputs: Inputs, fills: Fills, timeout: float | None = None) -> Outcome:
+    def call(self, case: Case, inputs: Inputs, fills: Fills, timeout: float | None, shapes: Shapes | None) -> Outcome:
         """Raises Unsupported if the target declines the case."""
         if not self.supervisor.running:
             self.restart()
         # Against another kernel, a case has only the optional arguments that both take.
-        op, optional = OPS[case.op], self.spec.space.optional
+        op, optional = find_op(case.op), self.spec.space.optional
         lacking = [each for each in op.arguments if each.name in optional and each.name not in inputs]
         inputs = inputs | {each.name: each.neutral(inputs) for each in lacking}
-        specs = op.output_specs(inputs, optional)
+        specs = op.output_specs(inputs, optional, shapes)
         staged = self.supervisor.arena.stage(self._tensors(case, inputs, specs, fills), fills.fresh)
         scalars = {name: case[name] for name in self.spec.knobs}
         scalars |= {name: value for name, value in inputs.items() if not isinstance(value, np.ndarray)}
-        shape, dtype = specs["out"]
+        shape, dtype = specs[first := op.results[0]]
         request = {
             "slots": [slot.to_json() for slot in staged.slots],
             "scalars": {name: value for name, value in scalars.items() if name in self.spec.parameters},
             "arena_size": len(staged.memory),
             "fresh": fills.fresh,
-            "result": (self._layout("out").shape(shape, dtype.itemsize), stored_name(dtype)),
+            "result": (self._layout(first).shape(shape, dtype.itemsize), stored_name(dtype)),
+            "result_bytes": max(math.prod(each) * kind.itemsize for each, kind in specs.values()),
             "listing": self.wants_listing,
         }
         self.history.append(case)
@@ -138,11 +139,14 @@ class Runner:
             if reply.get("fatal"):
                 self.supervisor.stop()
         elif "not_an_array" in reply:
-            cause = f"returned {reply['not_an_array']}. Return the result, or name `out` and fill it"
-            outcome.stop = Failure(Kind.WRONG_SHAPE, "out", cause)
+            names = self.spec.returned
+            remedy = f"the result, or name `{names[0]}` and fill it" if len(names) == 1 else f"({', '.join(names)})"
+            outcome.stop = Failure(Kind.WRONG_SHAPE, first, f"returned {reply['not_an_array']}. Return {remedy}")
         else:
-            outputs = _returned(reply, payload) | staged.outputs()
-            self._collect(outcome, outputs, {name: specs[name] for name in specs if name in ("out", *case.optional)})
+            outputs = wire.unpack(reply, payload) | staged.outputs()
+            self._collect(
+                outcome, outputs, {name: specs[name] for name in specs if name in (*op.results, *case.optional)}
+            )
         return outcome
 
     def _layout(self, name: str) -> Layout:
@@ -162,9 +166,9 @@ class Runner:
         return tensors
 
     def _collect(self, outcome: Outcome, outputs: dict[str, Array], specs: Specs) -> None:
-        """In the op's own layout, with "out" first."""
+        """In the op's own layout, and its order."""
         for name, (shape, _) in specs.items():
-            holder = self.spec.inplace or name if name == "out" else name
+            holder = self.spec.inplace or name if name == self.spec.space.op.results[0] else name
             array, layout = outputs[holder], self._layout(holder)
             laid_out = layout.shape(shape, array.itemsize)
             if layout.order and array.shape != laid_out:
@@ -172,9 +176,3 @@ class Runner:
                 outcome.outputs, outcome.stop = {}, Failure(Kind.WRONG_SHAPE, name, cause)
                 return
             outcome.outputs[name] = layout.undo(array, shape)
-
-
-def _returned(reply: dict[str, Any], payload: bytearray) -> dict[str, Array]:
-    if "shape" not in reply:
-        return {}
-    return {"out": np.frombuffer(payload, numpy_dtype(reply["dtype"])).reshape(reply["shape"])}

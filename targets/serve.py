@@ -6,13 +6,14 @@ import os
 import socket
 import sys
 import traceback
+from collections.abc import Sized
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tilefuzz.core.arrays import to_numpy
+from tilefuzz.core.arrays import by_name, to_numpy
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Kind
@@ -25,7 +26,7 @@ from tilefuzz.targets.frameworks.base import Call, Fault, Framework
 
 Reply = tuple[dict[str, Any], bytes]
 
-# A result this much larger than the whole staged call has the wrong shape, whatever it holds.
+# A result this much larger than the whole staged call, and than it should be, has the wrong shape, whatever it holds.
 _LARGEST_RESULT = 4
 _JAX_NOTE = "--------------------\nFor simplicity"  # which would take the place of the real last line
 _OWN_FRAMES = (__file__, str(Path(__file__).with_name("frameworks")))
@@ -99,8 +100,7 @@ def _call(target: Target, framework: Framework, request: dict[str, Any], memory:
     kernel = partial(target.function, **target.with_knob_values(request["scalars"]))
     try:
         result = framework.call(Call(kernel, slots, memory, request["fresh"], request["result"]))
-        filled = "out" in target.spec.parameters or target.spec.inplace
-        reply, payload = ({}, b"") if filled else _result(result, len(memory))
+        reply, payload = _results(result, target.spec.returned, max(len(memory), request["result_bytes"]))
     except SystemExit:
         raise
     except BaseException as error:
@@ -122,14 +122,23 @@ def _failure(target: Target, error: BaseException) -> dict[str, Any]:
     return _exception(target, error)
 
 
-def _result(result: object, arena_size: int) -> Reply:
-    if not hasattr(result, "shape"):
-        return {"not_an_array": "None" if result is None else f"a {type(result).__name__}"}, b""
-    array = to_numpy(result)
-    if array.dtype.kind in "OUSM" or array.dtype.fields or array.nbytes > _LARGEST_RESULT * arena_size:
-        return {"not_an_array": f"an array of {array.dtype} with shape {array.shape}"}, b""
-    native = array.astype(array.dtype.newbyteorder("="), copy=False) if array.dtype.kind == "f" else array
-    return {"shape": array.shape, "dtype": array.dtype.name}, native.tobytes()
+def _results(returned: object, names: list[str], size: int) -> Reply:
+    results = by_name(returned, names) if names else {}
+    if results is None:
+        held = f" of {len(returned)}" if isinstance(returned, Sized) and not hasattr(returned, "shape") else ""
+        return {"not_an_array": _type_text(returned) + held}, b""
+    for name, result in results.items():
+        if not hasattr(result, "shape"):
+            return {"not_an_array": _type_text(result)}, b""
+        array = np.atleast_1d(to_numpy(result))
+        if array.dtype.kind in "OUSM" or array.dtype.fields or array.nbytes > _LARGEST_RESULT * size:
+            return {"not_an_array": f"an array of {array.dtype} with shape {array.shape}"}, b""
+        results[name] = array.astype(array.dtype.newbyteorder("="), copy=False) if array.dtype.kind == "f" else array
+    return wire.pack(results)
+
+
+def _type_text(value: object) -> str:
+    return "None" if value is None else f"a {type(value).__name__}"
 
 
 def _exception(target: Target, error: BaseException) -> dict[str, Any]:

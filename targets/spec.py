@@ -7,7 +7,8 @@ from typing import Any
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.formats import FORMATS, numpy_dtype
 from tilefuzz.core.layout import Layout
-from tilefuzz.core.ops import OPS
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.ops.declared import op_name_in, op_record
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
 
@@ -34,9 +35,14 @@ class Spec:
 
     @cached_property
     def space(self) -> Space:
-        op = OPS[self.op]
+        op = find_op(self.op)
         optional = [name for name in op.optional if name in self.parameters]
         return Space.of(op, optional, self.knobs).where(self.where)
+
+    @property
+    def returned(self) -> list[str]:
+        """The results that the function returns, having no buffer for them."""
+        return [name for name in self.space.op.results[bool(self.inplace) :] if name not in self.parameters]
 
     def load_dtypes(self) -> None:
         """Once for all workers, since it can take a second, and only if this target has a use for it."""
@@ -46,7 +52,7 @@ class Spec:
                     numpy_dtype(dtype)
 
     def to_json(self) -> dict[str, Any]:
-        record = {field.name: getattr(self, field.name) for field in fields(self)}
+        record = {field.name: getattr(self, field.name) for field in fields(self)} | op_record(self.op)
         for key in ("where", "knobs"):
             record[key] = {name: domain.to_json() for name, domain in record[key].items()}
         return record | {"precision": asdict(self.precision), "layout": {k: asdict(v) for k, v in self.layout.items()}}
@@ -57,4 +63,5 @@ class Spec:
             record[key] = {name: Domain.from_json(domain) for name, domain in record[key].items()}
         record["precision"] = Precision(**record["precision"])
         record["layout"] = {name: Layout(**layout) for name, layout in record["layout"].items()}
-        return Spec(**record)
+        record["op"] = op_name_in(record)
+        return Spec(**{field.name: record[field.name] for field in fields(Spec)})

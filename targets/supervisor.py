@@ -64,11 +64,14 @@ class Supervisor:
         self._host: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._channel: socket.socket | None = None
         self._specs: list[Spec] = []
+        self._companion: Supervisor | None = None
 
     def __enter__(self) -> "Supervisor":
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._companion:
+            self._companion.__exit__()
         self._stop_host()
         self._log.close()
         self._scratch.cleanup()
@@ -77,6 +80,13 @@ class Supervisor:
     @property
     def running(self) -> bool:
         return self._channel is not None
+
+    @property
+    def companion(self) -> "Supervisor":
+        """The same source in a process that runs no kernel and takes no device, for the references of users' ops."""
+        self._companion = self._companion or Supervisor(self.source, Device("cpu"), self._environment)
+        self._companion.on_wait = self.on_wait
+        return self._companion
 
     def specs(self) -> list[Spec]:
         """Imports the source, if the host is not up, and says what it declares."""
@@ -96,8 +106,8 @@ class Supervisor:
             self._specs = [Spec.from_json(record) for record in reply["specs"]]
         return self._specs
 
-    def start(self, target: str) -> None:
-        """Replaces the worker with a fresh one."""
+    def start(self, target: str, *, for_its_op: bool = False) -> None:
+        """Replaces the worker with a fresh one, which serves the target's kernel or else the definition of its op."""
         self.stop()
         if self._host and self._host[0].poll() is not None:
             self._stop_host()
@@ -108,7 +118,7 @@ class Supervisor:
         channel, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._host[1], [b"w"], [theirs.fileno()])
-        wire.send(channel, {"target": target, "device": asdict(self.device)})
+        wire.send(channel, {"target": target, "device": asdict(self.device), "for_its_op": for_its_op})
         spec.load_dtypes()  # while the host does the same
         self.greeting = self._start_up_reply(channel, f"starting {target}")
         self._channel = channel
@@ -135,7 +145,9 @@ class Supervisor:
         text = os.pread(self._log.fileno(), _LOG_TAIL, max(0, size - _LOG_TAIL)).decode(errors="replace")
         return _NOT_THE_KERNELS.sub("", text).strip()
 
-    def ask(self, request: dict[str, Any], timeout: float, memory_limit: int) -> tuple[dict[str, Any], bytearray]:
+    def ask(
+        self, request: dict[str, Any], timeout: float, memory_limit: int, payload: bytes = b""
+    ) -> tuple[dict[str, Any], bytearray]:
         """Raises WorkerLost if the worker dies, hangs or runs away with memory; it is then gone."""
         assert self._channel is not None and self._host is not None
         channel, (host, control) = self._channel, self._host
@@ -145,7 +157,7 @@ class Supervisor:
         deadline, ceiling = began + timeout, self.memory() + memory_limit
         try:
             channel.settimeout(max(timeout, 10.0))
-            wire.send(channel, request)
+            wire.send(channel, request, payload)
             while channel not in (ready := select.select([channel, control], [], [], _POLL)[0]):
                 if ready or host.poll() is not None:  # dead, but a child of its own holds the channel open
                     raise EOFError

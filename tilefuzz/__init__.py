@@ -7,17 +7,23 @@ if TYPE_CHECKING:
     from tilefuzz import oracles, pallas, strategies
     from tilefuzz.core.errors import Unsupported, UsageError
     from tilefuzz.core.precision import Precision
+    from tilefuzz.core.tensor import Tensor
+    from tilefuzz.fuzz.own_ops import custom_op, op
     from tilefuzz.fuzz.programs import command
     from tilefuzz.fuzz.smoke import smoke
     from tilefuzz.targets import target
 
 __version__ = "0.1.0"
-__all__ = ["Precision", "Unsupported", "UsageError", "command", "oracles", "pallas", "smoke", "strategies", "target"]
+__all__ = [
+    "Precision", "Tensor", "Unsupported", "UsageError", "command", "custom_op", "op", "oracles", "pallas", "smoke",
+    "strategies", "target",
+]  # fmt: skip
 
 # Loaded on first use. A kernel file then does not pay for Hypothesis, nor every run of pytest for numpy.
 _HOMES = {
     "Precision": "core.precision", "Unsupported": "core.errors", "UsageError": "core.errors",
     "command": "fuzz.programs", "smoke": "fuzz.smoke", "target": "targets",
+    "Tensor": "core.tensor", "op": "fuzz.own_ops", "custom_op": "fuzz.own_ops",
 }  # fmt: skip
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.ops.declared import is_same_op
 from tilefuzz.corpus.store import Entry
 from tilefuzz.fuzz.campaign.docket import Docket
 from tilefuzz.fuzz.isolate import OnlySlow
@@ -32,7 +34,7 @@ def _adopt(triage: Triage, docket: Docket, entry: Entry, inputs: Inputs) -> tupl
     """Returns the case and its failures if it now fails in another way."""
     finding, lab = entry.finding, triage.prober.lab
     # Outside this run's domain, the nearest case inside stands in for it, lest its fault be filed again.
-    case = lab.space.settle(finding.case) if finding.case.op == lab.space.op.name else None
+    case = lab.space.settle(finding.case) if is_same_op(find_op(finding.case.op), lab.space.op) else None
     is_exact = case == finding.case
     if case is None or (finding.before and not is_exact) or not lab.accepts(case) or lab.why_blind_to(finding):
         return None

@@ -96,7 +96,7 @@ class Docket:
         sighting = run.findings.setdefault(finding.id, Sighting(unwritten, found_at_case=finding.found_at_case))
         try:
             self._emit(Filing())
-            sighting.entry = self._corpus.add(finding, RECIPES.build(finding.case), RECIPES)
+            sighting.entry = self._corpus.add(finding, RECIPES.inputs_of(finding), RECIPES)
         finally:
             if sighting.entry is unwritten:
                 del run.findings[finding.id]

@@ -79,9 +79,10 @@ class Fuzzer:
         # Where most such cases do hang, only the odd one is run, in case the pattern has gaps.
         if suspect and suspect.seen > 4 + suspect.suspects_passed and case["seed"] % 16 != 1:
             return Result(Fate.AVOIDED)
-        subject, history, calls = lab.subject(case), lab.runner.history, len(lab.runner.history)
+        history, calls = lab.runner.history, len(lab.runner.history)
         lab.timeout = lab.short_timeout if suspect else None
         try:
+            subject = lab.subject(case)
             failures = examine(lab, subject, thorough=position < _ALWAYS_THOROUGH or position % 3 == 0)
         except Unsupported as reason:
             return Result(Fate.DECLINED, str(reason))

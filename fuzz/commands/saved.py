@@ -113,7 +113,7 @@ def show(corpus: Corpus, default: Corpus, name: str) -> int:
     for key, value in inputs.items():
         if hasattr(value, "shape"):
             items = (
-                json.dumps((value if value.dtype.kind == "i" else decoded(value)).tolist()) if value.size <= 16 else ""
+                json.dumps((value if value.dtype.kind in "ib" else decoded(value)).tolist()) if value.size <= 16 else ""
             )
             arguments.append(f"{key}: {stored_name(value.dtype)}{list(value.shape)} {items}".rstrip())
         else:
@@ -135,7 +135,7 @@ def shrink(corpus: Corpus, default: Corpus, name: str, kernels: Kernels, seconds
             if blind := lab.why_blind_to(finding):
                 raise Unsupported(blind)
             subject = adapt(lab, finding.case, inputs, finding.knobs)
-            before = tuple(adapt(lab, each, RECIPES.build(each), finding.knobs).case for each in finding.before)
+            before = tuple(adapt(lab, each, lab.build(each), finding.knobs).case for each in finding.before)
             method = replace(method_for(finding), before=before)
             failures = failures_now(lab, subject, finding, method)
         except Unsupported as reason:
@@ -157,7 +157,7 @@ def shrink(corpus: Corpus, default: Corpus, name: str, kernels: Kernels, seconds
     else:
         # Another kernel's failure, or another failure, is another finding. The original stays.
         result.known = finding.known if (result.target, result.kind) == (finding.target, finding.kind) else None
-        entry = corpus.add(result, RECIPES.build(result.case), RECIPES)
+        entry = corpus.add(result, RECIPES.inputs_of(result), RECIPES)
     _print(entry, _corpus_option(entry, default))
     return CLEAN if entry.finding.known else FINDING
 

@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 from tilefuzz.core.errors import Unsupported, UsageError
-from tilefuzz.core.ops import OPS
+from tilefuzz.core.ops import find_op
 from tilefuzz.corpus import tidy
 from tilefuzz.corpus.files import CannotWrite
 from tilefuzz.corpus.store import Corpus, Entry
@@ -111,7 +111,8 @@ def prune(corpus: Corpus, kernels: Kernels, *, fixed: bool, dry_run: bool) -> in
 
 def _preference(entry: Entry) -> tuple[object, ...]:
     finding = entry.finding
-    return finding.target, not finding.known, not finding.shrunk, OPS[finding.case.op].work(finding.case), finding.id
+    work = find_op(finding.case.op).work(finding.case)
+    return finding.target, not finding.known, not finding.shrunk, work, finding.id
 
 
 def _superfluous(kernels: Kernels, entries: list[Entry], *, fixed: bool) -> Iterator[tuple[Entry, str]]:

@@ -1,6 +1,8 @@
 """Reading torch and jax arrays as numpy arrays, bit for bit, without importing either."""
 
 import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,3 +20,13 @@ def to_numpy(value: object) -> Array:
         integers = getattr(torch, f"int{8 * format.dtype.itemsize}")
         return np.asarray(tensor.view(integers).numpy()).view(format.dtype)
     return np.asarray(tensor.numpy())
+
+
+def by_name(returned: object, names: Sequence[str]) -> dict[str, Any] | None:
+    """One result as it is, or several from a tuple or a dict. None if they are not those that `names` asks for."""
+    if len(names) == 1:
+        return {names[0]: returned}
+    if isinstance(returned, Mapping):
+        return {name: returned[name] for name in names} if set(returned) == set(names) else None
+    fits = isinstance(returned, tuple | list) and len(returned) == len(names)
+    return dict(zip(names, returned, strict=True)) if fits else None  # type: ignore[call-overload]

@@ -29,8 +29,9 @@ class Field:
     about: str
     default: Domain
     role: Role
-    # A choice is one of a closed set; the others take any number in range; a knob takes anything.
-    type: Literal["choice", "dtype", "size", "real", "knob"] = "choice"
+    # A choice is one of a closed set; the others take any number in range; a knob takes anything,
+    # and a scalar of a user's op whatever JSON can hold.
+    type: Literal["choice", "dtype", "size", "real", "knob", "scalar"] = "choice"
     opt_in: tuple[Any, ...] = ()  # valid, but tried only when `where` asks
     favour: tuple[Any, ...] = ()  # extra lots in the draw
     needs: str | None = None  # the optional argument without which the field does not exist
@@ -53,7 +54,7 @@ class Field:
             many = isinstance(given, Collection) and not isinstance(given, str)
             values = list(given) if many else [given]  # type: ignore[call-overload]
             given = Domain.of(self._value(value) for value in values)
-        elif self.type in ("size", "knob"):
+        elif self.type in ("size", "knob", "scalar"):
             for value in (*given.named, *given.numbers[:1], *given.numbers[-1:]):
                 self._value(value)
         else:
@@ -67,6 +68,8 @@ class Field:
     def _value(self, value: Any) -> Any:
         if self.type == "knob":
             return value
+        if self.type == "scalar":
+            return self._scalar(value)
         if self.type == "dtype":
             value = dtype_name(value)
         elif isinstance(value, numbers.Real) and not isinstance(value, bool):
@@ -77,6 +80,13 @@ class Field:
         if self.type in ("size", "real"):
             raise UsageError(f"{self.name} takes numbers, not {value!r}. Its default is {self.default}.")
         raise unknown(self.name, value, (*self.default, *self.opt_in))
+
+    def _scalar(self, value: Any) -> Any:
+        if isinstance(value, str | bool | None):
+            return value
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+            raise UsageError(f"{self.name} takes finite numbers, booleans, text or None, not {value!r}.")
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
 
     def _number(self, value: Any) -> Any:
         if self.type == "real":

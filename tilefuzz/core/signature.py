@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilefuzz.core.case import Inputs
+from tilefuzz.core.declaration import Declaration, Definition
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.field import Field
 from tilefuzz.core.formats import BFLOAT16, FLOAT16, FLOAT32, WIDE_FLOATS, Array, Format, format_of, numpy_dtype
@@ -14,6 +15,8 @@ from tilefuzz.core.rules import Rule
 
 Conventions = Mapping[str, str]
 Fields = Mapping[str, Any]
+Shapes = Mapping[str, tuple[int, ...]]
+Specs = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 Dtypes = Callable[[Format, Inputs], tuple[str, ...]]
 
 
@@ -44,7 +47,7 @@ class Argument:
 
 @dataclass(frozen=True)
 class Output:
-    """The result, named "out", or an optional buffer that the kernel fills."""
+    """A result, which for a built-in op is named "out", or an optional buffer that the kernel fills."""
 
     name: str
     axes: str
@@ -77,6 +80,9 @@ class Op:
     widens: tuple[tuple[str, str, tuple[Any, ...]], ...] = ()
     # Named configurations. `export` writes them, and a run tries those that are within its reach.
     presets: Mapping[str, Fields] = field(default_factory=dict)
+    # Of a user's op. Only the process that imported its file has the definition.
+    declaration: Declaration | None = None
+    definition: Definition | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Between processes an op travels by name, since its functions cannot."""
@@ -85,9 +91,24 @@ class Op:
         return find_op, (self.name,)
 
     @property
+    def results(self) -> tuple[str, ...]:
+        """The outputs that every kernel must give."""
+        return tuple(each.name for each in (self.outputs if self.declaration else self.outputs[:1]))
+
+    @property
+    def has_own_inputs(self) -> bool:
+        """Whether it takes a user's code to make inputs from a case."""
+        return bool(self.declaration and self.declaration.recipes)
+
+    def defined_by(self, definition: Definition | None) -> Definition:
+        if not (definition := definition or self.definition):
+            raise UsageError(f"{self.name} is not a built-in op. Name a kernel of it with --target FILE.")
+        return definition
+
+    @property
     def optional(self) -> tuple[str, ...]:
         names = [each.name for each in self.arguments if each.optional]
-        return (*names, *(each.name for each in self.outputs[1:]))
+        return (*names, *(each.name for each in self.outputs[len(self.results) :]))
 
     def forms(self, name: str, optional: Collection[str]) -> list[list[str]]:
         """The axes of an argument or output, in each of its forms. "seq|token" is "token" in a call with `q_lens`."""
@@ -111,10 +132,20 @@ class Op:
         output = next(each for each in self.outputs if each.name == name)
         return tuple(dict.fromkeys(output.dtypes(self.input_format(inputs), inputs)))
 
-    def output_specs(
-        self, inputs: Inputs, optional: Collection[str]
-    ) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
-        """The shape and dtype of the buffer for each output. Refuses inputs whose axes disagree."""
+    def output_specs(self, inputs: Inputs, optional: Collection[str], shapes: Shapes | None = None) -> Specs:
+        """The shape and dtype of the buffer for each output. For a user's op, only its reference knows the `shapes`."""
+        sizes = self.axis_sizes(inputs, optional)
+        return {
+            name: (
+                shapes[name] if shapes else tuple(sizes[axis] for axis in self.axes(name, optional)),
+                numpy_dtype(self.output_dtypes(name, inputs)[0]),
+            )
+            for name in (each.name for each in self.outputs)
+            if name in self.results or name in optional
+        }
+
+    def axis_sizes(self, inputs: Inputs, optional: Collection[str]) -> dict[str, int]:
+        """Refuses inputs whose axes disagree."""
         sizes: dict[str, int] = {}
         for argument in self.arguments:
             if argument.axes and argument.name in inputs:
@@ -128,14 +159,7 @@ class Op:
         for axis, size in self.sizes(inputs).items():
             if sizes.setdefault(axis, size) != size:
                 raise UsageError(f"the axis {axis} has size {sizes[axis]}, but the other inputs call for {size}.")
-        return {
-            output.name: (
-                tuple(sizes[axis] for axis in self.axes(output.name, optional)),
-                numpy_dtype(self.output_dtypes(output.name, inputs)[0]),
-            )
-            for output in self.outputs
-            if output.name == "out" or output.name in optional
-        }
+        return sizes
 
     def resolve_conventions(self, pinned: Conventions | None) -> dict[str, str]:
         for name, value in (pinned or {}).items():

@@ -1,0 +1,82 @@
+"""ATen operations in terms of simpler ones, where torch has no decomposition, or one unlike any kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0, is_causal: bool = False,
+    *, scale: float | None = None, enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
+    if enable_gqa:
+        k, v = (each.repeat_interleave(q.shape[-3] // each.shape[-3], -3) for each in (k, v))
+    scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    return torch.dropout(scores.softmax(-1), dropout_p, True) @ v
+
+
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5,
+    *_: Any,
+) -> Tensor:  # fmt: skip
+    dims = list(range(-len(shape), 0))
+    x = (x - x.mean(dims, True)) * (x.var(dims, correction=0, keepdim=True).clamp(min=0) + eps).rsqrt()
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    # Without an eps, torch takes that of the dtype which it computes in.
+    x = x * (x.square().mean(list(range(-len(shape), 0)), True) + (2.0**-23 if eps is None else eps)).rsqrt()
+    return x if weight is None else x * weight
+
+
+def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """Kernels write log(1 + eˣ), so the error is in units of 1, as gelu's is in units of x."""
+    scaled = x * beta
+    return torch.where(scaled > threshold, x, (1 + scaled.clamp(max=threshold).exp()).log() / beta)
+
+
+def _elu(x: Tensor, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Tensor:
+    return scale * (x.relu() + alpha * ((x.clamp(max=0) * input_scale).exp() - 1))
+
+
+def _both(first: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    def with_mean(x: Tensor, dim: Any = None, *rest: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        keepdim = options.get("keepdim", bool(rest[1:] and rest[1]))
+        return first(x, dim, *rest, **options), x.mean(None if isinstance(dim, bool) else dim, keepdim)
+
+    return with_mean
+
+
+def _std(*arguments: Any, **options: Any) -> Tensor:
+    return torch.var(*arguments, **options).clamp(min=0).sqrt()
+
+
+COMPOSED: dict[str, Callable[..., Any]] = {
+    "scaled_dot_product_attention": _attention,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "softplus": _softplus,
+    "elu": _elu,
+    "log_sigmoid": lambda x: x.clamp(max=0) - (1 + (-x.abs()).exp()).log(),
+    "log_softmax": lambda x, dim, *_, **__: x - x.logsumexp(dim, True),
+    "std": _std,
+    "var_mean": _both(torch.var),
+    "std_mean": _both(_std),
+    "clamp_min": lambda x, least: x.clamp(min=least),
+    "clamp_max": lambda x, most: x.clamp(max=most),
+    "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),
+    "remainder": lambda a, b: a - b * torch.div(a, b, rounding_mode="floor"),
+    "fmod": lambda a, b: a - b * torch.div(a, b, rounding_mode="trunc"),
+    "fill": lambda x, value: torch.as_tensor(value, dtype=torch.float64).expand(x.shape),
+    "zero": torch.zeros_like,
+    "copy": lambda x, source, *_: source.expand(x.shape),
+}

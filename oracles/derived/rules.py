@@ -1,0 +1,235 @@
+"""The ATen operations that have a rule of their own. torch decomposes most others into these.
+
+A rule takes the calculator and the operation's arguments, with each tensor as a `Bounded`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilefuzz.core.formats import Array
+from tilefuzz.oracles.arithmetic import Arithmetic
+from tilefuzz.oracles.derived.bounded import Bounded
+from tilefuzz.oracles.derived.calculator import Calculator
+from tilefuzz.oracles.elementwise import FUNCTIONS, Function, relative_error
+from tilefuzz.oracles.expected import EPSILON
+
+Rule = Callable[..., Bounded]
+Dims = int | Sequence[int] | None
+aten = torch.ops.aten
+_number = Bounded.constant
+
+
+def _on_arrays(function: Callable[..., Any], *rest: Any, **options: Any) -> Callable[..., Array]:
+    """A torch function of these further arguments, on numpy arrays."""
+    return lambda *arrays: function(*map(torch.tensor, arrays), *rest, **options).numpy()
+
+
+def _along(reduction: Callable[..., Any], dim: Dims, keepdim: bool) -> Callable[[Array], Array]:
+    axis = dim if isinstance(dim, int) else tuple(dim) if dim else None
+    return lambda x: np.asarray(reduction(x, axis if x.ndim else None, keepdims=keepdim))
+
+
+def _scaled(c: Calculator, a: Any, alpha: float) -> Bounded:
+    return _number(a) if alpha == 1 else c.multiply(_number(a), _number(alpha))
+
+
+def _divide(c: Calculator, a: Any, b: Any, rounding_mode: str | None = None) -> Bounded:
+    a, b = _number(a), _number(b)
+    quotient = c.divide(a, b)
+    if rounding_mode is None:
+        return quotient
+    return _stepped(np.floor if rounding_mode == "floor" else np.trunc, c, quotient)
+
+
+def _stepped(function: Callable[[Array], Array], c: Calculator, a: Bounded) -> Bounded:
+    return c.extreme(function, a)
+
+
+def _power(c: Calculator, base: Any, exponent: Any) -> Bounded:
+    if isinstance(exponent, Bounded):  # 2^(y·log x) is how kernels do it too
+        return replace(
+            c.exp(c.multiply(exponent, RULES["log"](c, _number(base)))),
+            lineage=exponent.lineage | _number(base).lineage,
+        )
+    if exponent < 0:
+        return c.divide(_number(1), _power(c, base, -exponent))
+
+    def error(arithmetic: Arithmetic, x: Array, value: Array) -> Array:
+        if exponent in range(9):
+            return np.asarray(exponent * EPSILON * np.abs(value))
+        logs = 1 + np.abs(np.log(np.where(value == 0, 1.0, np.abs(value))))
+        return np.asarray(2 * arithmetic.error_of("exp", "log", "sqrt") * logs * np.abs(value))
+
+    return c.apply(Function(lambda x: np.power(x, exponent), error), base, turns_at=0.0)
+
+
+def _function(function: Function, **shape: float) -> Rule:
+    return lambda c, a: c.apply(function, a, **shape)
+
+
+def _like(name: str, exact: Callable[..., Array], **shape: float) -> Rule:
+    """With the error of the built-in function `name`."""
+    return _function(replace(FUNCTIONS[name], exact=exact), **shape)
+
+
+def _relative(name: str, exact: Callable[..., Array], **shape: float) -> Rule:
+    return _function(Function(exact, relative_error(name)), **shape)
+
+
+def _wave(exact: Callable[..., Array]) -> Rule:
+    return _function(replace(FUNCTIONS["sin"], exact=exact), slope=1.0)
+
+
+def _compare(relation: Callable[[Array, Array], Array], c: Calculator, a: Bounded, b: Any) -> Bounded:
+    """A threshold may be held in the input dtype."""
+    return c.compare(relation, a, _number(b, c.storage))
+
+
+def _logical(function: Callable[..., Array], c: Calculator, *operands: Bounded) -> Bounded:
+    unsure = sum(each.error for each in operands) > 0
+    value = np.asarray(function(*(each.value != 0 for each in operands)))
+    return Bounded(value, np.broadcast_to(unsure, value.shape).astype(np.float64))
+
+
+def _any(reduction: Callable[..., Any], c: Calculator, a: Bounded, dim: Dims = None, keepdim: bool = False) -> Bounded:
+    return Bounded(_along(reduction, dim, keepdim)(a.value != 0), _along(np.any, dim, keepdim)(a.error > 0) * 1.0)
+
+
+def _clamp(c: Calculator, a: Bounded, min: Any = None, max: Any = None) -> Bounded:
+    for limit, pick in ((min, np.maximum), (max, np.minimum)):
+        a = a if limit is None else c.extreme(pick, a, _number(limit))
+    return a
+
+
+def _sum(c: Calculator, a: Bounded, dim: Dims = None, keepdim: bool = False) -> Bounded:
+    return c.sum(_along(np.sum, dim, keepdim), a)
+
+
+def _mean(c: Calculator, a: Bounded, dim: Dims = None, keepdim: bool = False, *, fewer: float = 0) -> Bounded:
+    total = _sum(c, a, dim, keepdim)
+    return c.divide(total, _number(max(a.value.size / max(total.value.size, 1) - fewer, 0)))
+
+
+def _variance(
+    c: Calculator, a: Bounded, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *,
+    correction: float | None = None,
+) -> Bounded:  # fmt: skip
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    squares = _power(c, c.add(a, -_mean(c, a, dim, True)), 2)
+    return _mean(c, squares, dim, keepdim, fewer=int(unbiased) if correction is None else correction)
+
+
+def _softmax(c: Calculator, a: Bounded, dim: int, *_: Any) -> Bounded:
+    last = c.softmax(Bounded(np.moveaxis(a.value, dim, -1), np.moveaxis(a.error, dim, -1), a.lineage))
+    return Bounded(np.moveaxis(last.value, -1, dim), np.moveaxis(last.error, -1, dim), last.lineage)
+
+
+def _log_sum_exp(c: Calculator, a: Bounded, dim: Dims, keepdim: bool = False) -> Bounded:
+    """No score moves it by more than the score's own error."""
+    a, largest = c.as_score(a), _along(np.max, dim, True)
+    top = Bounded(largest(a.value), np.zeros(1))
+    exact = replace(a, error=np.zeros_like(a.error))
+    result = c.add(RULES["log"](c, _sum(c, c.exp(c.add(exact, -top)), dim, True)), top)
+    moved = _on_arrays(torch.logsumexp, list(np.atleast_1d(dim or range(a.value.ndim))) if dim != 0 else 0, True)
+    error = result.error + np.abs(moved(a.value + a.error) - moved(a.value))
+    error = np.where(result.error < np.inf, np.nan_to_num(error, nan=np.inf, posinf=np.inf), np.inf)
+    squeeze = _along(np.max, dim, keepdim)
+    return Bounded(squeeze(result.value), squeeze(error), replace(a.lineage, is_computed=True, is_weight=False))
+
+
+def _scatter_add(function: Any, c: Calculator, a: Bounded, dim: int, index: Bounded, source: Bounded) -> Bounded:
+    zeros, places = torch.zeros(a.value.shape, dtype=torch.float64), torch.tensor(index.value).long()
+    total = c.sum(lambda x: function(zeros, dim, places, torch.tensor(x)).numpy(), source)
+    return c.add(a, replace(total, error=total.error + (np.inf if index.error.any() else 0.0)))
+
+
+def _convolution(c: Calculator, a: Bounded, weight: Bounded, bias: Bounded | None, *rest: Any) -> Bounded:
+    result = c.bilinear(_on_arrays(aten.convolution, None, *rest), a, weight)
+    if bias is None:
+        return result
+    shape = (-1, *[1] * (a.value.ndim - 2))
+    return c.add(result, Bounded(bias.value.reshape(shape), bias.error.reshape(shape), bias.lineage))
+
+
+def _vector_product(c: Calculator, a: Bounded, b: Bounded) -> Bounded:
+    row, column = np.atleast_2d, lambda x: x[:, None]
+    result = c.matmul(
+        Bounded(row(a.value), row(a.error), a.lineage), Bounded(column(b.value), column(b.error), b.lineage)
+    )
+    shape = a.value.shape[:-1]
+    return Bounded(result.value.reshape(shape), result.error.reshape(shape), result.lineage)
+
+
+_RELATIONS = {
+    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
+}  # fmt: skip
+_LOGIC = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor, "not": np.logical_not}
+_STEPS = {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint, "sign": np.sign, "sgn": np.sign}
+
+RULES: dict[str, Rule] = {
+    "add": lambda c, a, b, alpha=1: c.add(_number(a), _scaled(c, b, alpha)),
+    "sub": lambda c, a, b, alpha=1: c.add(_number(a), -_scaled(c, b, alpha)),
+    "rsub": lambda c, a, b, alpha=1: c.add(_number(b), -_scaled(c, a, alpha)),
+    "mul": lambda c, a, b: c.multiply(_number(a), _number(b)),
+    "div": _divide,
+    "reciprocal": lambda c, a: c.divide(_number(1), a),
+    "neg": lambda c, a: -a,
+    "abs": lambda c, a: replace(a, value=np.abs(a.value)),
+    "pow": _power,
+    "exp": Calculator.exp,
+    "exp2": lambda c, a: c.exp(c.multiply(a, _number(math.log(2)))),
+    "sigmoid": lambda c, a: c.apply(FUNCTIONS["sigmoid"], c.as_score(a)),
+    **{name: _function(FUNCTIONS[name]) for name in ("log", "sqrt", "rsqrt", "tanh")},
+    **{name: _like("log", getattr(np, name)) for name in ("log2", "log10", "log1p")},
+    **{name: _wave(getattr(np, name)) for name in ("sin", "cos")},
+    **{name: _relative("erf", _on_arrays(getattr(torch, name))) for name in ("erf", "atan", "asinh")},
+    "expm1": _like("exp", np.expm1),
+    **{name: partial(_stepped, function) for name, function in _STEPS.items()},
+    **{name: partial(_compare, relation) for name, relation in _RELATIONS.items()},
+    **{f"{kind}_{name}": partial(_logical, each) for name, each in _LOGIC.items() for kind in ("logical", "bitwise")},
+    "isnan": lambda c, a: Bounded(np.isnan(a.value), np.isinf(a.error) * 1.0),
+    "any": partial(_any, np.any),
+    "all": partial(_any, np.all),
+    "where": lambda c, condition, a, b: c.select(condition, _number(a), _number(b)),
+    "masked_fill": lambda c, a, mask, value: c.select(mask, _number(value), a),
+    "maximum": lambda c, a, b: c.extreme(np.maximum, a, b),
+    "minimum": lambda c, a, b: c.extreme(np.minimum, a, b),
+    "clamp": _clamp,
+    "relu": lambda c, a: _clamp(c, a, 0),
+    "amax": lambda c, a, dim=None, keepdim=False: c.extreme(_along(np.max, dim, keepdim), a),
+    "amin": lambda c, a, dim=None, keepdim=False: c.extreme(_along(np.min, dim, keepdim), a),
+    "sum": _sum,
+    "mean": _mean,
+    "var": _variance,
+    "cumsum": lambda c, a, dim: c.sum(partial(np.cumsum, axis=dim), a),
+    "index_add": partial(_scatter_add, torch.index_add),
+    "scatter_add": partial(_scatter_add, torch.scatter_add),
+    "softmax": _softmax,
+    "_softmax": _softmax,
+    "logsumexp": _log_sum_exp,
+    "mm": Calculator.matmul,
+    "bmm": Calculator.matmul,
+    "mv": _vector_product,
+    "dot": _vector_product,
+    "convolution": _convolution,
+}  # fmt: skip
+# These give values and their indices. Ties have several right indices, so only the values can be judged.
+SELECTIONS = ("max", "min", "sort", "topk", "cummax", "cummin", "kthvalue", "median")
+INDICES = ("argmax", "argmin", "argsort")
+# These only move elements, and so move their errors in the same way. Views are known from their schemas.
+MOVES = (
+    "clone", "cat", "stack", "repeat", "flip", "roll", "tril", "triu", "diag_embed", "constant_pad_nd", "_unsafe_view",
+    "index", "index_select", "gather", "embedding", "masked_select", "index_put", "index_copy", "scatter",
+    "select_scatter", "slice_scatter", "reflection_pad1d", "replication_pad1d", "repeat_interleave",
+)  # fmt: skip
+FACTORIES = (
+    "arange", "linspace", "eye", "scalar_tensor", "empty_strided",
+    *(form.format(name) for name in ("zeros", "ones", "full", "empty") for form in ("{}", "{}_like", "new_{}")),
+)  # fmt: skip

@@ -1,0 +1,83 @@
+"""How a user describes one tensor of their own op."""
+
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+
+from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.formats import FLOAT8S, INT8, WIDE_FLOATS, dtype_name
+
+WHOLE_DTYPES = ("int32", "int64", INT8.name, "bool")
+# The most that values can be drawn for.
+MOST_AXES = 5
+_FACTOR = r"([A-Za-z_]\w*|[1-9]\d{0,5})"
+_AXIS = re.compile(rf"{_FACTOR}([*+]{_FACTOR})*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An argument that is more than its axes.
+
+    Attributes:
+        axes: names separated by spaces. An axis may also be a sum of products, such as "3", "2*half" or "batch+1".
+        dtype: a fixed dtype, which may be an integer one or "bool". Without it, the tensor is in the case's dtype.
+        low: its least value.
+        high: its greatest value. For integers this may be an axis, as for lengths.
+        below: for integers, an axis that they index.
+        positive: whether it holds only numbers above zero.
+    """
+
+    axes: str
+    _: KW_ONLY
+    dtype: str | None = None
+    low: float | None = None
+    high: float | str | None = None
+    below: str | None = None
+    positive: bool = False
+
+    def __post_init__(self) -> None:
+        axes = re.sub(r"\s*([*+])\s*", r"\1", self.axes).replace(",", " ").split() if isinstance(self.axes, str) else []
+        if not 0 < len(axes) <= MOST_AXES or not all(map(_AXIS.fullmatch, axes)):
+            raise UsageError(f'a tensor has 1 to {MOST_AXES} axes, written like "m n" or "m 2*n", not {self.axes!r}.')
+        by_axis = [each for each in (self.below, self.high) if isinstance(each, str)]
+        dtype = dtype_name(self.dtype) if self.dtype is not None else "int32" if by_axis else None
+        if dtype not in (None, *(valid := (*WIDE_FLOATS, *FLOAT8S, *WHOLE_DTYPES))):
+            raise unknown("dtype of a Tensor", self.dtype, valid)
+        object.__setattr__(self, "axes", " ".join(axes))
+        object.__setattr__(self, "dtype", dtype)
+        if by_axis and (dtype not in ("int32", "int64") or not all(map(_AXIS.fullmatch, by_axis))):
+            raise UsageError(f'only int32 and int64 are limited by an axis, as in below="vocab", unlike {self}.')
+        if self.below is not None and (self.high is not None or not by_axis):
+            raise UsageError(f"below names an axis, and goes without high, unlike in {self}.")
+        self._check_numbers()
+
+    def _check_numbers(self) -> None:
+        for name in ("low", "high"):
+            if (value := getattr(self, name)) is None or (name == "high" and isinstance(value, str)):
+                continue
+            if not isinstance(value, numbers.Real) or not math.isfinite(value):
+                raise UsageError(f"Tensor({name}={value!r}) must be a finite number.")
+            object.__setattr__(self, name, int(value) if isinstance(value, numbers.Integral) else float(value))
+        low = -math.inf if self.low is None else self.low
+        if isinstance(self.high, int | float) and (low > self.high or (self.positive and self.high <= 0)):
+            raise UsageError(f"no value fits {self}.")
+
+    @property
+    def is_whole(self) -> bool:
+        return self.dtype in WHOLE_DTYPES
+
+    @property
+    def names(self) -> list[str]:
+        """The sizes that it mentions."""
+        limits = [each for each in (self.below, self.high) if isinstance(each, str)]
+        return re.findall(r"[A-Za-z_]\w*", " ".join([self.axes, *limits]))
+
+    def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(axis_size(axis, sizes) for axis in self.axes.split())
+
+
+def axis_size(axis: str, sizes: Mapping[str, int]) -> int:
+    terms = (term.split("*") for term in axis.split("+"))
+    return sum(math.prod(int(each) if each.isdigit() else sizes[each] for each in term) for term in terms)
