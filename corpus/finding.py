@@ -1,5 +1,6 @@
 """A finding, and its form in case.json."""
 
+import math
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -13,6 +14,8 @@ from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space, refuse_if_too_large
 
 FORMAT = 1
+# Another machine, or a harmless edit, changes a fault's errors a little. This much more is another fault.
+_FAR_WORSE = 16
 
 
 def symptom(kind: str, cause: str) -> str:
@@ -102,6 +105,15 @@ class Finding:
     @property
     def symptom(self) -> str:
         return symptom(self.kind, self.report.cause)
+
+    def covers(self, kind: str, cause: str, worst: str, metrics: dict[str, float]) -> bool:
+        """Whether a failure of this finding's own case is the one that was saved."""
+        if symptom(kind, cause) != self.symptom:
+            return False
+        if self.flaky or kind not in (Kind.WRONG_VALUE, Kind.PRECISION):
+            return True
+        now, then = (text.startswith(("got nan", "got inf", "got -inf")) for text in (worst, self.report.worst))
+        return now == then and (now or metrics.get("RMSE", 0.0) <= _FAR_WORSE * self.metrics.get("RMSE", math.inf))
 
     @property
     def is_provisional(self) -> bool:

@@ -171,7 +171,8 @@ class Corpus:
                 return folder
             with contextlib.suppress(UsageError):  # a damaged or newer finding is left as it is
                 there = Entry.read(folder)
-                if (there.finding.case, there.finding.symptom) == (finding.case, finding.symptom):
+                failure = finding.kind, finding.report.cause, finding.report.worst, finding.metrics
+                if there.finding.case == finding.case and there.finding.covers(*failure):
                     there.inputs(recipes)
                     return folder
             identity.append("taken")

@@ -17,7 +17,8 @@ def identity(entry: Entry) -> str:
     finding = entry.finding
     cases = [[each.op, each.optional, dict(each)] for each in (finding.case, *finding.before)]
     rival = finding.against and finding.against.target
-    parts = [finding.target, finding.symptom, finding.report.cause, rival, cases, entry.inputs_record["sha256"]]
+    failure = [finding.symptom, finding.report.cause, finding.report.where, finding.report.worst]
+    parts = [finding.target, failure, rival, cases, entry.inputs_record["sha256"]]
     return json.dumps(parts, sort_keys=True)
 
 

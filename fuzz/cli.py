@@ -139,7 +139,7 @@ def status(
     """Show the running campaigns, or else the last one."""
     from tilefuzz.fuzz.commands.status import show_status
 
-    raise typer.Exit(show_status(corpus_of(corpus), json, everything=everything))
+    raise typer.Exit(show_status(corpus_of(corpus), corpus, json, everything=everything))
 
 
 @app.command()

@@ -42,6 +42,8 @@ class Witness:
     trigger: Trigger
     # Learnt on demand: a field, a period, and the residues at which the fault is absent.
     quiet: list[tuple[str, int, set[int]]] | None = field(default=None, repr=False)
+    # Neighbours that passed when a known finding was saved, and fail now. Its fault is not what they show.
+    beyond: list[Case] = field(default_factory=list)
 
 
 def same_symptom(known: Failure, new: Failure) -> bool:
@@ -68,6 +70,10 @@ def at_least(space: Space, case: Values, witness: Witness) -> bool:
     return True
 
 
+def is_beyond(witness: Witness, case: Case) -> bool:
+    return any(all(case[name] == each[name] for name in witness.trigger.relevant) for each in witness.beyond)
+
+
 def is_structural_nan(space: Space, witness: Witness) -> bool:
     """Whether the result is not finite even on the plainest values, so that no overflow is to blame."""
     plainest = witness.case["values"] == space.domains["values"][0]
@@ -81,10 +87,14 @@ def explains(prober: Prober, witness: Witness, case: Case, failure: Failure, *, 
         return False  # only a fresh worker can tell
     if not same_symptom(known, failure):
         return False
+    if is_beyond(witness, case):
+        return False
     if known.kind is Kind.PRECISION:
         return failure.kind is Kind.PRECISION
-    if known.kind in _KNOWN_BY_PLACE or witness.method != PLAIN or not witness.trigger.complete:
+    if known.kind in _KNOWN_BY_PLACE or not witness.trigger.complete:
         return True
+    if witness.method != PLAIN:
+        return at_least(prober.space, case, witness)
     with contextlib.suppress(OutOfBudget):
         case, failure = _narrowed(prober, case, failure)
     views = [

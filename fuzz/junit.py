@@ -1,11 +1,14 @@
 """Results as JUnit XML, which CI services display."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 from xml.etree import ElementTree
 
+from tilefuzz.core.errors import UsageError
 from tilefuzz.fuzz import records, render
 from tilefuzz.fuzz.events import TargetRun
 from tilefuzz.fuzz.replay import Replayed, Status
@@ -48,6 +51,18 @@ def of_replay(result: Replayed) -> Item:
         verdict = "skipped" if result.known else "failure"
     message = f"known: {result.finding.known}" if result.known else f"{result.status} {result.note}".strip()
     return Item(result.target, result.finding.id, verdict, message, render.replayed_text(result))
+
+
+@contextlib.contextmanager
+def reporting_refusals(path: Path | None, title: str) -> Iterator[None]:
+    """A broken set-up must not leave an earlier run's report standing."""
+    records.check_writable(path, "--junit")
+    try:
+        yield
+    except UsageError as problem:
+        with contextlib.suppress(UsageError):
+            write(path, title, [of_problem("problem 1", str(problem))])
+        raise
 
 
 def _legal(text: str) -> str:

@@ -10,7 +10,16 @@ from tilefuzz.core.domain import is_integer
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.field import Role
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz.identity import Witness, at_least, explains, is_quiet, is_structural_nan, same_symptom, shows
+from tilefuzz.fuzz.identity import (
+    Witness,
+    at_least,
+    explains,
+    is_beyond,
+    is_quiet,
+    is_structural_nan,
+    same_symptom,
+    shows,
+)
 from tilefuzz.fuzz.probe import PLAIN, OutOfBudget, Prober
 from tilefuzz.fuzz.trigger import largest
 from tilefuzz.strategies.structure import CEILING
@@ -25,7 +34,11 @@ def related(prober: Prober, old: Witness, new: Witness, *, is_known: bool) -> bo
     space, a, b = prober.space, old.failure, new.failure
     if {a.kind, b.kind} & {Kind.MISMATCH, Kind.COMPILE_ERROR}:
         return a.signature == b.signature
+    if is_beyond(old, new.case):
+        return False
     if old.method != PLAIN or new.method != PLAIN:
+        if is_known and not (at_least(space, new.case, old) or at_least(space, old.case, new)):
+            return False
         return same_symptom(a, b) and bool(old.method.before) == bool(new.method.before)
     alike = (same_symptom(a, b) or same_symptom(b, a)) and (a.kind is Kind.PRECISION) == (b.kind is Kind.PRECISION)
     if all(old.case[name] == new.case[name] for name in space.structure):

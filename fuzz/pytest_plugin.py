@@ -7,6 +7,7 @@ if TYPE_CHECKING:
 
 # `smoke` is called while a test file is imported, when pytest offers no other way to its configuration.
 CONFIGS: list["pytest.Config"] = []
+COLLECTED: list["pytest.Config"] = []  # those whose tests are running
 
 
 def pytest_addoption(parser: "pytest.Parser") -> None:
@@ -22,6 +23,10 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
 
 def pytest_configure(config: "pytest.Config") -> None:
     CONFIGS.append(config)
+
+
+def pytest_collection_finish(session: "pytest.Session") -> None:
+    COLLECTED.append(session.config)
 
 
 def pytest_unconfigure(config: "pytest.Config") -> None:

@@ -19,6 +19,10 @@ def corpus_words(corpus: Path | None) -> list[str]:
     return ["--corpus", str(corpus)] * bool(corpus)
 
 
+def resume_text(corpus: Path | None, targets: Sequence[str] = ()) -> str:
+    return shlex.join(["tilefuzz", "run", *targets, "--resume", *corpus_words(corpus)])
+
+
 def gaps_text(first: Sequence[str], total: int) -> str:
     shown = first[:_GAPS_SHOWN]
     return "; ".join(shown) + f"; and {total - len(shown):,} more" * (total > len(shown))

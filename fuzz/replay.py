@@ -12,7 +12,7 @@ from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.space import Space
-from tilefuzz.corpus.finding import Finding, symptom
+from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Entry
 from tilefuzz.fuzz import pair
 from tilefuzz.fuzz.describe import value_text
@@ -80,7 +80,8 @@ def failures_now(lab: Lab, subject: Subject, finding: Finding, method: Method) -
 
 
 def is_saved_failure(failure: Failure, finding: Finding) -> bool:
-    return symptom(failure.kind, failure.cause) == finding.symptom or (finding.flaky and not finding.known)
+    is_covered = finding.covers(failure.kind, failure.cause, failure.worst, failure.metrics)
+    return is_covered or (finding.flaky and not finding.known)
 
 
 def adapt(lab: Lab, case: Case, inputs: Inputs, knobs: list[str]) -> Subject:

@@ -1,5 +1,6 @@
 """Numbers, tables and messages for a terminal or a log."""
 
+import os
 import re
 import sys
 from collections.abc import Collection, Sequence
@@ -19,8 +20,11 @@ def say(text: str, console: "Console | None" = None) -> None:
     """Colours a verdict at its start. `console` is for when a live table is on the screen."""
     text = printable(text)
     verdicts = [(match, style) for words, style in _STYLES.items() if (match := re.match(rf"({words}) ", text))]
-    if not (console or verdicts):
-        print(text, flush=True)
+    if not (console.is_terminal if console else verdicts and sys.stdout.isatty()):
+        try:
+            print(text, flush=True)
+        except BrokenPipeError:  # as after `| head`. The work and its exit status do not depend on a reader
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return
     from rich.console import Console
     from rich.text import Text

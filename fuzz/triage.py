@@ -1,5 +1,6 @@
 """Turns one target's failures into findings: one for each fault, saved before anything else is tried."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -12,11 +13,11 @@ from tilefuzz.core.field import Role
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Entry
 from tilefuzz.fuzz import describe, isolate
-from tilefuzz.fuzz.identity import Witness, at_least, explains, same_symptom
+from tilefuzz.fuzz.identity import Witness, at_least, explains, same_symptom, shows
 from tilefuzz.fuzz.isolate import FLAKY, OnlySlow, Shrunk
 from tilefuzz.fuzz.kinship import EMPTY_LOOP_KINDS, related
 from tilefuzz.fuzz.lab import Subject
-from tilefuzz.fuzz.probe import PLAIN, Method, Prober
+from tilefuzz.fuzz.probe import PLAIN, Method, OutOfBudget, Prober
 from tilefuzz.fuzz.replay import method_for
 from tilefuzz.fuzz.trigger import Trigger
 
@@ -71,7 +72,7 @@ class Triage:
             bucket.entry, bucket.witnesses = other.entry, other.witnesses
         self.buckets = list(own.values())
 
-    def adopt(self, entry: Entry, case: Case, failure: Failure, *, is_own: bool) -> None:
+    def adopt(self, entry: Entry, case: Case, failure: Failure, *, is_own: bool) -> Witness:
         """Takes in a saved finding, whose fault `case` shows."""
         finding, method = entry.finding, method_for(entry.finding)
         trigger = Trigger.from_json(self.prober.space, case, finding.neighbours) if case == finding.case else Trigger()
@@ -79,7 +80,12 @@ class Triage:
         if finding.known and method == PLAIN and (not finding.shrunk or case != finding.case):
             # As it stands it would pass for the cause of every failure with its symptom.
             witness = isolate.shrink(self.prober, case, failure, method, lambda *_: False).witness
+        elif finding.known and method == PLAIN and not failure.costly:
+            with contextlib.suppress(OutOfBudget):
+                neighbours = (*trigger.essential.values(), *trigger.passes_above.values())
+                witness.beyond = [each for each in neighbours if shows(self.prober, each, failure)]
         self.buckets.append(Bucket(entry, [witness], is_own))
+        return witness
 
     def finish(self, entry: Entry, subject: Subject, failure: Failure, *, is_own: bool) -> None:
         """Goes on with a finding that an interrupted run had only saved."""

@@ -1,6 +1,7 @@
 """Rerunning saved findings, so that a campaign recognises their repeats."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 from tilefuzz.core.case import Inputs
@@ -10,6 +11,7 @@ from tilefuzz.corpus.store import Entry
 from tilefuzz.fuzz.campaign.docket import Docket
 from tilefuzz.fuzz.isolate import OnlySlow
 from tilefuzz.fuzz.lab import Subject
+from tilefuzz.fuzz.probe import PLAIN
 from tilefuzz.fuzz.replay import failures_now, is_saved_failure, method_for
 from tilefuzz.fuzz.triage import Triage
 
@@ -17,34 +19,35 @@ from tilefuzz.fuzz.triage import Triage
 def adopt_all(triage: Triage, docket: Docket, folders: list[Path], *, may_finish: bool) -> None:
     """Unless it `may_finish` provisional findings, another run could still be working on them."""
     saved = [each for each in map(docket.read, folders) if each and (may_finish or not each[0].finding.is_provisional)]
-    changed = []  # cases that fail, but no longer as they were saved
+    changed = []  # cases that fail, but not as they did when a finding was saved
     # One that was never shrunk may turn out to repeat another, so it comes last.
     for entry, inputs in sorted(saved, key=lambda each: not each[0].finding.shrunk):
         with contextlib.suppress(Unsupported, OnlySlow):
-            if other := _adopt(triage, docket, entry, inputs):
-                changed.append((*other, entry.finding.before))
+            changed += [(*each, entry.finding.before) for each in _adopt(triage, docket, entry, inputs)]
     for subject, failures, before in changed:
         with contextlib.suppress(OnlySlow):
             triage.file(subject, failures, triage.unexplained(subject, failures), before, is_drawn=False)
 
 
-def _adopt(triage: Triage, docket: Docket, entry: Entry, inputs: Inputs) -> tuple[Subject, list[Failure]] | None:
-    """Returns the case and its failures if it now fails in another way."""
+def _adopt(triage: Triage, docket: Docket, entry: Entry, inputs: Inputs) -> list[tuple[Subject, list[Failure]]]:
+    """Returns the case if it now fails in another way, and any neighbour of a known one that has begun to fail."""
     finding, lab = entry.finding, triage.prober.lab
     # Outside this run's domain, the nearest case inside stands in for it, lest its fault be filed again.
     case = lab.space.settle(finding.case) if finding.case.op == lab.space.op.name else None
     is_exact = case == finding.case
     if case is None or (finding.before and not is_exact) or not lab.accepts(case) or lab.why_blind_to(finding):
-        return None
+        return []
     subject = lab.subject(case, inputs if is_exact else None)
     failures = failures_now(lab, subject, finding, method_for(finding))
-    if not failures or not is_saved_failure(failures[0], finding):
+    # The size of an error says nothing about another case's.
+    failure = failures and (failures[0] if is_exact else replace(failures[0], worst=finding.report.worst, metrics={}))
+    if not failure or not is_saved_failure(failure, finding):
         if is_exact and not failures:
             docket.passes(entry)
-        return (subject, failures) if is_exact and failures else None
+        return [(subject, failures)] if is_exact and failures else []
     is_own = docket.is_own(entry)
     if is_exact and finding.is_provisional and not finding.known:
         triage.finish(entry, subject, failures[0], is_own=is_own)
-    else:
-        triage.adopt(entry, case, failures[0], is_own=is_own)
-    return None
+        return []
+    witness = triage.adopt(entry, case, failures[0], is_own=is_own)
+    return [(lab.subject(each), triage.prober.remembered(each, PLAIN)) for each in witness.beyond]

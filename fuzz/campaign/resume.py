@@ -1,9 +1,11 @@
 """Which campaign `--resume` goes on with, and under what settings."""
 
 import os
+import re
 from dataclasses import fields, replace
 
 from tilefuzz.core.errors import UsageError
+from tilefuzz.core.formats import dtype_name
 from tilefuzz.corpus.state import Campaign, Record, State
 from tilefuzz.fuzz.parsing import parse_time
 from tilefuzz.fuzz.settings import Settings
@@ -48,10 +50,18 @@ def find(state: State, typed: Settings, settings: Settings) -> Campaign | None:
 
 
 def _differences(campaign: Campaign, wanted: Record) -> list[str]:
-    def differs(had: object, given: object) -> bool:
-        return not set(given) <= set(had) if isinstance(given, list) and isinstance(had, list) else had != given
+    def differs(key: str, given: object) -> bool:
+        had = campaign.request.get(key)
+        if not (isinstance(given, list) and isinstance(had, list)):
+            return bool(had != given)
+        return not {_spelling(key, each) for each in given} <= {_spelling(key, each) for each in had}
 
-    return [key for key, value in wanted.items() if differs(campaign.request.get(key), value)]
+    return [key for key, value in wanted.items() if differs(key, value)]
+
+
+def _spelling(key: str, item: str) -> str:
+    """The same for `dtype=bf16` and `dtype=bfloat16`."""
+    return item if key == "targets" else re.sub(r"\w+", lambda word: dtype_name(word[0]), item)
 
 
 def continued(campaign: Campaign, typed: Settings) -> Settings:

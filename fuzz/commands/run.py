@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import shlex
 import signal
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,7 +11,7 @@ from pathlib import Path
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from tilefuzz.core.errors import UsageError
-from tilefuzz.corpus.state import State
+from tilefuzz.corpus.state import Campaign, State
 from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz import junit, pair, records, render
 from tilefuzz.fuzz.campaign import cluster, local, resume
@@ -31,7 +30,11 @@ Groups = dict[str, list[Selected]]  # the targets that each TARGET argument stan
 
 def run(typed: Settings, *, resuming: bool, json_path: Path | None, junit_path: Path | None) -> int:
     records.check_writable(json_path)
-    records.check_writable(junit_path, "--junit")
+    with junit.reporting_refusals(junit_path, "tilefuzz run"):
+        return _run(typed, resuming, json_path, junit_path)
+
+
+def _run(typed: Settings, resuming: bool, json_path: Path | None, junit_path: Path | None) -> int:
     # Hypothesis would otherwise leave a cache in the working directory.
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     set_hypothesis_home_dir(Path(cache, "tilefuzz", "hypothesis"))
@@ -55,7 +58,7 @@ def run(typed: Settings, *, resuming: bool, json_path: Path | None, junit_path: 
             journal.restore(corpus)
             desk.spent = old.elapsed
         journal.save()
-        say(_opening(desk, settings, corpus, is_resumed=bool(old)))
+        say(_opening(desk, settings, corpus, old))
         corpus_option = Path(typed.corpus) if typed.corpus else None
         problems, interrupted = [], False
         with Reporter(corpus_option) as reporter, _deferring_interrupts(desk):
@@ -74,7 +77,9 @@ def run(typed: Settings, *, resuming: bool, json_path: Path | None, junit_path: 
             except UsageError as problem:
                 problems.append(str(problem))
             desk.listeners = [reporter]
-            is_complete = not (interrupted or problems)
+            # A target whose set-up broke on the way still has the rest of its budget to come.
+            is_cut_short = any(each.given_up and each.cases for each in desk.accounts)
+            is_complete = not (interrupted or problems or is_cut_short)
             try:
                 desk.finish()
                 journal.save(finished=is_complete)
@@ -84,7 +89,7 @@ def run(typed: Settings, *, resuming: bool, json_path: Path | None, junit_path: 
         each.skipped = each.skipped or "the run stopped before its turn" * (not each.seconds)
         say(render.summary_text(each, desk.lanes))
     if not is_complete:
-        say(f"Stopped. To go on: {shlex.join(['tilefuzz', 'run', '--resume', *render.corpus_words(corpus_option)])}")
+        say(f"Stopped. To go on: {render.resume_text(corpus_option)}")
     problems += [problem for each in desk.runs for problem in each.problems]
     problems += _untested(desk, groups) if is_complete else []
     try:
@@ -140,12 +145,18 @@ def _tasks(
     return tasks
 
 
-def _opening(desk: Desk, settings: Settings, corpus: Corpus, *, is_resumed: bool) -> str:
-    what = count(len(desk.accounts), "pair" if settings.against else "target")
-    if is_resumed:
+def _opening(desk: Desk, settings: Settings, corpus: Corpus, old: Campaign | None) -> str:
+    what = f"Fuzzing {count(len(desk.accounts), 'pair' if settings.against else 'target')}"
+    if old:
+        campaign = f"campaign {old.id} ({' '.join(settings.targets) or 'the built-in kernels'})"
+        if desk.is_done:
+            return (
+                f"No kernel runs now, since {campaign} has used its budget. These are its old results. "
+                "For new ones, give --time or more --cases, or leave out --resume."
+            )
         cases = count(sum(each.cases for each in desk.accounts), "case")
-        what = f"Resuming {what} after {cases} and {duration(desk.spent)},"
-    return f"{what if is_resumed else f'Fuzzing {what}'} with --seed {settings.seed}. Findings go to {corpus.root}"
+        what = f"Resuming {campaign} after {cases} and {duration(desk.spent)},"
+    return f"{what} with --seed {settings.seed}. Findings go to {corpus.root}"
 
 
 @contextlib.contextmanager

@@ -54,7 +54,13 @@ def replay_all(
     corpus: Corpus, names: list[str], kernels: Kernels, json_path: Path | None, junit_path: Path | None
 ) -> int:
     records.check_writable(json_path)
-    records.check_writable(junit_path, "--junit")
+    with junit.reporting_refusals(junit_path, "tilefuzz replay"):
+        return _replay_all(corpus, names, kernels, json_path, junit_path)
+
+
+def _replay_all(
+    corpus: Corpus, names: list[str], kernels: Kernels, json_path: Path | None, junit_path: Path | None
+) -> int:
     if not names and not corpus.root.is_dir():
         raise UsageError(f"there is no corpus at {corpus.root}. Name one with --corpus, or name a finding.")
     folders = [each for name in names for each in locate(corpus, name)] if names else corpus.folders()

@@ -16,7 +16,7 @@ from tilefuzz.fuzz.text import count, duration, lines, say
 _ONLY_FOR_RESUMING = ("drawn", "owed", "last_news")
 
 
-def show_status(corpus: Corpus, json_path: Path | None, *, everything: bool) -> int:
+def show_status(corpus: Corpus, corpus_option: Path | None, json_path: Path | None, *, everything: bool) -> int:
     """Every running campaign, or else the one that ran last."""
     records.check_writable(json_path)
     with State(corpus) as state:
@@ -26,14 +26,16 @@ def show_status(corpus: Corpus, json_path: Path | None, *, everything: bool) -> 
         running = [each for each in campaigns if not each.finished and state.is_running(each.id)]
         shown = campaigns if everything else running or [max(campaigns, key=lambda each: each.updated)]
         with reading(state.path, REMEDY):
-            results = [_show(each, list(state.targets(each.id).values()), each in running) for each in shown]
+            results = [
+                _show(each, list(state.targets(each.id).values()), each in running, corpus_option) for each in shown
+            ]
     if len(campaigns) > len(shown):
         say(f"--all shows {count(len(campaigns) - len(shown), 'more campaign')}.")
     records.write(json_path, {"campaigns": results})
     return CLEAN
 
 
-def _show(campaign: Campaign, targets: list[Record], is_running: bool) -> Record:
+def _show(campaign: Campaign, targets: list[Record], is_running: bool, corpus_option: Path | None) -> Record:
     settings = settings_of(campaign).with_paths(os.path.relpath)
     status = "running" if is_running else "finished" if campaign.finished else "stopped"
     budget = f" of {duration(settings.seconds)}" if settings.seconds else ""
@@ -52,7 +54,9 @@ def _show(campaign: Campaign, targets: list[Record], is_running: bool) -> Record
         rows.append(("  unreached", render.gaps_text(coverage.get("never_reached", []), coverage.get("gaps", 0))))
         if any(text for _, text in rows):
             parts.append(lines(target["name"], rows))
-    say("\n".join([*parts, *["`tilefuzz run --resume` goes on with it."] * (status == "stopped"), ""]))
+    if status == "stopped":
+        parts.append(f"`{render.resume_text(corpus_option, settings.targets)}` goes on with it.")
+    say("\n".join([*parts, ""]))
     return {
         "id": campaign.id, "status": status, "host": campaign.host, "started": campaign.started,
         "updated": campaign.updated, "seconds": campaign.elapsed, "seed": settings.seed,

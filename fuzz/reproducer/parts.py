@@ -59,7 +59,7 @@ declared = {}
 sys.modules["tilefuzz"] = types.SimpleNamespace(
     target=target, Precision=lambda *_, **__: None, smoke=lambda *_, **__: None, Unsupported=NotImplementedError
 )
-source = sys.argv[1] if sys.argv[1:] else CASE["source"]
+source = sys.argv[1].partition("::")[0] if sys.argv[1:] else CASE["source"]
 sys.path.insert(0, os.getcwd())
 if source.endswith(".py"):
     places = [Path(source), HERE / Path(source).name, HERE / CASE["source_from_here"]][: 1 if sys.argv[1:] else 3]
@@ -68,6 +68,8 @@ if source.endswith(".py"):
     root = next(each for each in path.parents if not (each / "__init__.py").exists())
     sys.path[:0], source = [str(root), str(path.parent)], ".".join(path.relative_to(root).with_suffix("").parts)
 module = importlib.import_module(source)
+if CASE["kernel"] not in declared and not hasattr(module, CASE["kernel"]):
+    sys.exit(print(f"error: {source} has no {CASE['kernel']}. Name the kernel's file.", file=sys.stderr) or 2)
 kernel, knobs = declared.get(CASE["kernel"]) or (getattr(module, CASE["kernel"]), {})'''
 
 BUILT_IN_KERNEL = """

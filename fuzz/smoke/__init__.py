@@ -1,9 +1,13 @@
 """Short runs as pytest items."""
 
+import inspect
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from tilefuzz.core.errors import UsageError
+from tilefuzz.fuzz.pytest_plugin import COLLECTED, CONFIGS
 from tilefuzz.targets.devices import SCRATCH
 
 __all__ = ["smoke"]
@@ -29,6 +33,8 @@ def smoke(
     """
     if SCRATCH in os.environ:  # a worker is importing the test file for its kernels
         return lambda: None
+    if CONFIGS and CONFIGS[-1] in COLLECTED and sys._getframe(1).f_code.co_flags & inspect.CO_OPTIMIZED:
+        raise UsageError("smoke makes a test and runs nothing. Outside any function, write test_NAME = smoke(...).")
     from tilefuzz.fuzz.smoke.items import test_of
 
     return test_of(kernel, {"cases": cases, "time": time, "seed": seed})

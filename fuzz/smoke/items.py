@@ -65,8 +65,9 @@ def test_of(kernel: Callable[..., Any] | str, arguments: dict[str, Any]) -> Call
     for prefix, each in zip(prefixes, targets, strict=True):
         items |= {f"{prefix}fuzz-{number}": Part(each, number, parts) for number in range(parts)}
 
+    # The first parameter is for `self`, if the test is assigned in a class.
     @pytest.mark.parametrize("tilefuzz_item", items.values(), ids=list(items))
-    def test(tilefuzz_item: Saved | Part, request: pytest.FixtureRequest) -> None:
+    def test(_: object = None, /, *, tilefuzz_item: Saved | Part, request: pytest.FixtureRequest) -> None:
         try:
             with session.device_for(tilefuzz_item.selected):
                 if isinstance(tilefuzz_item, Saved):
@@ -85,7 +86,7 @@ def test_of(kernel: Callable[..., Any] | str, arguments: dict[str, Any]) -> Call
 
 def _failing(problem: str) -> Callable[..., None]:
     """An error while collecting would stop the project's other tests too."""
-    return lambda: _fail(f"error: {problem}")
+    return lambda *_: _fail(f"error: {problem}")
 
 
 def _fail(text: str) -> NoReturn:
@@ -149,7 +150,9 @@ def _fuzz(session: Session, settings: Settings, part: Part, request: pytest.Fixt
         raise Unavailable(part.selected.unavailable)
     task = task_for([part.selected], parse_where(settings.where, "where"), {})
     if task.skipped:
-        raise UsageError(task.skipped)
+        pytest.skip(
+            f"[tool.tilefuzz] where leaves {part.selected.spec.name} nothing: {task.skipped.partition(' Use')[0]}"
+        )
     cases = settings.cases and len(range(part.number, settings.cases, part.of))
     seconds = settings.seconds and settings.seconds / part.of
     # The first part has the cases that `tilefuzz run` starts with.

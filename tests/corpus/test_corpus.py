@@ -187,3 +187,33 @@ def test_a_known_finding_that_was_never_shrunk_hides_no_other(project, finding):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"shrunk": False, "neighbours": None, "known": "yes"}))
     project.softmax(f"{FAULT}\nif rows > 3: y[-1] = 0")
     assert [each["known"] for each in project.run().target["findings"]] == ["yes", None]
+
+
+@pytest.mark.parametrize(
+    ("added", "cols"),
+    [("if cols > 32: y[:] = np.nan", 33), ("if cols > 32: y[-1, -1] = 7", 33), ("y *= cols != 64", 64)],
+)
+def test_a_known_finding_hides_no_worse_fault_on_its_own_case_or_next_to_it(project, added, cols):
+    tail = "if cols > 32 and cols % 32: y *= 1.03"
+    project.softmax(tail)
+    project.cli("known", project.run(cases=30).finding["id"], "ticket 12")
+    project.softmax(f"{tail}; y *= 1.01")
+    assert project.run(cases=30).status == 0
+    project.softmax(f"{tail}\n{added}")
+    result = project.run(cases=1)
+    assert result.status == 1 and [each["case"]["cols"] for each in result.target["findings"] if not each["known"]] == [
+        cols
+    ]
+    assert project.cli("replay", "--target", "k.py").status == 1
+
+
+def test_a_known_flaky_finding_hides_no_other_flaky_one(project):
+    def now_and_then(condition):
+        return f"if {condition} and os.urandom(1)[0] < 128: y[0, 0] += 1\n"
+
+    small = 'where={"dtype": "float32", "rows": range(1, 9), "cols": range(1, 17)}'
+    project.softmax(now_and_then("cols > 8"), small)
+    project.cli("known", project.run(cases=60).finding["id"], "ticket 12")
+    project.softmax(now_and_then("cols > 8") + now_and_then("rows > 5"), small)
+    findings = project.run(cases=200).target["findings"]
+    assert [each["case"]["rows"] for each in findings if not each["known"]] == [6]

@@ -49,3 +49,14 @@ def test_pruning_drops_repeats_and_on_request_the_fixed(project):
     assert "Removed 0 of 2" in project.cli("prune", "--target", "k.py").out
     project.cli("prune", "--target", "k.py", "--fixed")
     assert project.ids() == [tall]
+
+
+def test_merging_keeps_two_faults_that_have_one_smallest_case(project):
+    faint = find(project, "if cols > 40: y *= 1.1", "a")
+    assert find(project, "if cols > 40: y[:, -1] = 7", "tilefuzz-corpus") == faint
+    project.cli("known", faint, "ticket 1", "--corpus", "a")
+    project.cli("merge", "a")
+    marks = {
+        each["report"]["worst"].startswith("got 7"): each["known"] for each in project.cli("list").json["findings"]
+    }
+    assert marks == {True: None, False: "ticket 1"}

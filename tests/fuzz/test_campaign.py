@@ -117,11 +117,29 @@ def test_resuming_a_finished_campaign(project):
     calls = project.lines()
     again = project.cli("run", "--resume")
     assert (again.status, again.finding, project.lines()) == (1, first.finding, calls)
+    assert again.out.startswith("No kernel runs now, since campaign 1 (k.py) has used its budget")
     project.cli("run", "k.py", "--resume", "--seed", 2).assert_refused("cannot change --seed")
     longer = project.cli("run", "--resume", "--cases", 60)
     assert longer.target["cases"] == 60 and longer.finding["seen"] > first.finding["seen"]
     assert project.cli("run", "--resume", "--time", 0.5).target["cases"] > 60
     assert len(project.cli("status", "--all").json["campaigns"]) == 1
+
+
+def test_a_campaign_whose_set_up_breaks_on_the_way_can_be_resumed(project):
+    breaks = 'if os.path.getsize("calls") > 300 and not os.path.exists("mended"): import no_such_module'
+    project.softmax(f"{LOG_CALL}\n{breaks}", SMALL)
+    broken = project.run("--where", "dtype=fp16", "--corpus", "c", cases=40)
+    assert broken.status == 2 and 0 < broken.target["cases"] < 40
+    assert "`tilefuzz run k.py --resume --corpus c` goes on" in project.cli("status", "--corpus", "c").out
+    (project.folder / "mended").touch()
+    assert project.cli("run", "--resume", "--where", "dtype=float16", "--corpus", "c").target["cases"] == 40
+
+
+def test_a_run_outlives_the_reader_of_its_output(project):
+    project.softmax("", SMALL)
+    fuzzer = project.start("run", "k.py", "--cases", 20, "--json", "run.json")
+    fuzzer.stdout.close()
+    assert (fuzzer.stderr.read(), fuzzer.wait()) == ("", 0) and (project.folder / "run.json").exists()
 
 
 def test_a_mark_that_is_set_during_a_run_holds(project):
@@ -183,6 +201,11 @@ def test_junit_has_an_item_for_each_target_and_keeps_text_as_text(project):
     assert "]]></failure>" in suite.find("*/failure").text
     assert project.cli("replay", "--target", "k.py", "--junit", "replay.xml").status == 1
     assert ElementTree.parse(project.folder / "replay.xml").find("*/*/failure") is not None
+    project.write("import no_such_module")
+    for command in (["run", "k.py"], ["replay", "--target", "k.py"]):
+        project.cli(*command, "--junit", "replay.xml").assert_refused("no_such_module")
+        assert "no_such_module" in ElementTree.parse(project.folder / "replay.xml").find("*/*/error").text
+        (project.folder / "replay.xml").unlink()
     project.run("--junit", "k.py").assert_refused("not XML")
 
 

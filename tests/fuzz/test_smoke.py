@@ -86,6 +86,16 @@ def test_a_kernel_in_a_test_file_may_import_what_pytest_can(project):
     assert "@tilefuzz.target" in out and "1h30m" in out
 
 
+def test_smoke_works_in_a_class_and_is_refused_in_a_function(project):
+    project.softmax("", SMALL)
+    project.softmax("", 'where={"dtype": "float32"}', name="other.py")
+    (project.folder / "pyproject.toml").write_text('[tool.tilefuzz]\ncases = 1\nwhere = {dtype = "fp16"}')
+    tests = "class TestK: test_method = tilefuzz.smoke(k.kernel)\ndef test_call(): tilefuzz.smoke(k.kernel)\n"
+    smoke(project, f'{tests}test_outside = tilefuzz.smoke("other.py")')
+    outcomes, out = pytest(project)
+    assert list(outcomes.values()) == ["passed", "failure", "skip"] and "runs nothing" in out
+
+
 def test_a_target_that_cannot_run_never_passes(project):
     project.softmax('raise tilefuzz.Unsupported("never")', 'where={"dtype": "float32", "rows": 1, "cols": 1}')
     smoke(project, 'test_npu = tilefuzz.smoke("npu.add", cases=1)\ntest_idle = tilefuzz.smoke(k.kernel, time=0.1)')
