@@ -73,6 +73,8 @@ def _decorator(
         raise UsageError('describe the arguments, as in @tilefuzz.op({"x": "m n", "eps": [1e-6, 1e-5]}).')
 
     def declare(function: Function) -> Function:
+        if not inspect.isfunction(function):
+            raise UsageError(f"an op is declared on a Python function, not on {function!r}. Wrap it in one.")
         title = str(name or getattr(function, "__name__", "op"))
         about = (inspect.getdoc(function) or "").partition("\n")[0]
 

@@ -1,5 +1,6 @@
 """Runs a reference on tracked tensors, and gives each ATen call to the rule for it."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from functools import reduce
@@ -86,7 +87,7 @@ class Tracer(TorchDispatchMode):
             return self._cast(args, kwargs)
         if func.namespace == "prims":
             return self._decomposed(func, func.prim_impl, args, kwargs)
-        if func.namespace != "aten" or "complex" in name or name == "polar" or func is torch.ops.aten.view.dtype:
+        if func.namespace != "aten" or re.search("complex|polar|fft", name) or func is torch.ops.aten.view.dtype:
             raise self._refuse(func)
         if func.is_view or (name in MOVES and func._schema.arguments[0].name in _MOVED):
             return self._move(func, args, kwargs)
