@@ -1,0 +1,226 @@
+"""The bound that is derived from a plain PyTorch reference, through `assert_correct`."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilefuzz
+from tilefuzz import Tensor, oracles, strategies
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.space import Space
+from tilefuzz.strategies.stream import stream
+
+X, XY, NORM = {"x": "m n"}, {"x": "m n", "y": "m n"}, {"x": "m n", "w": "n"}
+QKV = {"q": "h s d", "k": "h t d", "v": "h t d"}
+
+
+def interleaved_rope(x):
+    half = x.shape[-1] // 2
+    angles = torch.outer(torch.arange(len(x), dtype=torch.float32), 10000 ** (-torch.arange(half) / half))
+    out = torch.empty_like(x)
+    out[:, ::2] = x[:, ::2] * angles.cos() - x[:, 1::2] * angles.sin()
+    out[:, 1::2] = x[:, 1::2] * angles.cos() + x[:, ::2] * angles.sin()
+    return out
+
+
+def manual_attention(q, k, v):
+    scores = torch.einsum("hsd,htd->hst", q, k) / math.sqrt(q.shape[-1])
+    scores.masked_fill_(torch.ones(scores.shape[1:], dtype=torch.bool).triu(1), -math.inf)
+    weights = (scores - scores.max(-1, keepdim=True).values).exp()
+    return weights @ v / weights.sum(-1, keepdim=True)
+
+
+def scan(x, y):
+    state, steps = torch.zeros_like(x[0]), []
+    for row, gate in zip(x[:40], y, strict=False):
+        state = state * gate.sigmoid() + row
+        steps.append(state)
+    return torch.stack(steps)
+
+
+def quantise(x):
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-6) / 127
+    return (x / scale).round().clamp(-127, 127).to(torch.int8), scale
+
+
+def add_then_norm(x, y):
+    x = x + y
+    return {"normed": F.rms_norm(x, x.shape[1:], eps=1e-5), "residual": x}
+
+
+def lengths_masked(x, lengths):
+    return torch.where(torch.arange(x.shape[1]) < lengths[:, None], x, -math.inf).softmax(-1)
+
+
+REFERENCES = {
+    **{
+        each.__name__: (X, lambda x, each=each: each(x))
+        for each in (
+            F.gelu, F.silu, F.mish, F.softplus, F.elu, F.relu, F.leaky_relu, F.hardswish, F.hardtanh, F.logsigmoid,
+            F.softsign, F.normalize, torch.tanh, torch.erf, torch.sin, torch.cos, torch.floor, torch.square,
+        )
+    },
+    **{
+        each.__name__: ({"x": Tensor("m n", positive=True)}, lambda x, each=each: each(x))
+        for each in (torch.log, torch.log2, torch.log1p, torch.sqrt, torch.rsqrt, torch.reciprocal)
+    },
+    **{
+        name: (X, lambda x, name=name: getattr(torch, name)(x, -1))
+        for name in ("softmax", "log_softmax", "logsumexp", "sum", "mean", "cumsum", "amax")
+    },
+    "gelu_tanh": (X, lambda x: F.gelu(x, approximate="tanh")),
+    "std": ({"x": "m n+1"}, lambda x: x.std(-1)),
+    "l2": (X, lambda x: x.norm(dim=0)),
+    "power": ({"x": Tensor("m n", low=0.5, high=4), "p": [2, 3, -1, 0.5, 1.7]}, lambda x, p: x**p),
+    "top_values": (X, lambda x: x.topk(min(3, x.shape[1])).values),
+    "lerp": (XY, lambda x, y: torch.lerp(x, y, 0.3)),
+    "threshold": (XY, lambda x, y: torch.where(x * y > 0.3, x, y)),
+    "loss": (XY, lambda x, y: F.mse_loss(x, y)),
+    "layer_norm": (NORM | {"b": "n"}, lambda x, w, b: F.layer_norm(x, w.shape, w, b)),
+    "group_norm": ({"x": "m 4 n"}, lambda x: F.group_norm(x, 2)),
+    "gated_norm": (XY | NORM, lambda x, y, w: F.rms_norm(x * F.silu(y), w.shape, w, 1e-6)),
+    "linear": ({"x": "b m k", "w": "n k", "bias": "n"}, lambda x, w, bias: F.linear(x, w, bias)),
+    "vector": ({"x": "k", "w": "k n"}, lambda x, w: x @ w),
+    "convolution": ({"x": "b c n", "w": "c 1 3"}, lambda x, w: F.conv1d(F.pad(x, (2, 0)), w, groups=len(w))),
+    "sdpa": (QKV, lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True)),
+    "manual_attention": (QKV, manual_attention),
+    "rope": ({"x": "s 2*half"}, interleaved_rope),
+    "scan": (XY, scan),
+    "quantise": (X, quantise),
+    "add_then_norm": (XY, add_then_norm),
+    "embedding": ({"table": "v n", "ids": Tensor("m", below="v")}, lambda table, ids: F.embedding(ids, table)),
+    "cross_entropy": (
+        X | {"labels": Tensor("m", below="n", dtype="int64")}, lambda x, labels: F.cross_entropy(x, labels),
+    ),
+    "scatter": (
+        X | {"to": Tensor("m", below="m", dtype="int64")}, lambda x, to: torch.zeros_like(x).index_add_(0, to, x),
+    ),
+    "lengths": (X | {"lengths": Tensor("m", low=1, high="n")}, lengths_masked),
+    "mask": (X | {"keep": Tensor("m n", dtype="bool")}, lambda x, keep: x * keep),
+    "dequantise": (
+        {"x": "m k", "w": Tensor("k n", dtype="int8"), "scale": Tensor("n", dtype="float32", positive=True)},
+        lambda x, w, scale: x.float() @ (w.float() * scale),
+    ),
+}  # fmt: skip
+
+
+def some_inputs(op, count):
+    space = Space.of(find_op(op))
+    small = (case for case in stream(space, "tests", compiles=False) if space.op.work(case) < 100_000)
+    return map(strategies.materialise, itertools.islice(small, count))
+
+
+def in_float32(reference, inputs):
+    def widened(array):
+        return torch.from_numpy(array.astype(np.float32) if array.dtype.kind not in "ib" else array.copy())
+
+    return reference(**{name: widened(each) if isinstance(each, np.ndarray) else each for name, each in inputs.items()})
+
+
+def changed(result, change):
+    if isinstance(result, dict):
+        return {name: change(each) for name, each in result.items()}
+    return tuple(map(change, result)) if isinstance(result, tuple) else change(result)
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_torch_in_float32_passes_and_an_error_of_five_percent_does_not(name, count=24):
+    arguments, reference = REFERENCES[name]
+    op, caught = tilefuzz.op(arguments)(reference), 0
+    for inputs in some_inputs(op, count):
+        dtype = getattr(torch, next(iter(inputs.values())).dtype.name)
+        result = in_float32(reference, inputs)
+        oracles.assert_correct(op, inputs, changed(result, lambda x: x.to(dtype) if x.is_floating_point() else x))  # noqa: B023
+        try:
+            oracles.assert_correct(op, inputs, changed(result, lambda x: (x * 1.05).to(x.dtype)))
+        except AssertionError:
+            caught += 1
+    assert caught >= count / 2
+
+
+def test_the_truth_is_in_float64_and_a_cast_in_the_reference_is_a_permitted_rounding():
+    @tilefuzz.op(XY)
+    def plain(x, y):
+        return x.float() * y.float() - 1
+
+    @tilefuzz.op(XY)
+    def cast(x, y):
+        return (x.float() * y.float()).to(x.dtype) - 1
+
+    x = torch.tensor([[1 + 2.0**-7]]).bfloat16()
+    inputs = {"x": x, "y": 2 - x}
+    exact, rounded = torch.tensor([[-(2.0**-14)]]), torch.zeros(1, 1)
+    for op, result in [(plain, exact), (cast, exact), (cast, rounded)]:
+        oracles.assert_correct(op, inputs, result)
+    with pytest.raises(AssertionError, match=r"expected -6.104e-05"):
+        oracles.assert_correct(plain, inputs, rounded)
+    oracles.assert_correct(plain, inputs, rounded, precision=tilefuzz.Precision(operands="input"))
+
+
+def test_a_stored_result_may_be_read_back():
+    op = tilefuzz.op(XY)(add_then_norm)
+    x, y = torch.randn(2, 64, 3, generator=torch.Generator().manual_seed(0)).bfloat16()
+    inputs = {"x": x, "y": y}
+    oracles.assert_correct(op, inputs, (F.rms_norm((x + y).float(), (3,), eps=1e-5).bfloat16(), x + y))
+
+
+@pytest.mark.parametrize(
+    ("reference", "phrase"),
+    [
+        (lambda x: torch.fft.fft(x).real, "cannot bound aten.fft_fft"),
+        (lambda x: torch.linalg.svdvals(x), "cannot bound aten.linalg_svdvals"),
+        (lambda x: x.prod(-1), "cannot bound aten.prod"),
+        (lambda x: torch.erfinv(x), "cannot bound aten.erfinv"),
+        (lambda x: x + torch.rand_like(x), "aten.rand_like.*random"),
+        (lambda x: F.dropout(x, 0.5), "aten.dropout.*random"),
+        (lambda x: x.argmax(-1), "indices of aten.argmax"),
+        (lambda x: x.gather(1, x.topk(1).indices), "indices of aten.topk"),
+        (lambda x: x / x.sum().item(), "Tensor.item"),
+        (lambda x: torch.from_numpy(np.exp(x.numpy())), "Tensor.numpy"),
+        (lambda x: x.view(torch.int16), "aten.view"),
+        (lambda x: None, "must return a tensor"),
+        (lambda x: x.view(7, 11, 13), "the reference raised RuntimeError.*where"),
+    ],
+)
+def test_what_cannot_be_bounded_is_named(reference, phrase):
+    with pytest.raises(tilefuzz.UsageError, match=phrase):
+        strategies.cases(tilefuzz.op(X)(reference))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "phrase"),
+    [
+        ({"y": "m n"}, {}, "unknown parameter of the function 'y'"),
+        ({}, {}, "x is not described"),
+        ({"x": "m (n)"}, {}, "1 to 5 axes"),
+        ({"x": []}, {}, "x has no values"),
+        ({"x": [1.0]}, {}, "at least one tensor"),
+        ({"x": "m seed"}, {}, "field named seed"),
+        (X, {"where": {"nn": 3}}, "Did you mean 'n'"),
+        (X, {"results": {"a": "m", "b": "m"}}, "the reference returns 1"),
+        (X, {"results": "m"}, "it has 2"),
+        (X, {"recipes": ["a"]}, "`inputs` function"),
+        (X, {"inputs": lambda case, rng: {"x": np.ones(3)}}, r"shape \(3,\), but \[m n\]"),
+    ],
+)
+def test_a_bad_declaration_is_explained(arguments, options, phrase):
+    with pytest.raises(tilefuzz.UsageError, match=phrase):
+        strategies.cases(tilefuzz.op(arguments, **options)(lambda x: x + 1))
+
+
+def test_restricted_inputs_stay_in_range_and_reach_its_ends():
+    arguments = {
+        "p": Tensor("m n", low=0.1, high=0.9), "s": Tensor("n", positive=True), "ids": Tensor("m", below="n"),
+        "counts": Tensor("m", low=-3, high=4, dtype="int64"), "k": range(-2, 50),
+    }  # fmt: skip
+    seen = list(some_inputs(tilefuzz.op(arguments)(lambda p, s, ids, counts, k: p * s), 300))
+    for inputs in seen:
+        p, s = (inputs[name].astype(float) for name in "ps")
+        assert 0.1 <= p.min() <= p.max() <= 0.9 and 0 < s.min() <= s.max() < np.inf and -2 <= inputs["k"] < 50
+        assert 0 <= inputs["ids"].min() <= inputs["ids"].max() < len(s)
+    assert {int(each) for inputs in seen for each in inputs["counts"]} == set(range(-3, 5))
+    assert any(inputs["ids"].max() == len(inputs["s"]) - 1 > 20 for inputs in seen)
