@@ -10,24 +10,27 @@ from pathlib import Path
 from common import TESTS, descendants, tilefuzz
 
 MINUTES = int(sys.argv[1]) if len(sys.argv) > 1 else 30
-TARGETS = ["sound.py::paged_online", "faulty.py::tail_v_times_zero", "rows.py::topk_padding_scores_zero"]
+TARGETS = ["paged_online", "softmax_torch", "tail_v_times_zero", "topk_padding_scores_zero"]
+# In one file, so that the same frameworks are loaded whichever targets have their turn.
+KERNELS = f"import sys, torch; sys.path.append({str(TESTS)!r}); from kernels import faulty, rows, sound"
 
 
-def proportional_bytes(pid: int) -> int:
-    """Pages that several of the processes share count once in all."""
+def resident_bytes(pid: int) -> int:
+    """Without the pages of libraries, which other programs may share."""
     try:
-        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     except OSError:
         return 0
-    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon:", "RssShmem:")))
 
 
 with tempfile.TemporaryDirectory() as folder:
-    targets = [f"{TESTS}/kernels/{each}" for each in TARGETS]
-    process = tilefuzz(folder, "run", *targets, "torch.layer_norm", "--time", f"{MINUTES}m", "--seed", 1, "--jobs", 2)
+    Path(folder, "k.py").write_text(KERNELS)
+    targets = [f"k.py::{each}" for each in TARGETS]
+    process = tilefuzz(folder, "run", *targets, "--time", f"{MINUTES}m", "--seed", 1, "--jobs", 2)
     began, windows, disk = time.monotonic(), [[] for _ in range(MINUTES // 5)], {}
     while (window := int(time.monotonic() - began) // 300) < len(windows):
-        windows[window].append(sum(map(proportional_bytes, descendants(process.pid))) / 2**20)
+        windows[window].append(sum(map(resident_bytes, descendants(process.pid))) / 2**20)
         with contextlib.suppress(OSError):  # a file may go while it is counted
             disk[window] = sum(each.stat().st_size for each in Path(folder).rglob("*") if each.is_file()) / 2**10
         time.sleep(1)

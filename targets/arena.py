@@ -1,5 +1,6 @@
 """The shared memory in which a call's tensors lie, each between two guards."""
 
+import contextlib
 import mmap
 import os
 from dataclasses import dataclass
@@ -77,6 +78,12 @@ class Arena:
     def close(self) -> None:
         self.memory = np.zeros(0, np.uint8)
         os.close(self.fd)
+
+    def give_back(self) -> None:
+        """Frees what only large calls use."""
+        if len(self.memory) > 2 * _RING:
+            with mmap.mmap(self.fd, len(self.memory)) as pages, contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_REMOVE, 2 * _RING)
 
     def stage(self, tensors: dict[str, Tensor], fresh_byte: int) -> "Staged":
         base = end = _LARGEST_GUARD + self._next

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,13 +12,26 @@ import numpy as np
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _M_PERTURB = -6  # glibc's mallopt: fill every allocation with the complement of the value's low byte
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: 0)
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
+_KEPT_SECONDS = 2.0
 _fill: int | None = None
+_given_back = time.monotonic()
 
 
 def keep_freed_memory() -> None:
     """Stops malloc from handing each large array back to the system, only to fault its pages in again."""
     _mallopt(_M_MMAP_THRESHOLD, 2**25)
     _mallopt(_M_TRIM_THRESHOLD, 2**28)
+
+
+def give_back_now_and_then() -> bool:
+    """Or a long run would keep as much as its largest case took. Returns whether it was time."""
+    global _given_back
+    if time.monotonic() - _given_back < _KEPT_SECONDS:
+        return False
+    _malloc_trim(0)
+    _given_back = time.monotonic()
+    return True
 
 
 def cover_numpy() -> None:

@@ -15,6 +15,7 @@ from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.strides import style_for
 from tilefuzz.targets.arena import Tensor
+from tilefuzz.targets.fresh_memory import give_back_now_and_then
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.supervisor import Supervisor, WorkerLost
 
@@ -75,6 +76,8 @@ class Runner:
 
     def recycle_if_worn(self) -> None:
         """Between cases, replaces a worker that is old or whose caches have grown large."""
+        if give_back_now_and_then():
+            self.supervisor.arena.give_back()
         if (
             len(self.history) > _CALLS_PER_WORKER
             or time.monotonic() - self._started > _SECONDS_PER_WORKER

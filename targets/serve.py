@@ -16,7 +16,7 @@ from tilefuzz.core.arrays import to_numpy
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Kind
-from tilefuzz.targets import wire
+from tilefuzz.targets import fresh_memory, wire
 from tilefuzz.targets.arena import Slot
 from tilefuzz.targets.declare import Target
 from tilefuzz.targets.devices import Device, Unavailable
@@ -44,6 +44,7 @@ def serve(target: Target, device: Device, channel: socket.socket, arena_fd: int)
             if len(memory) != request["arena_size"]:
                 memory = np.frombuffer(mmap.mmap(arena_fd, request["arena_size"]), np.uint8)
             wire.send(channel, *_call(target, framework, request, memory))
+            fresh_memory.give_back_now_and_then()
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
         print(f"SystemExit: {exit.code}", file=sys.stderr)
