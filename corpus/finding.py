@@ -13,6 +13,7 @@ from tilefuzz.core.ops import find_op
 from tilefuzz.core.ops.declared import op_name_in, op_record
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space, refuse_if_too_large
+from tilefuzz.corpus.heat import Heat
 
 FORMAT = 1
 # Another machine, or a harmless edit, changes a fault's errors a little. This much more is another fault.
@@ -33,8 +34,11 @@ class Report:
     where: str = ""
     worst: str = ""
     results: str = ""
+    leak: str = ""
+    fails_if: str = ""
     passes_if: str = ""
     no_effect: str = ""
+    to_accept: str = ""
     memory: str = ""
     ran_on: str = ""
     log: str = ""
@@ -101,6 +105,8 @@ class Finding:
     calling: Calling | None = None
     instructions: dict[str, int] = field(default_factory=dict)  # counted in the listing
     listing: str = ""  # of the compiled kernel. It has a file of its own, and is not read back
+    heat: Heat | None = None
+    leaks: dict[str, list[list[int]]] = field(default_factory=dict)  # dead slots on which the result depends
     report: Report = field(default_factory=Report)
     # Until it is written, if only a user's code can make them.
     inputs: Inputs | None = field(default=None, compare=False)
@@ -134,6 +140,7 @@ class Finding:
             "precision": asdict(self.precision),
             "against": self.against and asdict(self.against),
             "calling": self.calling and asdict(self.calling),
+            "heat": self.heat and asdict(self.heat),
             "report": asdict(self.report),
         }  # fmt: skip
 
@@ -152,6 +159,8 @@ class Finding:
             device=str(record.get("device", "auto")), compile_for=generation and str(generation),
             against=other and Against(*(str(other[each.name]) for each in fields(Against))),
             calling=Calling.from_json(record["calling"]) if record.get("calling") else None,
+            heat=Heat.from_json(record["heat"]) if record.get("heat") else None,
+            leaks={name: [list(map(int, at)) for at in each] for name, each in record.get("leaks", {}).items()},
             instructions={name: int(count) for name, count in record.get("instructions", {}).items()},
             case=case, before=before, forced=forced, report=report, precision=Precision(**record.get("precision", {})),
             conventions=find_op(case.op).resolve_conventions(record.get("conventions")),

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tilefuzz import __version__
-from tilefuzz.core.errors import UsageError
+from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.fuzz.commands import INTERRUPTED, PROBLEM
 from tilefuzz.fuzz.options import (
     Against,
@@ -23,6 +23,7 @@ from tilefuzz.fuzz.options import (
     JsonFile,
     JunitFile,
     Memory,
+    OneTarget,
     PrecisionOption,
     Targets,
     Timeout,
@@ -293,9 +294,7 @@ def export(
     ] = "plain",
     precision: PrecisionOption = None,
     convention: Convention = None,
-    target: Annotated[
-        str | None, typer.Option("--target", metavar="TARGET", help="The finding's kernel, if it has moved or changed.")
-    ] = None,
+    target: OneTarget = None,
     corpus: CorpusDir = None,
 ) -> None:
     """Write a case as raw .bin inputs, expected outputs and bounds, and a finding also as a standalone script.
@@ -309,7 +308,8 @@ def export(
 
     fresh = golden.Fresh(preset, parse_where(fields or [], "--set"), optional or [])
     rules = golden.Rules(parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention"))
-    raise typer.Exit(golden.export(what, corpus_of(corpus), fresh, rules, out, names, nz, target))
+    with golden.Sources(target) as sources:
+        raise typer.Exit(golden.export(what, corpus_of(corpus), fresh, rules, out, names, nz, sources))
 
 
 @app.command()
@@ -321,13 +321,15 @@ def check(
     ] = None,
     precision: PrecisionOption = None,
     convention: Convention = None,
+    target: OneTarget = None,
     json: JsonFile = None,
 ) -> None:
     """Judge .bin outputs that another program computed from exported inputs."""
     from tilefuzz.fuzz.commands import golden
 
     rules = golden.Rules(parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention"))
-    raise typer.Exit(golden.check(folder, result, dtype, rules, json))
+    with golden.Sources(target) as sources:
+        raise typer.Exit(golden.check(folder, result, dtype, rules, sources, json))
 
 
 def main() -> None:
@@ -340,11 +342,11 @@ def main() -> None:
         app(prog_name="tilefuzz")
     except KeyboardInterrupt:  # before typer is ready to catch it
         sys.exit(INTERRUPTED)
-    except (UsageError, OSError) as error:
+    except (UsageError, Unsupported, OSError) as error:
         from tilefuzz.fuzz.text import complain
 
         # Such as a full disk under the log or the temporary folder.
-        text = str(error) if isinstance(error, UsageError) else f"the system refused an operation: {error}."
+        text = f"the system refused an operation: {error}." if isinstance(error, OSError) else str(error)
         with contextlib.suppress(OSError):
             complain(text)
         sys.exit(PROBLEM)

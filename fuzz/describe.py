@@ -12,9 +12,13 @@ from tilefuzz.core.failure import Kind
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.finding import Against, Calling, Finding, Report
 from tilefuzz.fuzz import pair
+from tilefuzz.fuzz.explain.allowance import allowance
+from tilefuzz.fuzz.explain.heat import heat_of
+from tilefuzz.fuzz.explain.leak import find_leaks, leak_text
 from tilefuzz.fuzz.identity import Witness
 from tilefuzz.fuzz.isolate import Shrunk
 from tilefuzz.fuzz.lab import Lab
+from tilefuzz.fuzz.probe import PLAIN
 from tilefuzz.targets.frameworks.tpu_compiler import Listing
 from tilefuzz.targets.spec import Spec
 
@@ -46,6 +50,15 @@ def finding(lab: Lab, shrunk: Shrunk, source: str, forced: dict[str, Domain]) ->
     device, rival = lab.runner.supervisor.device, lab.rival
     listing = _listing(lab, witness) if device.compile_for and shrunk.complete else ""
     against = Against(rival.lab.spec.name, rival.source, str(rival.lab.runner.supervisor.device)) if rival else None
+    report, heat, leaks = _report(lab, witness, reruns, shrunk.complete), None, None
+    if shrunk.complete and witness.method == PLAIN and witness.failure.where:
+        with contextlib.suppress(Unsupported):
+            subject = lab.subject(witness.case)
+            heat = heat_of(lab.observe(subject))
+            if witness.failure.kind is Kind.READS_DEAD_MEMORY and (leaks := find_leaks(lab, subject)):
+                report.leak = leak_text(subject, leaks)
+            if witness.failure.kind is Kind.PRECISION:
+                report.to_accept = allowance(lab, witness.case)
     return Finding(
         device=str(device), compile_for=device.compile_for, listing=listing, instructions=Listing(listing).counts,
         against=against, calling=calling_of(lab.spec),
@@ -54,7 +67,7 @@ def finding(lab: Lab, shrunk: Shrunk, source: str, forced: dict[str, Domain]) ->
         before=list(witness.method.before), source=source, forced=forced, shrunk=shrunk.complete,
         flaky=erratic or witness.method.repeats > 1, cases=1, shrink_calls=shrunk.calls,
         precision=lab.runner.precision, conventions=lab.spec.conventions, metrics=witness.failure.metrics,
-        neighbours=witness.trigger.to_json(witness.case), report=_report(lab, witness, reruns, shrunk.complete),
+        neighbours=witness.trigger.to_json(witness.case), report=report, heat=heat, leaks=leaks.slots if leaks else {},
     )  # fmt: skip
 
 
@@ -89,6 +102,7 @@ def _report(lab: Lab, witness: Witness, reruns: str, final: bool) -> Report:
         where=failure.where,
         worst=failure.worst,
         results=pair.side_by_side(lab, lab.subject(witness.case), failure) if lab.rival and final else "",
+        fails_if=f"{rule}  (on all {rule.cases} cases tried)" if (rule := trigger.condition) else "",
         passes_if=", or ".join(cures),
         no_effect=", ".join(trigger.no_effect),
         memory=reruns,

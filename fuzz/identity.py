@@ -198,6 +198,8 @@ def _needs_rarer_values(prober: Prober, witness: Witness, case: Case, views: lis
 
 def is_quiet(prober: Prober, witness: Witness, case: Case) -> bool:
     """Whether the case has a size at which the witness's fault is known to be absent."""
+    if witness.trigger.condition and witness.trigger.condition.excludes(case):
+        return True
     if witness.quiet is None:
         witness.quiet = []
         with contextlib.suppress(OutOfBudget), prober.budget(_SCAN_SECONDS):

@@ -16,9 +16,10 @@ from tilefuzz.fuzz.identity import Witness, same_symptom, shows
 from tilefuzz.fuzz.lab import Lab, Subject
 from tilefuzz.fuzz.probe import PLAIN, Method, OutOfBudget, Prober, attempt, prepare
 from tilefuzz.fuzz.reduce import reduce
-from tilefuzz.fuzz.trigger import Trigger, study
+from tilefuzz.fuzz.trigger import Trigger, find_condition, study
 
 SHRINK_SECONDS = 120.0
+_RULE_SECONDS, _FEWEST_RULE_CALLS = 8.0, 100
 # Calls that a flaky failure gets to show itself. At one in five, it is missed once in a thousand tries.
 FLAKY = Method(repeats=32)
 
@@ -139,6 +140,13 @@ def witness_for(prober: Prober, case: Case, failure: Failure, method: Method, *,
         trigger = study(prober.space, case, lambda other: shows(prober, other, failure, method))
         neighbours = [*trigger.essential.values(), *trigger.passes_above.values(), *trigger.contents.values()]
         trigger.failing_otherwise = [each for each in neighbours if prober.remembered(each, method)]
+        # Where the values or luck decide, no rule over the sizes would hold.
+        is_steady = method == PLAIN and not (trigger.by_chance or failure.costly or failure.kind is Kind.PRECISION)
+        with contextlib.suppress(OutOfBudget), prober.budget(_RULE_SECONDS):
+            if trigger.complete and is_steady and prober.lab.fastest * _FEWEST_RULE_CALLS < _RULE_SECONDS:
+                trigger.condition = find_condition(
+                    prober.space, case, trigger, lambda each: shows(prober, each, failure)
+                )
     return Witness(case, failure, method, trigger)
 
 

@@ -47,6 +47,8 @@ def related(prober: Prober, old: Witness, new: Witness, *, is_known: bool) -> bo
         return alike or bool(stray and old.trigger.essential)
     if not alike:
         return _is_empty_loop(prober, old, new) or _is_empty_loop(prober, new, old)
+    if old.trigger.condition and str(old.trigger.condition) == str(new.trigger.condition):
+        return True
     if a.kind is b.kind is Kind.READS_DEAD_MEMORY and not (a.wrong_result or b.wrong_result):
         # A missing mask shows wherever a tile happens to overhang. Only an option can make a second one.
         options = {name for name, each in space.fields.items() if each.feature} - set(space.knobs)

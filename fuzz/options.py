@@ -28,6 +28,10 @@ Memory = Annotated[
         help="A kernel call that takes more is a crash. [default: 4G, or a quarter of RAM if less]",
     ),
 ]
+OneTarget = Annotated[
+    str | None,
+    typer.Option("--target", metavar="TARGET", help="The kernel, if its op is your own, or it has moved or changed."),
+]
 Targets = Annotated[
     list[str] | None,
     typer.Option(

@@ -21,10 +21,9 @@ def tables(op: Op) -> dict[tuple[str, ...], Rows]:
     tensors: Rows = [
         (each.name, axes(each.axes), notes("optional" * each.optional, each.about)) for each in op.arguments
     ]
-    tensors += [("result", axes(op.outputs[0].axes), op.outputs[0].about)]
-    tensors += [
-        (each.name, axes(each.axes), notes("optional float32 buffer to fill", each.about)) for each in op.outputs[1:]
-    ]
+    results, buffers = op.outputs[: len(op.results)], op.outputs[len(op.results) :]
+    tensors += [("result" + f" {each.name}" * (len(results) > 1), axes(each.axes), each.about) for each in results]
+    tensors += [(each.name, axes(each.axes), notes("optional float32 buffer to fill", each.about)) for each in buffers]
     fields: Rows = [
         (
             each.name, notes(each.about, f"needs the argument {each.needs}" if each.needs else ""), str(each.default),

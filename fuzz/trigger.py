@@ -10,6 +10,8 @@ from typing import Any
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import is_integer
 from tilefuzz.core.space import Space
+from tilefuzz.fuzz.explain.condition import Condition
+from tilefuzz.fuzz.explain.fitting import fit
 from tilefuzz.fuzz.probe import OutOfBudget
 
 # With "ones" the seed changes nothing. With the others it moves the one value that matters.
@@ -33,6 +35,7 @@ class Trigger:
     # Whether other draws of the same values pass. Its sizes may then only have given it more chances.
     by_chance: bool = False
     complete: bool = False
+    condition: Condition | None = None
 
     @property
     def relevant(self) -> set[str]:
@@ -47,7 +50,7 @@ class Trigger:
                 name: {each: other[each] for each in case if other[each] != case[each]} for name, other in cases.items()
             }
             for key, cases in (("below", self.essential), ("above", self.passes_above))
-        }
+        } | ({"rule": self.condition.to_json()} if self.condition else {})
 
     @staticmethod
     def from_json(space: Space, case: Case, record: Any) -> "Trigger":
@@ -58,7 +61,8 @@ class Trigger:
                 for key in ("below", "above")
             )
             if all(name in case and space.settle(other) == other for name, other in (*below.items(), *above.items())):
-                return Trigger(below, above, complete=True)
+                condition = Condition.from_json(record["rule"], case) if "rule" in record else None
+                return Trigger(below, above, complete=True, condition=condition)
         except (KeyError, TypeError, AttributeError, ValueError):
             pass
         return Trigger()
@@ -85,6 +89,24 @@ def study(space: Space, case: Case, shows: Shows) -> Trigger:
             trigger.by_chance = any(shows(each) is False for each in others)
         trigger.complete = True
     return trigger
+
+
+def find_condition(space: Space, case: Case, trigger: Trigger, shows: Shows) -> Condition | None:
+    """Raises OutOfBudget."""
+    tiles = {space.fields[name].tile for name in trigger.relevant}
+    names = [name for name in space.structure if name in trigger.relevant | tiles and len(space.domains[name]) > 1]
+
+    def louder(other: Case) -> Iterator[Case]:
+        return _changed(space, other, {"values": "spike"}) if "spike" in space.domains["values"] else iter(())
+
+    # A fault fades as sizes grow. Louder values bring it back, unless they show some other fault anyway.
+    can_amplify = not any(shows(each) for cure in trigger.essential.values() for each in louder(cure))
+
+    def is_at_work(other: Case) -> bool | None:
+        verdict = shows(other)
+        return any(map(shows, louder(other))) if verdict is False and can_amplify else verdict
+
+    return fit(space, case, sorted(names, key=lambda name: name in tiles), is_at_work)
 
 
 def _absent(space: Space, case: Case, shows: Shows) -> bool:

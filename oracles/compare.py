@@ -86,6 +86,8 @@ def compare(name: str, axes: Sequence[str], got: Array, expected: Expected, rati
     if np.isfinite(ratio[index]):
         worst += f" ({float(f'{ratio[index]:.3g}'):,g}×)"
     worst += "".join(f", {key}={operand[index]:.9g}" for key, operand in expected.operands.items())
+    if wrong.sum() > 1:
+        worst += f", at [{', '.join(f'{axis}={at}' for axis, at in zip(axes, index, strict=True))}]"
     non_finite = bool((wrong & ~(np.isfinite(numbers) & np.isfinite(expected.value))).any())
     sizes = np.nan_to_num(np.abs(expected.value), posinf=0.0)
     ruined = bool((wrong & (np.abs(numbers - expected.value) > np.maximum(sizes, sizes.mean()) / 2)).any())

@@ -133,11 +133,19 @@ class Judge:
         axes = self.op.axes(name, self.optional)
         if isinstance(answer, Choice):
             return answer.mismatch(name, axes, got), 0.0
-        format = self.result_format(name, got.dtype)
         with np.errstate(all="ignore"):
-            expected = answer.rounded_to(format)
-            ratio = error_ratio(got, expected, format, self.conventions.get("float8_overflow", "either"))
+            expected, ratio = self._measure(name, got, answer)
             return compare(name, axes, got, expected, ratio), float(ratio.max(initial=0.0))
+
+    def _measure(self, name: str, got: Array, answer: Expected) -> tuple[Expected, Array]:
+        format = self.result_format(name, got.dtype)
+        expected = answer.rounded_to(format)
+        return expected, error_ratio(got, expected, format, self.conventions.get("float8_overflow", "either"))
+
+    def ratio(self, name: str, got: Array) -> Array | None:
+        """Each element's error over its bound. A selection has none."""
+        with np.errstate(all="ignore"):
+            return self._measure(name, got, answer)[1] if isinstance(answer := self.answers[name], Expected) else None
 
     def kind_of(self, name: str, got: Array, mismatch: Mismatch) -> Kind:
         """For a result that is seen on these inputs only."""

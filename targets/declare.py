@@ -236,8 +236,8 @@ def _check_inplace(space: Space, parameters: list[str], name: str | None, layout
     fits = op.outputs[0].dtypes is not indices and "to" not in space.fields
     alike = [each.name for each in op.arguments if each.axes == op.outputs[0].axes and not each.optional and fits]
     if op.declaration:
-        result, tensors = op.declaration.results[op.results[0]], op.declaration.tensors
-        alike = [each for each, tensor in tensors.items() if (tensor.axes, tensor.dtype) == (result.axes, result.dtype)]
+        first, tensors = op.declaration.results[op.results[0]], op.declaration.tensors
+        alike = [each for each, tensor in tensors.items() if (tensor.axes, tensor.dtype) == (first.axes, first.dtype)]
     if name not in alike:
         raise unknown(f"argument of {op.name} for inplace", name, alike)
     if (result := op.results[0]) in parameters or result in layout:

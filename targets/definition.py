@@ -11,6 +11,7 @@ from tilefuzz.core.declaration import Bounds
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.precision import Precision
 from tilefuzz.targets import wire
+from tilefuzz.targets.fresh_memory import give_back_now_and_then
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.supervisor import Supervisor, WorkerLost
 
@@ -23,6 +24,7 @@ def serve_definition(spec: Spec, channel: socket.socket) -> NoReturn:
         wire.send(channel, {"pid": os.getpid(), "serves": spec.declared_as})
         while True:
             wire.send(channel, *_answer(spec, *wire.receive(channel)))
+            give_back_now_and_then()
     finally:
         os._exit(0)
 

@@ -1,18 +1,22 @@
 """`tilefuzz export` and `tilefuzz check`."""
 
+import re
 import shlex
 from dataclasses import asdict, dataclass, replace
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tilefuzz.core.case import Case
+from tilefuzz.core.declaration import Definition
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import decoded, dtype_name
-from tilefuzz.core.ops import OPS
+from tilefuzz.core.ops import OPS, find_op
+from tilefuzz.core.ops.declared import is_same_op
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.signature import Op
 from tilefuzz.core.space import Space
@@ -26,12 +30,15 @@ from tilefuzz.fuzz.commands.saved import one_entry
 from tilefuzz.fuzz.describe import calling_of, case_text, value_text
 from tilefuzz.fuzz.goldens import completed, judge_of
 from tilefuzz.fuzz.lab import RECIPES
-from tilefuzz.fuzz.selection import BUILTINS, Selection
+from tilefuzz.fuzz.selection import BUILTINS, Selected, Selection
+from tilefuzz.fuzz.settings import read_settings
 from tilefuzz.fuzz.text import lines, say
 from tilefuzz.oracles.check import read_inputs
 from tilefuzz.oracles.compare import ascend_metrics
 from tilefuzz.oracles.expected import Expected
 from tilefuzz.oracles.judge import Judge
+from tilefuzz.strategies.inputs import build
+from tilefuzz.targets.definition import RemoteDefinition
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Rules:
     def apply(self, golden: Golden) -> Golden:
         for name in self.precision.keys() - asdict(golden.precision).keys():
             raise unknown("part of --precision", name, asdict(golden.precision))
-        conventions = OPS[golden.case.op].resolve_conventions(golden.conventions | self.conventions)
+        conventions = find_op(golden.case.op).resolve_conventions(golden.conventions | self.conventions)
         return replace(golden, precision=replace(golden.precision, **self.precision), conventions=conventions)
 
 
@@ -110,20 +117,47 @@ def _warning(judge: Judge) -> str:
     return f"this case decides little: {share}. Try other sizes, or other `values`"
 
 
+class Sources(Selection):
+    """Where kernels, and the references of users' ops, may be imported from."""
+
+    def __init__(self, target: str | None) -> None:
+        super().__init__()
+        self.target = target
+
+    @cached_property
+    def kernels(self) -> list[Selected]:
+        arguments = [self.target] if self.target else read_settings().targets
+        return [each for argument in arguments for each in self.resolve(argument)]
+
+    def definition(self, selected: Selected) -> Definition | None:
+        is_own = selected.spec.space.op.declaration
+        return RemoteDefinition(self.supervisor(selected), selected.spec) if is_own else None
+
+    def defining(self, golden: Golden) -> Golden:
+        """A user's op is judged by its reference as that is now."""
+        op = find_op(golden.case.op)
+        if not op.declaration:
+            return golden
+        if not (selected := next((each for each in self.kernels if is_same_op(each.spec.space.op, op)), None)):
+            arguments = ", ".join(each.name for each in op.arguments)
+            raise UsageError(f"this needs the reference {op.name}({arguments}). Name a kernel of it with --target.")
+        return replace(golden, case=Case(selected.spec.op, golden.case), definition=self.definition(selected))
+
+
 def export(
-    name: str, corpus: Corpus, fresh: Fresh, rules: Rules, folder: Path | None, names: str, nz: bool,
-    target: str | None,
-) -> int:  # fmt: skip
+    name: str, corpus: Corpus, fresh: Fresh, rules: Rules, folder: Path | None, names: str, nz: bool, sources: Sources
+) -> int:
     if names not in ("plain", "pypto"):
         raise unknown("value of --names", names, ["plain", "pypto"])
 
     def naming(op: str) -> Naming:
         return naming_for(op) if names == "pypto" else Naming({})
 
-    finding = None
-    if name in OPS:
-        case = fresh.case(OPS[name], naming(name).optional)
-        golden = Golden(case, RECIPES.build(case), Precision(), {})
+    finding, could_be_own = None, name not in OPS and not re.fullmatch(r"[0-9a-f]+|.*/.*", name)
+    own = next((each for each in sources.kernels if each.spec.op == name), None) if could_be_own else None
+    if name in OPS or own:
+        case = fresh.case(find_op(own.spec.op if own else name), naming(name).optional)
+        golden = Golden(case, build(case, sources.definition(own) if own else None), Precision(), {})
         name += f"-{fresh.preset}" if fresh.preset else ""
     elif fresh != Fresh(None, {}, []):
         hint = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, OPS, 1))
@@ -135,10 +169,11 @@ def export(
             raise UsageError(f"{error} For a new case, name an op; `tilefuzz list` shows them.") from None
         finding, name = entry.finding, entry.finding.id
         golden = Golden(finding.case, entry.inputs(RECIPES), finding.precision, finding.conventions)
-    calling, builtin = _calling(finding, target) if finding else (None, False)
+    calling, builtin = _calling(finding, sources) if finding else (None, False)
+    golden = sources.defining(golden)
     saved = rules.apply(golden)
     golden, judge = completed(saved, naming(golden.case.op), nz=nz or names == "pypto")
-    op, optional = OPS[golden.case.op], golden.case.optional
+    op, optional = find_op(golden.case.op), golden.case.optional
     folder = folder or Path(f"golden-{name}")
     manifest = golden.write(folder)
     script = ""
@@ -156,22 +191,22 @@ def export(
         "\n".join(f"{each['file']}: {each['dtype']}{each['shape']}" for each in manifest[part].values())
         for part in ("inputs", "outputs")
     )
+    target_words = ["--target", sources.target] if op.declaration and sources.target else []
     say(lines(f"Wrote {op.name} to {folder}. {MANIFEST} describes each file.", [
         ("case", case_text(Space.of(op, optional), golden.case)),
         ("inputs", inputs),
         ("scalars", " ".join(f"{key}={value}" for key, value in manifest["scalars"].items())),
         ("note", _warning(judge)),
         ("you write", results),
-        ("then run", shlex.join(["tilefuzz", "check", str(folder)])),
+        ("then run", shlex.join(["tilefuzz", "check", str(folder), *target_words])),
         ("reproducer", script),
     ]))  # fmt: skip
     return CLEAN
 
 
-def _calling(finding: Finding, target: str | None) -> tuple[Calling | None, bool]:
+def _calling(finding: Finding, sources: Sources) -> tuple[Calling | None, bool]:
     """How the finding's kernel is called, and whether it is a built-in."""
-    with Selection() as selection:
-        candidates = selection.resolve(target) if target else BUILTINS
+    candidates = sources.kernels if (target := sources.target) else BUILTINS
     name = finding.calling.name if finding.calling else finding.target
     for each in candidates:
         is_named = target or finding.source in ("", name)
@@ -183,20 +218,24 @@ def _calling(finding: Finding, target: str | None) -> tuple[Calling | None, bool
     return finding.calling, False
 
 
-def check(folder: Path, result: Path | None, dtype: str | None, rules: Rules, json_path: Path | None) -> int:
+def check(
+    folder: Path, result: Path | None, dtype: str | None, rules: Rules, sources: Sources, json_path: Path | None
+) -> int:
     records.check_writable(json_path)
     golden, slots = Golden.read(folder)
-    op = OPS[golden.case.op]
+    golden = sources.defining(golden)
+    op = find_op(golden.case.op)
+    first = op.results[0]
     judge = judge_of(rules.apply(replace(golden, inputs=read_inputs(op, golden.inputs))))
-    allowed = op.output_dtypes("out", judge.inputs)
-    if dtype and dtype_name(dtype) not in allowed:
-        raise unknown(f"--dtype for the result of {op.name}", dtype, allowed)
-    slots["out"] = replace(
-        slots["out"], path=result or slots["out"].path, dtype=dtype_name(dtype or slots["out"].dtype)
-    )
     if slots.keys() != judge.specs.keys():
         raise UsageError(f"{folder / MANIFEST} is damaged: its outputs should be {', '.join(judge.specs)}.")
-    results = {name: slot.read_either(allowed * (name == "out")) for name, slot in slots.items()}
+    allowed = op.output_dtypes(first, judge.inputs)
+    if dtype and dtype_name(dtype) not in allowed:
+        raise unknown(f"--dtype for the result of {op.name}", dtype, allowed)
+    slots[first] = replace(
+        slots[first], path=result or slots[first].path, dtype=dtype_name(dtype or slots[first].dtype)
+    )
+    results = {name: slot.read_either(allowed * (name == first)) for name, slot in slots.items()}
     verdicts = []
     for name, got in results.items():
         if problem := judge.misshapen(name, got):

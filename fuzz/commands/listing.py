@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tilefuzz.core.errors import UsageError
+from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.ops import OPS, find_op
 from tilefuzz.core.signature import Op
 from tilefuzz.corpus.files import reading
@@ -18,14 +18,18 @@ from tilefuzz.fuzz.text import columns, complain, say
 
 def list_everything(op_name: str | None, configured: list[str], corpus: Corpus, json_path: Path | None) -> int:
     records.check_writable(json_path)
-    ops = [find_op(op_name)] if op_name else list(OPS.values())
-    names = {op.name for op in ops}
     with Selection() as selection:
         own = [each for argument in configured for each in selection.resolve(argument)]
-        targets = [each for each in {each.address: each for each in own + BUILTINS}.values() if each.spec.op in names]
+        every = OPS | {each.spec.op: each.spec.space.op for each in own}
+        if op_name and op_name not in every:
+            raise unknown("op", op_name, every)
+        ops = [every[op_name]] if op_name else list(every.values())
+        targets = list({each.address: each for each in own + BUILTINS if op_name in (None, each.spec.op)}.values())
         reasons = _why_unavailable(selection, targets)
     problems: list[str] = []
-    saved, shipped = ([each for each in _read(source, problems) if each["op"] in names] for source in (corpus, SHIPPED))
+    saved, shipped = (
+        [each for each in _read(source, problems) if op_name in (None, each["op"])] for source in (corpus, SHIPPED)
+    )
     if op_name:
         _describe(ops[0])
     else:
@@ -77,11 +81,11 @@ def _read(corpus: Corpus, problems: list[str]) -> Iterable[records.Record]:
     for folder in corpus.folder_names():
         try:
             with reading(f"{folder}/{CASE_FILE}"):
-                record = records.finding_record(load_record(folder), folder)
+                record = records.finding_record(saved := load_record(folder), folder)
                 shown = [record[key] for key in ("id", "target", "op", "kind")] + [record["report"]["smallest"]]
                 if not all(isinstance(each, str) for each in shown):
                     raise TypeError(f"{shown} should all be text")
-                if record["op"] not in OPS:
+                if record["op"] not in OPS and "declaration" not in saved:
                     find_op(record["op"])
             yield record
         except UsageError as problem:

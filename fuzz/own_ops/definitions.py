@@ -14,6 +14,7 @@ from tilefuzz.core.declaration import Bounds, Declaration
 from tilefuzz.core.errors import Unsupported, UsageError, unknown
 from tilefuzz.core.formats import Array, decoded, format_of
 from tilefuzz.core.precision import Precision
+from tilefuzz.core.tensor import Tensor
 from tilefuzz.targets.devices import installed
 from tilefuzz.targets.frameworks import install_hint
 
@@ -83,6 +84,9 @@ class Derived(Own):
             raise UsageError(f"the reference returned {len(results)} results, but the op has {', '.join(names)}.")
         named = {each.name: each for each in results}
         ordered = [named[name] for name in names] if named.keys() == names.keys() else results
+        for name, each in zip(names, ordered, strict=True):
+            if each.value.ndim != len(names[name].axes.split()):  # as after squeeze()
+                raise Unsupported(f"the reference gave {name} another number of axes than usual")
         return {name: (each.value, each.bound) for name, each in zip(names, ordered, strict=True)}
 
 
@@ -101,16 +105,18 @@ class Custom(Own):
         pairs = returned if isinstance(returned, Mapping) else {names[0]: returned}
         if set(pairs) != set(names):
             raise UsageError(f"the oracle must return a dict with the keys {', '.join(names)}.")
-        return {name: _checked(name, pairs[name]) for name in names}
+        return {name: _checked(name, pairs[name], each) for name, each in self.declaration.results.items()}
 
 
-def _checked(name: str, pair: Any) -> tuple[Array, Array]:
+def _checked(name: str, pair: Any, declared: Tensor) -> tuple[Array, Array]:
     try:
         exact, bound = pair if isinstance(pair, tuple) else ()
         value = np.atleast_1d(np.asarray(exact, np.float64))
         bound = np.broadcast_to(np.asarray(bound, np.float64), value.shape)
     except (TypeError, ValueError):
         raise UsageError(f"for {name} the oracle must return (exact, bound), two arrays of one shape.") from None
+    if value.ndim != len(declared.axes.split()):
+        raise UsageError(f"the oracle gave {name} the shape {value.shape}, but its axes are [{declared.axes}].")
     if (bound < 0).any():
         raise UsageError(f"the oracle's bound for {name} is negative.")
     return value, np.where(np.isnan(bound), np.inf, bound)

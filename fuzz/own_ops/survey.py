@@ -5,7 +5,7 @@ The sizes change one at a time, which shows the axes of each result and how the 
 
 import contextlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -51,9 +51,9 @@ def surveyed(draft: Declaration, definition: Own) -> Declaration:
     # Every branch that a scalar opens is tried now, so that an operation without a bound is named at once.
     for name in (each for each in space.structure if each not in sizes):
         for value in list(space.domains[name].named)[:8]:
-            if (case := space.settle({**base, name: value})) and case not in runs:
+            if (other := space.settle({**base, name: value})) and other not in runs:
                 with contextlib.suppress(Unsupported):
-                    runs[case] = _run(definition, case)
+                    runs[other] = _run(definition, other)
     return replace(draft, results=_results(draft, runs), work=_work(runs, base, others, sizes))
 
 
@@ -69,7 +69,7 @@ def _run(definition: Derived, case: Case) -> "Derivation":
 
 
 def _first_run(space: Space, definition: Derived) -> Runs:
-    declaration, reasons = definition.declaration, []
+    declaration, reasons = definition.declaration, list[str]()
     for start in _STARTS:
         sizes = {name: space.domains[name].ceil(start) or space.domains[name][-1] for name in declaration.sizes}
         case = space.settle(sizes | {"values": space.domains["values"].clamp("normal")})
@@ -85,9 +85,8 @@ def _first_run(space: Space, definition: Derived) -> Runs:
 
 def _resized(space: Space, base: Case, name: str) -> Iterator[Case]:
     domain = space.domains[name]
-    for size in dict.fromkeys(
-        [domain.ceil(2 * base[name]), domain.floor(base[name] // 2), domain.ceil(base[name] + 1)]
-    ):
+    sizes = domain.ceil(2 * base[name]), domain.floor(base[name] // 2), domain.ceil(base[name] + 1)
+    for size in dict.fromkeys(sizes):
         if size and (case := space.settle({**base, name: size})):
             yield case
 
@@ -102,13 +101,10 @@ def _results(draft: Declaration, runs: Runs) -> dict[str, Tensor]:
     for name in names:
         if not (isinstance(name, str) and name.isidentifier()) or name in draft.arguments:
             raise UsageError(f"{name!r} cannot name a result, since a kernel could not take a buffer of that name.")
+    if len({tuple(each.value.ndim for each in run.results) for run in runs.values()}) > 1:
+        raise UsageError("the reference's results must have the same number and ranks in every case.")
     results = {}
     for at, name in enumerate(names):
-        if any(
-            len(run.results) != len(first) or run.results[at].value.ndim != first[at].value.ndim
-            for run in runs.values()
-        ):
-            raise UsageError("the reference's results must have the same number and ranks in every case.")
         shapes = {case: run.results[at].value.shape for case, run in runs.items()}
         dtypes = {run.results[at].dtype for case, run in runs.items()}
         follows = all(run.results[at].dtype in (case["dtype"], FLOAT32.name, "float64") for case, run in runs.items())
@@ -134,7 +130,7 @@ def _axes(draft: Declaration, shapes: Mapping[Case, tuple[int, ...]]) -> str:
 
 
 def _work(runs: Runs, base: Case, others: Mapping[str, Case], sizes: list[str]) -> Work:
-    steps, terms = runs[base].work, Counter[tuple[int, ...]]()
+    steps, terms = runs[base].work, defaultdict[tuple[int, ...], float](float)
     for at, work in enumerate(steps):
         powers = []
         for name in sizes:

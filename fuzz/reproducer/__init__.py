@@ -3,6 +3,7 @@
 import os
 import pprint
 import re
+from dataclasses import replace
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -11,24 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.case import Case
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import HIFLOAT8, Array, decoded, numpy_dtype
 from tilefuzz.core.layout import Layout
-from tilefuzz.core.ops import OPS
 from tilefuzz.core.strides import place, style_for
 from tilefuzz.corpus import tensors
 from tilefuzz.corpus.files import write_atomically
 from tilefuzz.corpus.finding import Calling, Finding
 from tilefuzz.fuzz import render
-from tilefuzz.fuzz.lab import RECIPES, Level, Subject, loud_guard
+from tilefuzz.fuzz.lab import Level, Subject, loud_guard
 from tilefuzz.fuzz.reproducer import parts
 from tilefuzz.fuzz.text import printable
 from tilefuzz.oracles.choice import Choice
 from tilefuzz.oracles.compare import error_ratio
 from tilefuzz.oracles.expected import Expected
 from tilefuzz.oracles.judge import Judge
+from tilefuzz.strategies.inputs import build
 
 SCRIPT, DATA = "repro.py", "repro.safetensors"
 _FLAKY_REPEATS = 100
@@ -52,13 +53,17 @@ def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, bui
     data: dict[str, Array] = {}
     subject, described = Subject(finding.case, judge), partial(_call, data, calling, finding.knobs)
     source, ran_on = finding.source.partition("::")[0], finding.report.ran_on
+    calm = replace(judge, inputs=subject.inputs(Level.CALM))
     record = {
         "source": source, "source_from_here": os.path.relpath(source or ".", folder), "kernel": calling.name,
         "device": next((kind for kind in ("cuda", "npu") if ran_on.startswith(kind)), "cpu"),
         "interpret": "Triton interpreter" in ran_on or "Pallas TPU interpreter" in ran_on,
-        "call": described("", finding.case, judge.inputs),
-        "calm_call": described("calm.", finding.case, subject.inputs(Level.CALM)) if subject.dead else None,
-        "earlier_calls": [described(f"{at}.", case, RECIPES.build(case)) for at, case in enumerate(finding.before)],
+        "call": described("", finding.case, judge),
+        "calm_call": described("calm.", finding.case, calm) if subject.dead else None,
+        "earlier_calls": [
+            described(f"{at}.", case, replace(judge, inputs=build(case, judge.definition)))
+            for at, case in enumerate(finding.before)
+        ],
         "guard_byte": loud_guard(finding.case), "atomics": calling.atomics,
         "repeats": _FLAKY_REPEATS if finding.flaky or finding.kind == Kind.NONDETERMINISTIC else 1,
         **_outputs(data, judge, calling),
@@ -79,7 +84,7 @@ def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, bui
         dtypes=repr({code: name for code, name in tensors.DTYPES.items() if name in used}),
         framework=parts.FRAMEWORKS[calling.framework],
         loader=parts.BUILT_IN_KERNEL if builtin else parts.OWN_KERNEL,
-        check=parts.SELECTION if isinstance(judge.answers["out"], Choice) else parts.VALUES,
+        check=parts.SELECTION if isinstance(judge.answers[judge.op.results[0]], Choice) else parts.VALUES,
         prepare=prepare,
     )
     try:
@@ -90,15 +95,15 @@ def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, bui
 
 
 def _call(
-    data: dict[str, Array], calling: Calling, knobs: list[str], prefix: str, case: Case, inputs: Inputs
+    data: dict[str, Array], calling: Calling, knobs: list[str], prefix: str, case: Case, judge: Judge
 ) -> dict[str, Any]:
     """Each tensor as the kernel gets it: its key in the data, dtype, shape, strides and offset."""
-    op = OPS[case.op]
+    op, inputs = judge.op, judge.inputs
     optional = [name for name in op.optional if name in calling.parameters]
     inputs = inputs | {each.name: each.neutral(inputs) for each in op.arguments if each.name in {*optional} - {*inputs}}
     arrays, scalars = tensors.split({name: value for name, value in inputs.items() if name in calling.parameters})
     forms: dict[str, tuple[str, np.dtype[Any], tuple[int, ...]]] = {}
-    for name, (shape, dtype) in op.output_specs(inputs, optional).items():
+    for name, (shape, dtype) in op.output_specs(inputs, optional, judge.shapes).items():
         if name in calling.parameters:
             forms[name] = "", dtype, calling.layout.get(name, Layout()).shape(shape, dtype.itemsize)
     for name, array in arrays.items():
@@ -116,7 +121,7 @@ def _outputs(data: dict[str, Array], judge: Judge, calling: Calling) -> dict[str
     """For each output, the argument that holds it, its shape, its dtypes, and in `data` what is right."""
     holders, shapes, dtypes = {}, {}, {}
     for name, (shape, dtype) in judge.specs.items():
-        holder = calling.inplace if name == "out" and calling.inplace else name
+        holder = calling.inplace if name == judge.op.results[0] and calling.inplace else name
         layout, answer = calling.layout.get(holder, Layout()), judge.answers[name]
         holders[name], shapes[name] = holder * (holder in calling.parameters), layout.shape(shape, dtype.itemsize)
         if layout.order:

@@ -4,7 +4,7 @@ FRAMEWORKS = {
     "numpy": """
 
 def run(function, buffers, views):
-    return np.asarray(function(views))
+    return function(views)
 """,
     "torch": """
 if CASE["interpret"]:
@@ -17,9 +17,13 @@ def run(function, buffers, views):
     for name, view in views.items():
         memory = copies[name][view.ctypes.data - buffers[name].ctypes.data :].view(getattr(torch, view.dtype.name))
         tensors[name] = memory.as_strided(view.shape, [step // view.itemsize for step in view.strides])
-    result = function(tensors)
+    results = function(tensors)
     for name, copy in copies.items():
         buffers[name][:] = copy.cpu().numpy()
+    return [to_numpy(each) for each in results]
+
+
+def to_numpy(result):
     if not isinstance(result, torch.Tensor):
         return np.asarray(result)
     data = result.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
@@ -35,10 +39,10 @@ if CASE["interpret"]:
 def run(function, buffers, views):
     arrays = {name: jax.numpy.array(view) for name, view in views.items()}
     refs = {name: jax.new_ref(arrays[name]) for name in OUTPUTS.values() if name}
-    result = np.asarray(function(arrays | refs))
+    results = jax.block_until_ready(function(arrays | refs))
     for name, ref in refs.items():
         views[name][...] = ref[...]
-    return result
+    return results
 """,
 }
 FRAMEWORKS["triton"] = FRAMEWORKS["torch"]
@@ -56,9 +60,8 @@ def knob(name, label):
 
 
 declared = {}
-sys.modules["tilefuzz"] = types.SimpleNamespace(
-    target=target, Precision=lambda *_, **__: None, smoke=lambda *_, **__: None, Unsupported=NotImplementedError
-)
+unused = dict.fromkeys(["Precision", "Tensor", "smoke", "op", "custom_op"], lambda *_, **__: lambda function: function)
+sys.modules["tilefuzz"] = types.SimpleNamespace(target=target, Unsupported=NotImplementedError, **unused)
 source = sys.argv[1].partition("::")[0] if sys.argv[1:] else CASE["source"]
 sys.path.insert(0, os.getcwd())
 if source.endswith(".py"):

@@ -1,5 +1,6 @@
 """An exact array together with how far a sound kernel's copy of it may be off."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -52,6 +53,9 @@ class Bounded:
 
     def __neg__(self) -> "Bounded":
         return replace(self, value=-self.value)
+
+    def moved(self, move: Callable[[Array], Array]) -> "Bounded":
+        return Bounded(move(self.value), move(self.error), self.lineage)
 
     def rounded_to(self, format: Format) -> "Bounded":
         """Where it is exact, the rounding is known."""

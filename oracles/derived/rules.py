@@ -120,28 +120,27 @@ def _variance(
     c: Calculator, a: Bounded, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *,
     correction: float | None = None,
 ) -> Bounded:  # fmt: skip
-    if isinstance(dim, bool):
-        dim, unbiased = None, dim
+    if isinstance(dim, bool):  # var(x, unbiased)
+        return _variance(c, a, None, dim)
     squares = _power(c, c.add(a, -_mean(c, a, dim, True)), 2)
     return _mean(c, squares, dim, keepdim, fewer=int(unbiased) if correction is None else correction)
 
 
 def _softmax(c: Calculator, a: Bounded, dim: int, *_: Any) -> Bounded:
-    last = c.softmax(Bounded(np.moveaxis(a.value, dim, -1), np.moveaxis(a.error, dim, -1), a.lineage))
-    return Bounded(np.moveaxis(last.value, -1, dim), np.moveaxis(last.error, -1, dim), last.lineage)
+    return c.softmax(a.moved(lambda x: x.swapaxes(dim, -1))).moved(lambda x: x.swapaxes(dim, -1))
 
 
 def _log_sum_exp(c: Calculator, a: Bounded, dim: Dims, keepdim: bool = False) -> Bounded:
-    """No score moves it by more than the score's own error."""
-    a, largest = c.as_score(a), _along(np.max, dim, True)
-    top = Bounded(largest(a.value), np.zeros(1))
-    exact = replace(a, error=np.zeros_like(a.error))
-    result = c.add(RULES["log"](c, _sum(c, c.exp(c.add(exact, -top)), dim, True)), top)
-    moved = _on_arrays(torch.logsumexp, list(np.atleast_1d(dim or range(a.value.ndim))) if dim != 0 else 0, True)
-    error = result.error + np.abs(moved(a.value + a.error) - moved(a.value))
-    error = np.where(result.error < np.inf, np.nan_to_num(error, nan=np.inf, posinf=np.inf), np.inf)
-    squeeze = _along(np.max, dim, keepdim)
-    return Bounded(squeeze(result.value), squeeze(error), replace(a.lineage, is_computed=True, is_weight=False))
+    """The scores' errors move it as the function itself does, and not once more through the maximum."""
+
+    def exact(x: Array) -> Array:
+        return _along(np.logaddexp.reduce, dim, True)(x)
+
+    a, top = c.as_score(a), Bounded(_along(np.max, dim, True)(a.value), np.zeros(1))
+    shifted = c.add(replace(a, error=np.zeros_like(a.error)), -top)
+    result = c.add(RULES["log"](c, _sum(c, c.exp(shifted), dim, True)), top)
+    error = result.error + c.extreme(exact, a).error
+    return Bounded(result.value, error, replace(result.lineage, is_weight=False)).moved(_along(np.max, dim, keepdim))
 
 
 def _scatter_add(function: Any, c: Calculator, a: Bounded, dim: int, index: Bounded, source: Bounded) -> Bounded:
@@ -152,19 +151,12 @@ def _scatter_add(function: Any, c: Calculator, a: Bounded, dim: int, index: Boun
 
 def _convolution(c: Calculator, a: Bounded, weight: Bounded, bias: Bounded | None, *rest: Any) -> Bounded:
     result = c.bilinear(_on_arrays(aten.convolution, None, *rest), a, weight)
-    if bias is None:
-        return result
-    shape = (-1, *[1] * (a.value.ndim - 2))
-    return c.add(result, Bounded(bias.value.reshape(shape), bias.error.reshape(shape), bias.lineage))
+    return result if bias is None else c.add(result, bias.moved(lambda x: x.reshape(-1, *[1] * (a.value.ndim - 2))))
 
 
 def _vector_product(c: Calculator, a: Bounded, b: Bounded) -> Bounded:
-    row, column = np.atleast_2d, lambda x: x[:, None]
-    result = c.matmul(
-        Bounded(row(a.value), row(a.error), a.lineage), Bounded(column(b.value), column(b.error), b.lineage)
-    )
-    shape = a.value.shape[:-1]
-    return Bounded(result.value.reshape(shape), result.error.reshape(shape), result.lineage)
+    result = c.matmul(a.moved(np.atleast_2d), b.moved(lambda x: x[:, None]))
+    return result.moved(lambda x: x.reshape(a.value.shape[:-1]))
 
 
 _RELATIONS = {

@@ -34,7 +34,7 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, calculator: Calculator, stored: Collection[int] = ()) -> None:
         """The tensors at the positions `stored` in `made` may be rounded before they are used."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calculator, self._stored = calculator, stored
         self.made: list[Storage] = []
         self.work: list[float] = []  # of each step
@@ -77,7 +77,8 @@ class Tracer(TorchDispatchMode):
         is_computed = bounded.lineage.is_computed and format.bits > self.calculator.storage.bits
         return replace(bounded.rounded_to(format), lineage=replace(bounded.lineage, is_computed=is_computed))
 
-    def _refuse(self, func: Any, *why: str) -> CannotBound:
+    def _refuse(self, func: Any) -> CannotBound:
+        why = ["its result is random"] * (torch.Tag.nondeterministic_seeded in func.tags)
         outer, inner = (each.overloadpacket.__name__ for each in ([*self._within, func][0], func))
         return CannotBound(f"{func.namespace}.{inner}" if outer == inner else f"aten.{outer} (by way of {inner})", *why)
 
@@ -111,7 +112,7 @@ class Tracer(TorchDispatchMode):
         is_composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
         steps = COMPOSED.get(name) or (func.decompose if is_composite else decomposition_table.get(func))
         if steps is None:
-            raise self._refuse(func, *["its result is random"] * (torch.Tag.nondeterministic_seeded in func.tags))
+            raise self._refuse(func)
         return self._decomposed(func, steps, args, kwargs)
 
     @staticmethod
@@ -149,14 +150,14 @@ class Tracer(TorchDispatchMode):
     def _cast(self, args: Any, kwargs: dict[str, Any]) -> Tracked:
         """The truth is never rounded to a narrower float, but a kernel may be."""
         tensor, given = args[0], [*args[1:], kwargs.get("dtype")]
-        named = (getattr(each, "dtype", each) for each in given if isinstance(each, torch.dtype | Tracked))
-        dtype = next(named, tensor.dtype)
+        named = (each.dtype if isinstance(each, Tracked) else each for each in given)
+        dtype: torch.dtype = next((each for each in named if isinstance(each, torch.dtype)), tensor.dtype)
         if dtype.is_complex:
             raise CannotBound("complex numbers")
         # The casts inside torch's decompositions are not the reference's own.
         format = FLOAT32 if self._within else format_for(dtype)
         is_copy = kwargs.get("copy") or any(each is True for each in given[2:-1])
-        if dtype == tensor.dtype and not is_copy:
+        if dtype == tensor.dtype and not is_copy and (format is FLOAT32 or tensor.is_exact):
             return tensor  # type: ignore[no-any-return]
         if dtype.is_floating_point:
             if format is not tensor.shared.kept_in and FLOAT32 not in (format, tensor.shared.kept_in):
@@ -202,9 +203,8 @@ class Tracer(TorchDispatchMode):
 
         values, errors = part("value"), part("error")
         if func.is_view:
-            views = [
-                Tracked(*pair, dtype, moved[0].shared) for pair in zip(*map(tree_leaves, (values, errors)), strict=True)
-            ]
+            pairs = zip(tree_leaves(values), tree_leaves(errors), strict=True)
+            views = [Tracked(value, error, dtype, moved[0].shared) for value, error in pairs]
             return views if isinstance(values, list | tuple) else views[0]
         result = self._noted(Tracked(values.contiguous(), errors.contiguous(), dtype, Storage()))
         for each in moved:
@@ -212,15 +212,12 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _in_place(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        into = kwargs.pop("out") if "out" in kwargs else args[0]
+        has_out = "out" in kwargs
+        into = kwargs.pop("out") if has_out else args[0]
         plain = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
         functional = getattr(torch.ops.aten, plain, None)
-        if (
-            functional is None
-            or not isinstance(into, Tracked)
-            or (plain == name and into is args[0] and not func._overloadname.endswith("out"))
-        ):
-            raise self._refuse(func, *["its result is random"] * (torch.Tag.nondeterministic_seeded in func.tags))
+        if functional is None or not isinstance(into, Tracked) or (plain == name and not has_out):
+            raise self._refuse(func)
         with self:
             result = COMPOSED[plain](*args, **kwargs) if plain in ("copy", "fill") else functional(*args, **kwargs)
             result = result.to(into.dtype) if plain == "copy" or not into.is_floating_point() else result
@@ -236,9 +233,8 @@ class Tracer(TorchDispatchMode):
         like = args[0].dtype if isinstance(args[0], Tracked) else None
         kwargs = {key: each for key, each in kwargs.items() if key != "device"}
         dtype = kwargs.get("dtype") or like or self._on(func, "value", args, kwargs).dtype
-        value: Array = self._on(
-            func, "value", args, kwargs | {"dtype": torch.float64 if dtype.is_floating_point else dtype}
-        ).numpy()
+        kwargs["dtype"] = torch.float64 if dtype.is_floating_point else dtype
+        value: Array = self._on(func, "value", args, kwargs).numpy()
         if "empty" in name:
             return self.track(Bounded(np.zeros_like(value), np.full(value.shape, np.inf)), dtype)
         error = Bounded.constant(value).error * dtype.is_floating_point

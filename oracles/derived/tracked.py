@@ -51,8 +51,8 @@ class Tracked(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        raise UsageError("the reference keeps a tensor from one call to the next. Remove its cache.")
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        raise UsageError("a tensor that the reference made was kept, as by a cache, and then used outside it.")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"tracked({self.value.numpy()}, dtype={self.dtype})"

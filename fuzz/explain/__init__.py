@@ -1,0 +1,1 @@
+"""Experiments on a shrunk failure, each within a budget, that say more than the failing case does."""

@@ -1,0 +1,70 @@
+"""A simple rule for when a fault shows, such as `cols > 32 and cols % 32 != 0`."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from tilefuzz.core.domain import is_integer
+
+_RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq, "!=": operator.ne, ">": operator.gt, ">=": operator.ge, "<=": operator.le,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Clause:
+    """A product of fields, perhaps modulo a number or a field, compared with a value or with a field."""
+
+    names: tuple[str, ...]
+    modulus: int | str | None = None
+    relation: str = "=="
+    value: Any = None
+    other: str | None = None
+
+    def left(self, values: Mapping[str, Any]) -> Any:
+        """Of one case, or of columns of cases."""
+        left = values[self.names[0]] if len(self.names) == 1 else math.prod(values[name] for name in self.names)
+        return left % values.get(str(self.modulus), self.modulus) if self.modulus else left
+
+    def holds(self, values: Mapping[str, Any]) -> Any:
+        return _RELATIONS[self.relation](self.left(values), values[self.other] if self.other else self.value)
+
+    def __str__(self) -> str:
+        left = " * ".join(self.names) + f" % {self.modulus}" * bool(self.modulus)
+        return f"{left} {self.relation} {self.other or self.value}"
+
+
+@dataclass(frozen=True)
+class Condition:
+    clauses: tuple[Clause, ...]
+    cases: int  # that were run, and that it told apart without a miss
+
+    def excludes(self, case: Mapping[str, Any]) -> bool:
+        """A list of lengths stands for each of them."""
+        names = {name for each in self.clauses for name in (*each.names, each.modulus, each.other) if name in case}
+        lists = {name: case[name] for name in map(str, names) if isinstance(case[name], list)}
+        for at in range(max(map(len, lists.values()), default=1)):
+            values = {**case, **{name: each[at % len(each)] for name, each in lists.items()}}
+            try:
+                if all(each.holds(values) for each in self.clauses):
+                    return False
+            except (TypeError, ZeroDivisionError):  # such as a window of None
+                return False
+        return True
+
+    def __str__(self) -> str:
+        return " and ".join(map(str, self.clauses))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"clauses": [astuple(each) for each in self.clauses], "cases": self.cases}
+
+    @staticmethod
+    def from_json(record: Any, case: Mapping[str, Any]) -> "Condition":
+        """Raises KeyError, TypeError or ValueError unless it is one, and fits its case."""
+        clauses = tuple(Clause(tuple(names), *rest) for names, *rest in record["clauses"])
+        condition = Condition(clauses, record["cases"])
+        if condition.excludes(case) or not is_integer(condition.cases):
+            raise ValueError
+        return condition
