@@ -144,9 +144,7 @@ def witness_for(prober: Prober, case: Case, failure: Failure, method: Method, *,
         is_steady = method == PLAIN and not (trigger.by_chance or failure.costly or failure.kind is Kind.PRECISION)
         with contextlib.suppress(OutOfBudget), prober.budget(_RULE_SECONDS):
             if trigger.complete and is_steady and prober.lab.fastest * _FEWEST_RULE_CALLS < _RULE_SECONDS:
-                trigger.condition = find_condition(
-                    prober.space, case, trigger, lambda each: shows(prober, each, failure)
-                )
+                trigger.condition = find_condition(prober.space, case, trigger, partial(shows, prober, failure=failure))
     return Witness(case, failure, method, trigger)
 
 

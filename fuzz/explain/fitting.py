@@ -70,6 +70,7 @@ def _column(values: list[Any]) -> Array:
 def _pool(space: Space, case: Case, names: list[str], rng: random.Random) -> list[Case]:
     """The case first. A list of lengths keeps its shape, and only its longest change."""
     options = {name: _options(space, name, _size(case, name), rng) for name in names}
+    sizes = [name for name in names if is_integer(_size(case, name))]
     changes = [{name: value} for name in names for value in options[name]]
     for _ in range(_MIXED * (len(names) > 1)):
         changes.append(mixed := {name: rng.choice(options[name]) for name in names})
@@ -85,7 +86,9 @@ def _pool(space: Space, case: Case, names: list[str], rng: random.Random) -> lis
             change[name] = [change[name] if each == _size(case, name) else each for each in case[name]]
         if "batch" in change:
             change |= {name: change.get(name, case[name]) * change["batch"] for name in space.batched}
-        if (other := space.settle({**case, **change})) and space.op.work(other) <= most_work:
+        other = space.settle({**case, **change})
+        # A size stays a size. That no window passes, say, is among the neighbours.
+        if other and space.op.work(other) <= most_work and all(is_integer(_size(other, name)) for name in sizes):
             pool.setdefault(tuple(str(_size(other, name)) for name in names), other)
     return list(pool.values())
 
