@@ -5,7 +5,7 @@ READY := .venv/.ready
 LIBTPU := .venv/libtpu
 WHEELS := .venv/wheels
 
-.PHONY: fuzz test test-builtin test-cluster test-npu test-libtpu lint bench docs
+.PHONY: fuzz test test-builtin test-browser test-cluster test-npu test-libtpu lint bench docs
 
 # Fuzzes the default set of real kernels for a minute.
 fuzz: $(READY)
@@ -17,6 +17,10 @@ test: $(READY)
 # Runs the third-party kernels that ship as targets, most of them in slow interpreters.
 test-builtin: $(READY)
 	$(BIN)/pytest -n auto tests/heavy/test_builtin.py
+
+# Opens the HTML report in the Chromium on PATH.
+test-browser: $(READY)
+	$(BIN)/pytest tests/heavy/test_browser.py
 
 # Left to itself Ray contacts outside addresses, so it runs offline. Mounts hide files from its nodes, and fill a disk.
 test-cluster: $(READY)
@@ -44,6 +48,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/false_alarms.py
 	$(BIN)/python benchmarks/detection.py
+	$(BIN)/python benchmarks/own_ops.py
 	$(BIN)/python benchmarks/listing.py
 	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/kills.py

@@ -186,6 +186,20 @@ def list_(
 
 
 @app.command()
+def report(
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The page.")] = Path("tilefuzz-report.html"),
+    campaign: Annotated[
+        int | None, typer.Option(metavar="N", help="Only this campaign, by its number in `status --all`.")
+    ] = None,
+    corpus: CorpusDir = None,
+) -> None:
+    """Write the findings and what was run as one HTML page, which opens offline."""
+    from tilefuzz.fuzz.commands.report import write_report
+
+    raise typer.Exit(write_report(corpus_of(corpus), corpus, campaign, out))
+
+
+@app.command()
 def doctor(device: DeviceOption = None, json: JsonFile = None) -> None:
     """Try each back end on one case, and say what to install for the rest.
 

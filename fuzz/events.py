@@ -47,6 +47,7 @@ class TargetRun:
     avoided: int = 0  # likely repeats of a hang
     too_slow: int = 0
     closest: float = 0.0
+    margins: list[int] = field(default_factory=lambda: [0] * 10)  # decided passes, by each tenth of their `closest`
     seconds: float = 0.0  # added up over lanes
     reached: int = 0  # a set of `coverage`'s cells
     last_news: int = 0  # the case that last reached a new cell, or showed a new finding
@@ -81,7 +82,7 @@ def snapshot(run: TargetRun) -> dict[str, Any]:
     return {
         "name": run.spec.name, "op": run.spec.op, "against": run.against, "skipped": run.skipped, "doing": run.doing,
         **{key: getattr(run, key) for key in PLAIN_COUNTS}, "declined": dict(run.declined), "findings": findings,
-        "now_passing": dict(run.now_passing),
+        "now_passing": dict(run.now_passing), "margins": list(run.margins), "not_tried": run.space.not_tried(),
         "coverage": {"reached": run.reached.bit_count(), "cells": len(run.coverage.cells) if run.cases else 0},
     }  # fmt: skip
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # `list` has no use for the engine, which is slow to import
 
 Record = dict[str, Any]
 
-_LANGUAGES = {"--json": ("JSON", b"{"), "--junit": ("XML", b"<")}
+_LANGUAGES = {"--json": ("JSON", b"{"), "--junit": ("XML", b"<"), "--out": ("HTML", b"<")}
 _MOST_INDENTED = 1000
 
 

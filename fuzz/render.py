@@ -49,6 +49,14 @@ def stale_text(finding: Finding) -> str:
 
 
 def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: Path | None) -> str:
+    heading, rows = finding_parts(finding, seen, cases, source, corpus)
+    return lines(" · ".join(heading), rows)
+
+
+def finding_parts(
+    finding: Finding, seen: int, cases: int, source: str, corpus: Path | None
+) -> tuple[list[str], list[tuple[str, str]]]:
+    """The words of its heading, and its labelled rows, some of them empty."""
     report = finding.report
     heading = [
         f"{'KNOWN' if finding.known else 'FAIL'} {finding.target}",
@@ -66,7 +74,7 @@ def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: P
         for each in finding.before[-3:]
     ]
     after = f"{count(len(finding.before), 'earlier call')} in the same process, with " + "; then ".join(changes)
-    return lines(" · ".join(heading), [
+    return heading, [
         ("known", finding.known or ""),
         ("smallest" if finding.shrunk else "case", report.smallest),
         ("only after", after if finding.before else ""),
@@ -86,7 +94,7 @@ def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: P
         ("ran on", report.ran_on),
         ("replay", command_text("replay", finding, source, corpus)),
         ("shrink", "" if finding.shrunk else command_text("shrink", finding, source, corpus)),
-    ])  # fmt: skip
+    ]  # fmt: skip
 
 
 def sighting_text(run: TargetRun, sighting: Sighting, corpus: Path | None) -> str:

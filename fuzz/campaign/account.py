@@ -86,6 +86,8 @@ def _count(run: TargetRun, result: Result) -> None:
     run.too_slow += result.fate is Fate.TOO_SLOW
     run.vacuous += result.vacuous
     run.closest = max(run.closest, result.closest)
+    if result.fate is Fate.PASSED and not result.vacuous:
+        run.margins[min(int(result.closest * len(run.margins)), len(run.margins) - 1)] += 1
     if result.fate is Fate.DECLINED:
         is_listed = result.reason in run.declined or len(run.declined) < _MOST_REASONS
         run.declined[result.reason if is_listed else "other reasons"] += 1

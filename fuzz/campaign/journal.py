@@ -15,7 +15,7 @@ from tilefuzz.fuzz.campaign.desk import Desk
 from tilefuzz.fuzz.events import PLAIN_COUNTS, Event, Progress, Sighting, TargetRun, snapshot
 
 _INTERVAL = 0.5  # seconds, and so the most finished work that kill -9 can undo
-_GAPS_KEPT = 5
+_GAPS_KEPT, _POINTS_KEPT = 100, 128
 
 
 def _key(run: TargetRun) -> str:
@@ -33,6 +33,7 @@ class Journal:
         self._saved_at = time.monotonic()
         self._saved: dict[str, Record] = {}
         self._gaps: dict[str, tuple[int, Record]] = {}
+        self._timelines: dict[str, list[list[float]]] = {}
 
     def __call__(self, event: Event) -> None:
         if not isinstance(event, Progress) or time.monotonic() - self._saved_at > _INTERVAL:
@@ -53,7 +54,19 @@ class Journal:
                 self._gaps[key] = run.reached, more | {"never_reached": gaps[:_GAPS_KEPT]}
             record["coverage"] |= self._gaps[key][1]
         owed = sorted([each.start, each.stop] for each in (*account.owed, *account.lent.values()) if each)
-        return record | {"drawn": account.drawn, "owed": owed}
+        return record | {"drawn": account.drawn, "owed": owed, "timeline": self._timeline(key, run.cases)}
+
+    def _timeline(self, key: str, cases: int) -> list[list[float]]:
+        """Seconds of the campaign, and cases by then. Points thin out as it goes on."""
+        points, now = self._timelines.get(key, []), round(self._desk.elapsed, 2)
+        if cases != (points[-1][1] if points else 0):
+            # After a pause, as for another target's turn, the line stays level.
+            level = [[round(now - _INTERVAL, 2), points[-1][1] if points else 0]]
+            points = points + level * (now - (points[-1][0] if points else 0) > 4 * _INTERVAL) + [[now, cases]]
+        if len(points) > _POINTS_KEPT:
+            points = list({int(point[0] / now * _POINTS_KEPT / 2): point for point in points}.values())
+        self._timelines[key] = points
+        return points
 
     def restore(self, corpus: Corpus) -> None:
         records = self._state.targets(self._campaign)
@@ -62,6 +75,7 @@ class Journal:
                 for run in account.runs:
                     if record := records.get(_key(run)):
                         _restore(run, record, corpus)
+                        self._timelines[_key(run)] = [[float(at), int(done)] for at, done in record.get("timeline", [])]
                         account.drawn, account.owed = (
                             int(record["drawn"]),
                             {range(*each): None for each in record["owed"]},
@@ -72,6 +86,7 @@ def _restore(run: TargetRun, record: Record, corpus: Corpus) -> None:
     for key in PLAIN_COUNTS:
         setattr(run, key, type(getattr(run, key))(record[key]))
     run.declined, run.now_passing = Counter(record["declined"]), dict(record["now_passing"])
+    run.margins = [int(each) for each in record.get("margins", run.margins)]
     if run.cases and record["coverage"]["of"] == _fingerprint(run):
         run.reached = int(record["coverage"]["bits"], 16)
     folders = {each.name: each for source in (SHIPPED, corpus) for each in source.folders(run.spec.name)}
