@@ -84,7 +84,7 @@ def study(space: Space, case: Case, shows: Shows) -> Trigger:
         for name in sorted({"values", "poison"} & case.keys()):
             if cure := next((each for each in _simpler(space, case, name) if shows(each) is False), None):
                 trigger.contents[name] = cure
-        if case["values"] not in _PLACED_BY_SEED:
+        if case["values"] not in _PLACED_BY_SEED or space.op.has_own_inputs:
             others = (each for seed in range(1, 6) for each in _changed(space, case, {"seed": case["seed"] + seed}))
             trigger.by_chance = any(shows(each) is False for each in others)
         trigger.complete = True

@@ -40,7 +40,7 @@ def declared_inputs(declaration: Declaration, case: Case) -> Inputs:
 
 
 def _shaped(recipe: str, name: str, x: Array, noise: Noise, format: Format) -> Array:
-    """`x` is normal noise."""
+    """`x` is normal noise, and stays so in a recipe of the user's own."""
     axis = noise.option("axis", (-1, -1, -2, -2, 0)) % x.ndim
     along = [size if at == axis else 1 for at, size in enumerate(x.shape)]
     rows, position = (*x.shape[:-1], 1), np.arange(x.shape[axis]).reshape(along)

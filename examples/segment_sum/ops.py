@@ -5,23 +5,20 @@ import numpy as np
 import tilefuzz
 
 
-def ragged(case, rng):
-    """Ends must be sorted, which no range can say. `x` is left to tilefuzz, except in one recipe."""
+def sorted_ends(case, rng):
+    """No range can say that ends are sorted. `x` is left to tilefuzz."""
     rows, segments = case["rows"], case["segments"]
-    ends = np.sort(rng.integers(0, rows + 1, segments))
-    if case["values"] == "even":
-        ends = np.arange(1, segments + 1) * rows // segments
-    if case["values"] == "same_sign":
-        return {"ends": ends, "x": rng.uniform(1, 2, (rows, case["cols"]))}
-    return {"ends": ends}
+    if case["values"] == "one_long_segment":
+        return {"ends": np.full(segments, rows)}
+    return {"ends": np.sort(rng.integers(0, rows + 1, segments))}
 
 
 @tilefuzz.custom_op(
     {"x": "rows cols", "ends": tilefuzz.Tensor("segments", dtype="int32")},
     results="segments cols",
     where={"segments": range(1, 65)},
-    inputs=ragged,
-    recipes=["even", "ragged", "same_sign"],
+    inputs=sorted_ends,
+    recipes=["one_long_segment"],
 )
 def segment_sum(x, ends):
     """Sums the rows of x from one end to the next."""

@@ -23,6 +23,7 @@ _MOST_FIELDS = _MOST_CLAUSES = 4
 _ROUNDS, _MIXED = 8, 160
 _INSIDE, _OUTSIDE = 10, 5  # new cases in each round: within the rule, and just outside each clause
 _MODULI = (*(2**power for power in range(1, 13)), 3, 6, 12, 24, 48, 96)
+_STEPS = (-1, 1, 8, 16, 48, 64)
 # A rule that costs more than this would fit by accident.
 _DEAREST = 5.5
 
@@ -44,7 +45,7 @@ def fit(space: Space, case: Case, names: list[str], shows: Callable[[Case], bool
     columns = {name: _column([_size(each, name) for each in pool]) for name in names}
     verdicts: dict[int, bool | None] = {0: True}
     trials = rng.sample(range(1, len(pool)), min(8, len(pool) - 1))
-    trials += [at for name in names for at in _just_below(columns, name)]
+    trials += [at for name in names for at in _alone(columns, name)]
     rule: list[_Candidate] | None = None
     for _ in range(_ROUNDS):
         verdicts |= {at: shows(pool[at]) for at in dict.fromkeys(trials)}
@@ -100,16 +101,17 @@ def _options(space: Space, name: str, own: Any, rng: random.Random) -> list[Any]
     reach = max(4 * own, 2 * space.fields[name].usual)
     edges = [own, *(times * max(own - 1, 1) for times in (2, 3, 4)), *(each for each in _MODULI if each <= reach)]
     sizes = [edge + step for edge in edges for step in (-1, 0, 1)] + [rng.randint(1, reach) for _ in range(16)]
-    return list(dict.fromkeys(map(domain.clamp, [1, *sizes, *range(own, own + min(own, 32))])))
+    return list(dict.fromkeys(map(domain.clamp, [1, *sizes, *(own + each for each in _STEPS), *range(own, own + 32)])))
 
 
-def _just_below(columns: dict[str, Array], name: str) -> list[int]:
-    """The case with only this field changed: to the next size down, or to each other value."""
+def _alone(columns: dict[str, Array], name: str) -> list[int]:
+    """The case with only this field changed: to the next size down, to sizes a tile or so up, or to other values."""
     column = columns[name]
-    alone = np.all([(each == each[0]) != (key == name) for key, each in columns.items()], axis=0)
-    if column.dtype == object:
-        return list(map(int, np.flatnonzero(alone)[:3]))
-    return [int(np.where(alone & (column < column[0]), column, -(2**62)).argmax())]
+    alone = np.flatnonzero(np.all([(each == each[0]) != (key == name) for key, each in columns.items()], axis=0))
+    if column.dtype == object or not len(alone):
+        return list(map(int, alone[:3]))
+    wanted = [column[0] + step for step in _STEPS]
+    return [int(alone[np.abs(column[alone] - size).argmin()]) for size in wanted]
 
 
 def _candidates(columns: dict[str, Array], failing: list[int]) -> Iterator[_Candidate]:
@@ -132,7 +134,7 @@ def _candidates(columns: dict[str, Array], failing: list[int]) -> Iterator[_Cand
         if form.modulus:
             clauses += [(1.0 + extra, replace(form, relation="!=", value=0)), (1.2 + extra, replace(form, value=least))]
             extra += 0.6
-        else:
+        elif len(form.names) == 1:
             clauses.append((1.2 + extra, replace(form, value=least)))
         clauses.append((1.0 + extra, replace(form, relation=">", value=least - 1)))
         clauses.append((1.4 + extra, replace(form, relation="<=", value=most)))

@@ -10,7 +10,7 @@ from tilefuzz.core.declaration import Declaration
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.ops import OPS
-from tilefuzz.core.ops.declared import op_of, scalar_field
+from tilefuzz.core.ops.declared import RECIPES, op_of, scalar_field
 from tilefuzz.core.signature import Op
 from tilefuzz.core.tensor import Tensor
 from tilefuzz.fuzz.own_ops.definitions import Custom, Derived, MakeInputs, Own
@@ -42,8 +42,8 @@ def op(
         where: replaces the default domains of fields, for every kernel of the op.
         results: the axes, or the `Tensor`, of the result, or a dict of them by name. Otherwise they are worked out.
         inputs: `inputs(case, rng)` returns arrays by name, for tensors that need more than a range. The other
-            tensors get ordinary values.
-        recipes: the values of the field `values` that `inputs` understands, simplest first.
+            tensors are made as usual.
+        recipes: more values of the field `values`, for `inputs` to act on.
     """
     return _decorator(Derived, arguments, name, where, results, inputs, recipes)
 
@@ -94,7 +94,7 @@ def _decorator(
                 raise UsageError("recipes is a list of names for an `inputs` function to read from case['values'].")
             draft = Declaration(
                 f"user.{title}" if title in OPS else title, about, _arguments(function, arguments, sort), {},
-                tuple(map(str, recipes or ["own"] * bool(inputs))), _results(results, arguments),
+                tuple(dict.fromkeys([*RECIPES, *map(str, recipes)])) if inputs else (), _results(results, arguments),
             )  # fmt: skip
             draft = replace(draft, where=_where(draft, where))
             op_of(draft)

@@ -50,7 +50,7 @@ class Own:
         tensors = self.declaration.tensors
         if not isinstance(made, Mapping):
             raise UsageError(f"inputs must return a dict of arrays by name, not {made!r:.80}.")
-        inputs = declared_inputs(self.declaration, Case(case.op, {**case, "values": "normal"}))
+        inputs = declared_inputs(self.declaration, case)
         for name, value in made.items():
             if name not in tensors:
                 raise unknown("tensor from inputs", name, tensors)

@@ -90,7 +90,7 @@ def test_the_example_of_a_full_op_finds_its_fault_and_keeps_its_inputs(project):
     finding = project.run("--jobs", 2, target="kernels.py").finding
     assert (finding["kind"], finding["case"]["rows"], finding["case"]["cols"]) == ("wrong-value", 1, 1)
     ops = project.folder / "ops.py"
-    ops.write_text(ops.read_text().replace('return {"ends": ends}', "raise KeyError"))
+    ops.write_text(ops.read_text().replace('case["rows"]', "1 / 0"))
     assert [each["status"] for each in project.cli("replay", "--target", "kernels.py").json["cases"]] == ["failing"]
     # As a run that was killed between two renames leaves it.
     folder = project.folder / finding["path"]
@@ -116,7 +116,7 @@ def test_an_own_op_is_listed_smoke_tested_and_guarded(project):
             np.lib.stride_tricks.as_strided(out, (out.size + 1,), (4,))[-1] = 0
     """)
     (project.folder / "pyproject.toml").write_text('[tool.tilefuzz]\ntargets = ["k.py"]')
-    assert "even, ragged, same_sign" in project.cli("list", "segment_sum").out
+    assert "wild, one_long_segment" in project.cli("list", "segment_sum").out
     (project.folder / "test_k.py").write_text("import tilefuzz, k\ntest_it = tilefuzz.smoke(k.overruns, cases=1)")
     done = subprocess.run([sys.executable, "-m", "pytest"], cwd=project.folder, env=ENVIRONMENT, capture_output=True)
     assert b"FAIL overruns \xc2\xb7 segment_sum \xc2\xb7 out-of-bounds" in done.stdout
@@ -125,6 +125,8 @@ def test_an_own_op_is_listed_smoke_tested_and_guarded(project):
     assert manifest["inputs"]["x"]["shape"] == [5, 1]
 
 
-@pytest.mark.parametrize(("targets", "cases", "status"), [("sound_[ar][to]*_[st][pi]*", 30, 0), ("matmul_k_*", 40, 1)])
+@pytest.mark.parametrize(
+    ("targets", "cases", "status"), [("sound_[ar][to]*_[st][pi]*", 30, 0), ("matmul_k_tail*", 40, 1)]
+)
 def test_redeclared_ops(project, targets, cases, status):
     assert project.run(target=f"{KERNELS}/redeclared.py::{targets}", cases=cases).status == status

@@ -30,7 +30,7 @@ class Declaration:
     about: str
     arguments: Mapping[str, Tensor | Domain]  # a scalar is its domain
     where: Mapping[str, Domain]  # default domains, where they are not the usual ones
-    recipes: tuple[str, ...] = ()  # the user's own, in which case only the user's code can make inputs
+    recipes: tuple[str, ...] = ()  # all of them, if it takes the user's code to make inputs
     results: Mapping[str, Tensor] = field(default_factory=dict)
     # The terms of `Op.work`, each a factor and the powers of the sizes that multiply it.
     work: tuple[tuple[float, Mapping[str, int]], ...] = ()
