@@ -94,7 +94,7 @@ def study(space: Space, case: Case, shows: Shows) -> Trigger:
 def find_condition(space: Space, case: Case, trigger: Trigger, shows: Shows) -> Condition | None:
     """Raises OutOfBudget."""
     tiles = {space.fields[name].tile for name in trigger.relevant}
-    names = [name for name in space.structure if name in trigger.relevant | tiles and len(space.domains[name]) > 1]
+    names = [name for name in space.structure if name in trigger.relevant | tiles]
 
     def louder(other: Case) -> Iterator[Case]:
         return _changed(space, other, {"values": "spike"}) if "spike" in space.domains["values"] else iter(())
@@ -181,7 +181,7 @@ def _other_value(space: Space, case: Case, name: str, round: int) -> Any:
     if field.usual and domain.numbers and round:
         # An odd size, then a whole tile.
         whole_tile = lcm(case[field.tile], 16) if field.tile else 1 << field.usual.bit_length() - 1
-        wanted = 3 if round == 1 else whole_tile
+        wanted = 3 if round == 1 else max(1, -(-domain.numbers[0] // whole_tile)) * whole_tile
         value = domain.ceil(wanted) if domain.ceil(wanted) is not None else domain.numbers[-1]
     elif len(domain) > 4:
         value = domain[min(2 * round + 1, len(domain) - 1)]
