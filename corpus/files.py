@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tilefuzz.core.errors import UsageError
 
-_LARGEST_FILE = 2**26
+LARGEST_FILE = 2**26
 
 
 class Newer(Exception):
@@ -77,8 +77,8 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
 
 def read_bytes(path: str | Path) -> bytes:
     with open(path, "rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size > _LARGEST_FILE:
-            raise ValueError(f"it is larger than the limit of {_LARGEST_FILE // 2**20} MiB")
+        if os.fstat(file.fileno()).st_size > LARGEST_FILE:
+            raise ValueError(f"it is larger than the limit of {LARGEST_FILE // 2**20} MiB")
         return file.readall()
 
 

@@ -15,6 +15,7 @@ from tilefuzz.core.errors import Unsupported, UsageError, unknown
 from tilefuzz.core.formats import Array, decoded, format_of
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.tensor import Tensor
+from tilefuzz.corpus.files import LARGEST_FILE
 from tilefuzz.targets.devices import installed
 from tilefuzz.targets.frameworks import install_hint
 
@@ -51,6 +52,8 @@ class Own:
         if not isinstance(made, Mapping):
             raise UsageError(f"inputs must return a dict of arrays by name, not {made!r:.80}.")
         inputs = declared_inputs(self.declaration, case)
+        if sum(each.nbytes for each in inputs.values()) > LARGEST_FILE - 2**20:
+            raise Unsupported(f"inputs of your own must be stored, and the limit is {LARGEST_FILE >> 20} MiB")
         for name, value in made.items():
             if name not in tensors:
                 raise unknown("tensor from inputs", name, tensors)

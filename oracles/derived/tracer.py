@@ -26,7 +26,7 @@ _CASTS = ("to", "_to_copy", "type_as", "convert_element_type")
 # The parameters of a move that hold what is moved. The other tensors say where.
 _MOVED = ("self", "tensors", "src", "source", "values", "weight")
 # A product's terms are far cheaper than a step that makes an array. A call costs as much as a small array.
-_WORK_PER_TERM, _WORK_PER_CALL = 1 / 8, 200
+_WORK_PER_ELEMENT, _WORK_PER_TERM, _WORK_PER_CALL = 3, 1 / 8, 200
 
 
 class Tracer(TorchDispatchMode):
@@ -66,7 +66,7 @@ class Tracer(TorchDispatchMode):
         if len(self.made) in self._stored:
             tensor.shared.keep_in(self.calculator.storage)
         self.made.append(tensor.shared)
-        self.work += [max(tensor.value.numel(), 1), _WORK_PER_CALL]
+        self.work += [_WORK_PER_ELEMENT * max(tensor.value.numel(), 1), _WORK_PER_CALL]
         return tensor
 
     def _operand(self, tensor: Tracked) -> Bounded:
