@@ -15,7 +15,6 @@ from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Recipes
 from tilefuzz.oracles.judge import Judge
 from tilefuzz.strategies.inputs import RECIPE_VERSION, build, fill_dead
-from tilefuzz.targets.definition import RemoteDefinition
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.runner import Fills, Outcome, Runner
 
@@ -139,15 +138,11 @@ class Lab:
     def subject(self, case: Case, inputs: Inputs | None = None) -> Subject:
         """Raises Unsupported if a user's op has no inputs for the case."""
         inputs, precision = self.build(case) if inputs is None else inputs, self.runner.precision
-        judge = Judge(self.space.op, inputs, case.optional, precision, self.spec.conventions, self._definition)
+        judge = Judge(self.space.op, inputs, case.optional, precision, self.spec.conventions, self.runner.definition)
         return Subject(case, judge)
 
     def build(self, case: Case) -> Inputs:
-        return build(case, self._definition)
-
-    @property
-    def _definition(self) -> RemoteDefinition | None:
-        return RemoteDefinition(self.runner.supervisor, self.spec) if self.space.op.declaration else None
+        return build(case, self.runner.definition)
 
     def turned(self, case: Case) -> Case:
         """The same case as the rival sees it: each has the other's knobs under a prefix."""

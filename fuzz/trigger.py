@@ -106,7 +106,8 @@ def find_condition(space: Space, case: Case, trigger: Trigger, shows: Shows) -> 
         verdict = shows(other)
         return any(map(shows, louder(other))) if verdict is False and can_amplify else verdict
 
-    return fit(space, case, sorted(names, key=lambda name: name in tiles), is_at_work)
+    neighbours = [*trigger.essential.values(), *trigger.passes_above.values()]
+    return fit(space, case, neighbours, sorted(names, key=lambda name: name in tiles), is_at_work)
 
 
 def _absent(space: Space, case: Case, shows: Shows) -> bool:

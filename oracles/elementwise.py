@@ -56,7 +56,7 @@ def _with_zero(name: str) -> Callable[..., Array]:
 
 def _exp_error(arithmetic: Arithmetic, x: Array, value: Array) -> Array:
     """Taken in base 2, the exponent's own rounding grows with it."""
-    error: Array = (arithmetic.error_of("exp") + 2 * EPSILON * np.minimum(np.abs(x), 128)) * value
+    error: Array = (arithmetic.error_of("exp") + 2 * EPSILON * np.minimum(np.abs(x), 128)) * np.abs(value)
     return error
 
 

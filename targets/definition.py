@@ -55,12 +55,15 @@ class RemoteDefinition:
         arrays = self._ask(record | {"precision": asdict(precision)}, payload)
         return {name: (arrays[f"0 {name}"], arrays[f"1 {name}"]) for name in self.spec.space.op.results}
 
-    def _ask(self, request: dict[str, Any], payload: bytes) -> dict[str, Any]:
+    def started(self) -> Supervisor:
         supervisor = self.kernels.companion
         if not supervisor.running or supervisor.greeting["serves"] != self.spec.declared_as:
             supervisor.start(self.spec.declared_as, for_its_op=True)
+        return supervisor
+
+    def _ask(self, request: dict[str, Any], payload: bytes) -> dict[str, Any]:
         try:
-            reply, data = supervisor.ask(request, _SECONDS, _MEMORY, payload)
+            reply, data = self.started().ask(request, _SECONDS, _MEMORY, payload)
         except WorkerLost as lost:
             raise Unsupported(f"in the reference, {lost.failure.cause.partition(' (--')[0]}") from None
         if "declined" in reply:

@@ -17,6 +17,7 @@ from tilefuzz.core.signature import Shapes, Specs
 from tilefuzz.core.strides import style_for
 from tilefuzz.targets import wire
 from tilefuzz.targets.arena import Tensor
+from tilefuzz.targets.definition import RemoteDefinition
 from tilefuzz.targets.fresh_memory import give_back_now_and_then
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.supervisor import Supervisor, WorkerLost
@@ -61,7 +62,10 @@ class Runner:
     def __init__(self, supervisor: Supervisor, spec: Spec, limits: Limits) -> None:
         self.supervisor, self.spec, self.limits = supervisor, spec, limits
         self.history: list[Case] = []  # one entry for each call that this worker has served
+        self.definition = RemoteDefinition(supervisor, spec) if spec.space.op.declaration else None
         self.restart()
+        if self.definition:
+            self.definition.started()  # now, so that its import does not come out of a run's time
         self.ran_on: str = supervisor.greeting["ran_on"]
         self.version: str = supervisor.greeting["version"]
         profile, precision = supervisor.greeting["profile"], spec.precision

@@ -35,17 +35,20 @@ class _Candidate:
     holds: Array  # on each case of the pool
 
 
-def fit(space: Space, case: Case, names: list[str], shows: Callable[[Case], bool | None]) -> Condition | None:
+def fit(
+    space: Space, case: Case, neighbours: list[Case], names: list[str], shows: Callable[[Case], bool | None]
+) -> Condition | None:
     """Over these fields, with the others as in `case`."""
     has_list_knob = any(isinstance(each, list) for name in names for each in space.domains[name].named)
     if not 0 < len(names) <= _MOST_FIELDS or has_list_knob:
         return None
     rng = random.Random(0)
-    pool = _pool(space, case, names, rng)
+    pool = _pool(space, case, neighbours, names, rng)
     columns = {name: _column([_size(each, name) for each in pool]) for name in names}
     verdicts: dict[int, bool | None] = {0: True}
     trials = rng.sample(range(1, len(pool)), min(8, len(pool) - 1))
     trials += [at for name in names for at in _alone(columns, name)]
+    trials += [at for at, each in enumerate(pool) if each in neighbours]
     rule: list[_Candidate] | None = None
     for _ in range(_ROUNDS):
         verdicts |= {at: shows(pool[at]) for at in dict.fromkeys(trials)}
@@ -68,11 +71,12 @@ def _column(values: list[Any]) -> Array:
     return np.array(values, np.int64 if all(map(is_integer, values)) else object)
 
 
-def _pool(space: Space, case: Case, names: list[str], rng: random.Random) -> list[Case]:
+def _pool(space: Space, case: Case, neighbours: list[Case], names: list[str], rng: random.Random) -> list[Case]:
     """The case first. A list of lengths keeps its shape, and only its longest change."""
     options = {name: _options(space, name, _size(case, name), rng) for name in names}
     sizes = [name for name in names if is_integer(_size(case, name))]
-    changes = [{name: value} for name in names for value in options[name]]
+    changes = [{name: _size(each, name) for name in names} for each in neighbours]
+    changes += [{name: value} for name in names for value in options[name]]
     for _ in range(_MIXED * (len(names) > 1)):
         changes.append(mixed := {name: rng.choice(options[name]) for name in names})
         a, b = rng.sample(names, 2)

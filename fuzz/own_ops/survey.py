@@ -30,6 +30,7 @@ Work = tuple[tuple[float, Mapping[str, int]], ...]
 _STARTS = (4, 6, 16, 32, 128, 1)
 _MOST_ELEMENTS = 2**22
 _WORK_PER_ELEMENT = 8
+_HIGHEST_POWER = 3  # beyond it, the values decided the size of a step
 
 
 def surveyed(draft: Declaration, definition: Own) -> Declaration:
@@ -103,12 +104,15 @@ def _results(draft: Declaration, runs: Runs) -> dict[str, Tensor]:
             raise UsageError(f"{name!r} cannot name a result, since a kernel could not take a buffer of that name.")
     if len({tuple(each.value.ndim for each in run.results) for run in runs.values()}) > 1:
         raise UsageError("the reference's results must have the same number and ranks in every case.")
-    results = {}
+    # A lone float32 result may only be where the reference stopped. Beside a narrower one it is meant.
+    casts_its_results, results = any(each.dtype not in (FLOAT32.name, "float64") for each in first), {}
     for at, name in enumerate(names):
         shapes = {case: run.results[at].value.shape for case, run in runs.items()}
         dtypes = {run.results[at].dtype for case, run in runs.items()}
         follows = all(run.results[at].dtype in (case["dtype"], FLOAT32.name, "float64") for case, run in runs.items())
         dtype = None if follows and first[at].dtype != "int8" and "float8" not in first[at].dtype else first[at].dtype
+        if casts_its_results and dtypes == {FLOAT32.name}:
+            dtype = FLOAT32.name
         if dtype and len(dtypes) > 1:
             raise UsageError(f"the dtype of {name} must be the inputs', or the same in every case.")
         given = draft.results.get(name) or Tensor(_axes(draft, shapes))
@@ -140,7 +144,8 @@ def _work(runs: Runs, base: Case, others: Mapping[str, Case], sizes: list[str]) 
             changed = runs[others[name]].work
             # Where a loop runs over the axis, the steps no longer line up.
             ratio = changed[at] / work if len(changed) == len(steps) else sum(changed) / sum(steps)
-            powers.append(max(0, math.ceil(math.log(ratio, others[name][name] / base[name]) - 0.25)))
+            power = math.ceil(math.log(ratio, others[name][name] / base[name]) - 0.25)
+            powers.append(min(max(power, 0), _HIGHEST_POWER))
         terms[tuple(powers)] += work / math.prod(base[name] ** power for name, power in zip(sizes, powers, strict=True))
     return tuple(
         (factor, {name: power for name, power in zip(sizes, powers, strict=True) if power})

@@ -13,7 +13,8 @@ from tilefuzz.core.formats import FLOAT32, Array, Format
 class Lineage:
     """Where a value comes from, which decides what mainstream kernels round it to."""
 
-    inputs: frozenset[str] = frozenset()  # none for positions, masks and other constants
+    # Each is a name, and the offset of the part that was read. Positions, masks and other constants have none.
+    inputs: frozenset[tuple[str, int]] = frozenset()
     is_computed: bool = False  # more than an input that was moved, or scaled by a constant
     is_weight: bool = False  # it came out of an exponential
 

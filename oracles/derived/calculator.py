@@ -24,7 +24,7 @@ Reduction = Callable[[Array], Array]
 class Calculator:
     precision: Precision
     input: Format
-    largest: Mapping[str, float]  # the largest magnitude in each input that has the case's dtype
+    largest: Mapping[str, float]  # the largest magnitude in each input of floats
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
@@ -71,13 +71,13 @@ class Calculator:
 
     def _before_a_weight(self, a: Bounded, b: Bounded, most: Array) -> Array | float:
         """A computed value may be rounded to the input dtype before it meets another input, as in a norm or a gate."""
-        mine, theirs = (each.lineage.inputs & self.largest.keys() for each in (a, b))
+        mine, theirs = ({part for part in each.lineage.inputs if part[0] in self.largest} for each in (a, b))
         if self.storage is FLOAT32 or not (mine and theirs) or mine == theirs:
             return 0.0
         if not (computed := [each for each in (a, b) if each.lineage.is_computed]):
             return 0.0
         rounded = max(computed, key=lambda each: each.value.size)
-        gain = np.maximum((b if rounded is a else a).most, max(self.largest[name] for name in mine ^ theirs))
+        gain = np.maximum((b if rounded is a else a).most, max(self.largest[name] for name, _ in mine ^ theirs))
         error = np.minimum(self.storage.roundoff * most + self.storage.underflow * gain, most)
         return np.where(rounded.most > self.storage.largest, np.inf, error)
 
@@ -148,6 +148,14 @@ class Calculator:
         own = own + terms * max(arithmetic.accumulator.underflow, arithmetic.partials.underflow)
         own = np.where(size > min(arithmetic.accumulator.largest, arithmetic.partials.largest), np.inf, own)
         return self._step(total(a.value), total(a.error), own, a, can_be_exact=True)
+
+    def product(self, total: Reduction, a: Bounded) -> Bounded:
+        """`total` multiplies elements. In some order the large ones come together, and the small ones too."""
+        most, large = total(a.most), total(np.maximum(a.most, 1.0))
+        count = np.log(total(np.full_like(a.most, 1 + 2.0**-20))) * 2**20
+        own = np.expm1((count + 1) * (2 * EPSILON + self.arithmetic.roundoff)) * most
+        own = np.where(large > self.arithmetic.largest, np.inf, own + count * self.arithmetic.underflow * large)
+        return self._step(total(a.value), most - total(a.size), own, a)
 
     def softmax(self, a: Bounded) -> Bounded:
         """Along the last axis."""

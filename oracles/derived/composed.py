@@ -19,7 +19,11 @@ def _attention(
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    return torch.dropout(scores.softmax(-1), dropout_p, True) @ v
+    weights = scores.softmax(-1)
+    if attn_mask is not None:  # as in torch, a query that sees no key gives 0
+        masked = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask == -math.inf
+        weights = weights.masked_fill(masked.all(-1, True), 0.0)
+    return torch.dropout(weights, dropout_p, True) @ v
 
 
 def _layer_norm(
@@ -71,6 +75,10 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "std": _std,
     "var_mean": _both(torch.var),
     "std_mean": _both(_std),
+    "tan": lambda x: x.sin() / x.cos(),
+    "fmax": torch.maximum,
+    "fmin": torch.minimum,
+    "copysign": lambda x, sign: torch.where(torch.as_tensor(sign) < 0, -x.abs(), x.abs()),
     "clamp_min": lambda x, least: x.clamp(min=least),
     "clamp_max": lambda x, most: x.clamp(max=most),
     "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),

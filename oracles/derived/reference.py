@@ -38,14 +38,14 @@ class Derivation:
 def derive(
     reference: Callable[..., Any], declaration: Declaration, inputs: Inputs, precision: Precision, input: Format
 ) -> Derivation:
-    in_case_dtype = [name for name, each in declaration.tensors.items() if each.dtype is None]
-    largest = {name: float(magnitude(decoded(inputs[name])).max(initial=0.0)) for name in in_case_dtype}
+    floats = [name for name, each in declaration.tensors.items() if not each.is_whole]
+    largest = {name: float(magnitude(decoded(inputs[name])).max(initial=0.0)) for name in floats}
     calculator = Calculator(precision, input, largest)
     with np.errstate(all="ignore"), torch.inference_mode():
         tracer = Tracer(calculator)
         results = _run(reference, tracer, inputs)
         # A kernel that stores one result may go on to compute another from what it stored.
-        reused = [tracer.made.index(each.shared) for _, each in results if each.shared.is_used]
+        reused = [tracer.made.index(one) for _, each in results for one in each.shared.with_sources() if one.is_used]
         if reused and len(results) > 1 and calculator.storage is not FLOAT32:
             results = _run(reference, Tracer(calculator, reused), inputs)
         declared = [each.dtype for each in declaration.results.values()]
@@ -77,7 +77,7 @@ def _input(tracer: Tracer, name: str, given: Any) -> Any:
     if not isinstance(given, np.ndarray):
         return given
     dtype = getattr(torch, stored_name(given.dtype))
-    lineage = Lineage(frozenset([name] * (stored_name(given.dtype) in FORMATS)))
+    lineage = Lineage(frozenset([(name, 0)] * (stored_name(given.dtype) in FORMATS)))
     if not dtype.is_floating_point:
         return tracer.track(Bounded(given, np.zeros(1), lineage), dtype)
     value = decoded(given)

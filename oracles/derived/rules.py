@@ -52,21 +52,21 @@ def _stepped(function: Callable[[Array], Array], c: Calculator, a: Bounded) -> B
 
 
 def _power(c: Calculator, base: Any, exponent: Any) -> Bounded:
-    if isinstance(exponent, Bounded):  # 2^(y·log x) is how kernels do it too
-        return replace(
-            c.exp(c.multiply(exponent, RULES["log"](c, _number(base)))),
-            lineage=exponent.lineage | _number(base).lineage,
-        )
-    if exponent < 0:
-        return c.divide(_number(1), _power(c, base, -exponent))
+    """By multiplying, or else as 2^(y·log x)."""
+    base, exponent = _number(base), _number(exponent)
+    y, shape = exponent.value, np.broadcast_shapes(base.value.shape, exponent.value.shape)
+    is_small = (y == np.rint(y)) & (y >= 0) & (y <= 8)
 
     def error(arithmetic: Arithmetic, x: Array, value: Array) -> Array:
-        if exponent in range(9):
-            return np.asarray(exponent * EPSILON * np.abs(value))
-        logs = 1 + np.abs(np.log(np.where(value == 0, 1.0, np.abs(value))))
-        return np.asarray(2 * arithmetic.error_of("exp", "log", "sqrt") * logs * np.abs(value))
+        if is_small.all() and not exponent.lineage.inputs and not exponent.error.any():
+            return np.asarray(y * EPSILON * np.abs(value))
+        log = np.abs(np.log(np.where(x == 0, 1.0, np.abs(x))))
+        own = 2 * arithmetic.error_of("exp", "log", "sqrt") * (1 + np.abs(y) * log)
+        # Only a whole power of a negative number is real.
+        return np.where((x < 0) & (exponent.error > 0), np.inf, np.expm1(own + exponent.error * log) * np.abs(value))
 
-    return c.apply(Function(lambda x: np.power(x, exponent), error), base, turns_at=0.0)
+    base = replace(base.moved(lambda x: np.broadcast_to(x, shape)), lineage=base.lineage | exponent.lineage)
+    return c.apply(Function(lambda x: np.power(x, y), error), base, turns_at=0.0)
 
 
 def _function(function: Function, **shape: float) -> Rule:
@@ -143,9 +143,19 @@ def _log_sum_exp(c: Calculator, a: Bounded, dim: Dims, keepdim: bool = False) ->
     return Bounded(result.value, error, replace(result.lineage, is_weight=False)).moved(_along(np.max, dim, keepdim))
 
 
-def _scatter_add(function: Any, c: Calculator, a: Bounded, dim: int, index: Bounded, source: Bounded) -> Bounded:
+def _log_cumulative_sum_exp(c: Calculator, a: Bounded, dim: int) -> Bounded:
+    """Each step is an exponential, a logarithm and an addition."""
+    result = c.extreme(partial(np.logaddexp.accumulate, axis=dim), c.as_score(a))
+    step = 2 * c.arithmetic.error_of("exp", "log") + c.arithmetic.sum_error(4) + c.arithmetic.roundoff
+    own = step * np.cumsum(np.ones_like(a.value), dim) * (1 + np.maximum.accumulate(result.size, dim))
+    return Bounded(result.value, result.error + own, replace(a.lineage, is_computed=True))
+
+
+def _scatter_add(
+    function: Any, c: Calculator, a: Bounded, dim: int, index: Bounded, source: Bounded, alpha: float = 1
+) -> Bounded:
     zeros, places = torch.zeros(a.value.shape, dtype=torch.float64), torch.tensor(index.value).long()
-    total = c.sum(lambda x: function(zeros, dim, places, torch.tensor(x)).numpy(), source)
+    total = c.sum(lambda x: function(zeros, dim, places, torch.tensor(x)).numpy(), _scaled(c, source, alpha))
     return c.add(a, replace(total, error=total.error + (np.inf if index.error.any() else 0.0)))
 
 
@@ -182,6 +192,7 @@ RULES: dict[str, Rule] = {
     **{name: _like("log", getattr(np, name)) for name in ("log2", "log10", "log1p")},
     **{name: _wave(getattr(np, name)) for name in ("sin", "cos")},
     **{name: _relative("erf", _on_arrays(getattr(torch, name))) for name in ("erf", "atan", "asinh")},
+    **{name: _like("exp", getattr(np, name), turns_at=0.0) for name in ("sinh", "cosh")},
     "expm1": _like("exp", np.expm1),
     **{name: partial(_stepped, function) for name, function in _STEPS.items()},
     **{name: partial(_compare, relation) for name, relation in _RELATIONS.items()},
@@ -201,6 +212,9 @@ RULES: dict[str, Rule] = {
     "mean": _mean,
     "var": _variance,
     "cumsum": lambda c, a, dim: c.sum(partial(np.cumsum, axis=dim), a),
+    "prod": lambda c, a, dim=None, keepdim=False: c.product(_along(np.prod, dim, keepdim), a),
+    "cumprod": lambda c, a, dim: c.product(partial(np.cumprod, axis=dim), a),
+    "logcumsumexp": _log_cumulative_sum_exp,
     "index_add": partial(_scatter_add, torch.index_add),
     "scatter_add": partial(_scatter_add, torch.scatter_add),
     "softmax": _softmax,
@@ -222,6 +236,6 @@ MOVES = (
     "select_scatter", "slice_scatter", "reflection_pad1d", "replication_pad1d", "repeat_interleave",
 )  # fmt: skip
 FACTORIES = (
-    "arange", "linspace", "eye", "scalar_tensor", "empty_strided",
+    "arange", "linspace", "eye", "scalar_tensor", "empty_strided", "empty_permuted",
     *(form.format(name) for name in ("zeros", "ones", "full", "empty") for form in ("{}", "{}_like", "new_{}")),
 )  # fmt: skip

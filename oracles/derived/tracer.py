@@ -70,7 +70,7 @@ class Tracer(TorchDispatchMode):
         return tensor
 
     def _operand(self, tensor: Tracked) -> Bounded:
-        bounded, format = tensor.read(), tensor.shared.kept_in
+        bounded, format, tensor.shared.is_used = tensor.read(), tensor.shared.kept_in, True
         if format is FLOAT32:
             return bounded
         # Rounding it to the input dtype again would change nothing.
@@ -140,7 +140,7 @@ class Tracer(TorchDispatchMode):
         asked = next((each for each in (*args, kwargs.pop("dtype", None)) if isinstance(each, torch.dtype)), None)
         operands, options = tree_map_only(Tracked, self._operand, (args, kwargs))
         if name in ("mm", "bmm"):
-            self.work.append(args[0].numel() * args[1].shape[-1] * _WORK_PER_TERM)
+            self.work.append(max(args[0].numel() * args[1].shape[-1], 1) * _WORK_PER_TERM)
         result = RULES[name](self.calculator, *operands, **options)
         floats = [each for each in tensors if each.is_floating_point()]
         dtypes = {each.dtype for each in [each for each in floats if each.ndim] or floats}
@@ -148,7 +148,7 @@ class Tracer(TorchDispatchMode):
         return self.track(result, torch.bool if result.value.dtype == bool else asked or dtype or promoted)
 
     def _cast(self, args: Any, kwargs: dict[str, Any]) -> Tracked:
-        """The truth is never rounded to a narrower float, but a kernel may be."""
+        """The truth is not rounded to a 16-bit float, but a kernel may be."""
         tensor, given = args[0], [*args[1:], kwargs.get("dtype")]
         named = (each.dtype if isinstance(each, Tracked) else each for each in given)
         dtype: torch.dtype = next((each for each in named if isinstance(each, torch.dtype)), tensor.dtype)
@@ -159,6 +159,10 @@ class Tracer(TorchDispatchMode):
         is_copy = kwargs.get("copy") or any(each is True for each in given[2:-1])
         if dtype == tensor.dtype and not is_copy and (format is FLOAT32 or tensor.is_exact):
             return tensor  # type: ignore[no-any-return]
+        if dtype.is_floating_point and dtype.itemsize == 1:  # quantising is the point, so it is part of the truth
+            rounded = self.calculator.extreme(format_for(dtype).round, self._operand(tensor))
+            error = np.where(rounded.most > format_for(dtype).largest, np.inf, rounded.error)
+            return self.track(Bounded(rounded.value, error, replace(rounded.lineage, is_computed=False)), dtype)
         if dtype.is_floating_point:
             if format is not tensor.shared.kept_in and FLOAT32 not in (format, tensor.shared.kept_in):
                 result = self.track(self._operand(tensor), dtype)
@@ -166,6 +170,7 @@ class Tracer(TorchDispatchMode):
                 result = self.track(tensor.read(), dtype)
                 result.shared.keep_in(tensor.shared.kept_in)
             result.shared.keep_in(format)
+            result.shared.cast_from = tensor.shared
             return result
         bounded = self._operand(tensor)
         if dtype == torch.bool:

@@ -1,6 +1,6 @@
 """The tensors that a reference computes with: they have a case's dtypes outside, and float64 and an error inside."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,12 @@ class Storage:
     lineage: Lineage = field(default_factory=Lineage)
     # The reference cast it to this. The rounding counts once it is used, since that of a result is allowed anyway.
     kept_in: Format = FLOAT32
-    is_used: bool = False
+    is_used: bool = False  # for more than a cast
     ambiguous: str = ""  # the operation whose indices it holds
+    cast_from: "Storage | None" = None
+
+    def with_sources(self) -> list["Storage"]:
+        return [self, *(self.cast_from.with_sources() if self.cast_from else ())]
 
     def keep_in(self, format: Format) -> None:
         self.kept_in = min(self.kept_in, format, key=lambda each: each.bits)
@@ -69,11 +73,12 @@ class Tracked(torch.Tensor):
         return not self.error.numpy().any()
 
     def read(self) -> Bounded:
-        shared = self.shared
         self.refuse_if_ambiguous()
-        bounded = Bounded(self.value.numpy().astype(np.float64, copy=False), self.error.numpy(), shared.lineage)
-        shared.is_used = True
-        return bounded
+        lineage, offset = self.shared.lineage, int(self.value.storage_offset())
+        if offset and len(lineage.inputs) == 1 and not lineage.is_computed:
+            # The halves of a packed tensor, such as a gate and what it gates, count as two inputs.
+            lineage = replace(lineage, inputs=frozenset((name, start + offset) for name, start in lineage.inputs))
+        return Bounded(self.value.numpy().astype(np.float64, copy=False), self.error.numpy(), lineage)
 
     def refuse_if_ambiguous(self) -> None:
         if self.shared.ambiguous:

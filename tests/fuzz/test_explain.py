@@ -31,6 +31,12 @@ def test_a_paged_fault_has_its_rule_and_the_slot_that_leaked(project):
     assert saved["leaks"] == {"v_cache": [[1, 1]]} and saved["heat"]["rows"] == ["7"]
 
 
+def test_the_rule_names_the_block_size_in_a_narrow_domain_too(project):
+    narrow = ["--where", "block_size=16,32", "--where", "seq_len=20..400"]
+    finding = project.run(*narrow, target=f"{KERNELS}/faulty.py::tail_v_times_zero", cases=10).finding
+    assert finding["report"]["fails_if"].startswith("seq_len % block_size != 0  (")
+
+
 def test_the_worst_element_and_the_heat_map_name_their_axes(project):
     project.softmax("y[1:, 250:] *= 1.1; y[-1, -1] *= 9", 'where={"dtype": "float16", "rows": 3, "cols": 300}')
     finding = project.run(cases=1).finding

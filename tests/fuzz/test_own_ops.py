@@ -73,13 +73,13 @@ def test_a_reference_declines_what_it_raises_on_and_names_what_it_cannot_bound(p
         @tilefuzz.op({"x": "m n"})
         def softmax(x):
             assert x.shape[1] % 2 == 0, "n is odd"
-            return x.prod(0) if len(x) > 50 else x.view(len(x), -1, 2).sum(-1).sum(0)
+            return x.lgamma()[0] if len(x) > 50 else x.view(len(x), -1, 2).sum(-1).sum(0)
 
         tilefuzz.target(softmax, name="short", where={"m": range(1, 9)})(lambda x: None)
         tilefuzz.target(softmax, name="tall", where={"m": 51, "n": 2})(lambda x: x[0])
     """)
     result = project.run(cases=20)
-    result.assert_refused("op user.softmax: cannot bound aten.prod")
+    result.assert_refused("op user.softmax: cannot bound aten.lgamma")
     short = result.json["targets"][0]
     assert list(short["declined_because"]) == ["the reference raised AssertionError: n is odd"]
     assert [(each["kind"], each["case"]["n"]) for each in short["findings"]] == [("wrong-shape", 2)]

@@ -43,13 +43,21 @@ def scan(x, y):
 
 
 def quantise(x):
-    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-6) / 127
+    scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-6) / 127
     return (x / scale).round().clamp(-127, 127).to(torch.int8), scale
 
 
 def add_then_norm(x, y):
     x = x + y
     return {"normed": F.rms_norm(x, x.shape[1:], eps=1e-5), "residual": x}
+
+
+def experts(x, w, to):
+    out = torch.zeros_like(x)
+    for number, weight in enumerate(w):
+        (rows,) = torch.where(to == number)
+        out.index_add_(0, rows, x[rows] @ weight, alpha=0.5)
+    return out
 
 
 def lengths_masked(x, lengths):
@@ -61,7 +69,7 @@ REFERENCES = {
         each.__name__: (X, lambda x, each=each: each(x))
         for each in (
             F.gelu, F.silu, F.mish, F.softplus, F.elu, F.relu, F.leaky_relu, F.hardswish, F.hardtanh, F.logsigmoid,
-            F.softsign, F.normalize, torch.tanh, torch.erf, torch.sin, torch.cos, torch.floor, torch.square,
+            F.softsign, F.normalize, torch.tanh, torch.erf, torch.sin, torch.cos, torch.floor, torch.square, torch.tan,
         )
     },
     **{
@@ -70,12 +78,17 @@ REFERENCES = {
     },
     **{
         name: (X, lambda x, name=name: getattr(torch, name)(x, -1))
-        for name in ("softmax", "log_softmax", "logsumexp", "sum", "mean", "cumsum", "amax")
+        for name in ("softmax", "log_softmax", "logsumexp", "sum", "mean", "cumsum", "logcumsumexp", "amax")
     },
     "gelu_tanh": (X, lambda x: F.gelu(x, approximate="tanh")),
     "std": ({"x": "m n+1"}, lambda x: x.std(-1)),
     "l2": (X, lambda x: x.norm(dim=0)),
     "power": ({"x": Tensor("m n", low=0.5, high=4), "p": [2, 3, -1, 0.5, 1.7]}, lambda x, p: x**p),
+    "powers": (X, lambda x: x ** (torch.arange(x.shape[1]) % 4)),
+    "decay": ({"x": Tensor("m n", low=0.9, high=1.1)}, lambda x: x.cumprod(-1)),
+    "sinh": ({"x": Tensor("m n", low=-9, high=9)}, lambda x: x.sinh()),
+    "fake_quantise": (X, lambda x: x.clamp(-400, 400).to(torch.float8_e4m3fn).float()),
+    "experts": ({"x": "m k", "w": "3 k k", "to": Tensor("m", low=0, high=1)}, experts),
     "top_values": (X, lambda x: x.topk(min(3, x.shape[1])).values),
     "lerp": (XY, lambda x, y: torch.lerp(x, y, 0.3)),
     "threshold": (XY, lambda x, y: torch.where(x * y > 0.3, x, y)),
@@ -134,7 +147,7 @@ def test_torch_in_float32_passes_and_an_error_of_five_percent_does_not(name, cou
     for inputs in some_inputs(op, count):
         dtype = getattr(torch, next(iter(inputs.values())).dtype.name)
         result = in_float32(reference, inputs)
-        oracles.assert_correct(op, inputs, changed(result, lambda x: x.to(dtype) if x.is_floating_point() else x))  # noqa: B023
+        oracles.assert_correct(op, inputs, changed(result, lambda x: x if name == "quantise" else x.to(dtype)))  # noqa: B023
         try:
             oracles.assert_correct(op, inputs, changed(result, lambda x: (x * 1.05).to(x.dtype)))
         except AssertionError:
@@ -161,11 +174,38 @@ def test_the_truth_is_in_float64_and_a_cast_in_the_reference_is_a_permitted_roun
     oracles.assert_correct(plain, inputs, rounded, precision=tilefuzz.Precision(operands="input"))
 
 
-def test_a_stored_result_may_be_read_back():
-    op = tilefuzz.op(XY)(add_then_norm)
-    x, y = torch.randn(2, 64, 3, generator=torch.Generator().manual_seed(0)).bfloat16()
-    inputs = {"x": x, "y": y}
-    oracles.assert_correct(op, inputs, (F.rms_norm((x + y).float(), (3,), eps=1e-5).bfloat16(), x + y))
+def cast_then_norm(x, y):
+    total = x.float() + y.float()
+    return F.rms_norm(total, x.shape[1:], eps=1e-5).to(x.dtype), total.to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reference", "kernel"),
+    [
+        (XY, add_then_norm, lambda x, y: (F.rms_norm(x + y, (4,), eps=1e-5), x + y)),
+        (XY, cast_then_norm, lambda x, y: (F.rms_norm(x + y, (4,), eps=1e-5), x + y)),
+        ({"x": "m 4", "y": "m 4"}, lambda x, y: F.silu(x[:, :2]) * x[:, 2:], lambda x, y: F.silu(x[:, :2]) * x[:, 2:]),
+        (X | {"y": Tensor("m n", dtype="float32")}, lambda x, y: x.tanh() * y, lambda x, y: (x.tanh() * y).bfloat16()),
+    ],
+)
+def test_the_roundings_of_mainstream_kernels_pass(arguments, reference, kernel):
+    x, y = torch.randn(2, 256, 4, generator=torch.Generator().manual_seed(0)).bfloat16()
+    oracles.assert_correct(tilefuzz.op(arguments)(reference), {"x": x, "y": y}, kernel(x, y))
+
+
+@pytest.mark.parametrize(
+    ("reference", "kernel"),
+    [
+        (lambda x: x.to(torch.float8_e4m3fn).to(x.dtype), lambda x: x),
+        (quantise, lambda x: (quantise(x.float())[0], quantise(x.float())[1].bfloat16())),
+        (lambda x: F.scaled_dot_product_attention(x, x, x, x[:, :1] > 9), lambda x: x * math.nan),
+    ],
+    ids=["not quantised", "a float32 result in 16 bits", "NaN for a query without keys"],
+)
+def test_what_the_reference_pins_down_is_required(reference, kernel):
+    x = torch.randn(8, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with pytest.raises(AssertionError):
+        oracles.assert_correct(tilefuzz.op(X)(reference), {"x": x}, kernel(x))
 
 
 @pytest.mark.parametrize(
@@ -173,7 +213,7 @@ def test_a_stored_result_may_be_read_back():
     [
         (lambda x: torch.fft.fft(x).real, "cannot bound aten.fft_fft"),
         (lambda x: torch.linalg.svdvals(x), "cannot bound aten.linalg_svdvals"),
-        (lambda x: x.prod(-1), "cannot bound aten.prod"),
+        (lambda x: x.lgamma(), "cannot bound aten.lgamma"),
         (lambda x: torch.erfinv(x), "cannot bound aten.erfinv"),
         (lambda x: x + torch.rand_like(x), "aten.rand_like.*random"),
         (lambda x: F.dropout(x, 0.5), "aten.dropout.*random"),
