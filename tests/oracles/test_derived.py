@@ -88,7 +88,7 @@ REFERENCES = {
     "decay": ({"x": Tensor("m n", low=0.9, high=1.1)}, lambda x: x.cumprod(-1)),
     "sinh": ({"x": Tensor("m n", low=-9, high=9)}, lambda x: x.sinh()),
     "fake_quantise": (X, lambda x: x.clamp(-400, 400).to(torch.float8_e4m3fn).float()),
-    "experts": ({"x": "m k", "w": "3 k k", "to": Tensor("m", low=0, high=1)}, experts),
+    "experts": ({"x": "m k", "w": "3 k k", "to": Tensor("m", low=0, high=1, dtype="int64")}, experts),
     "top_values": (X, lambda x: x.topk(min(3, x.shape[1])).values),
     "lerp": (XY, lambda x, y: torch.lerp(x, y, 0.3)),
     "threshold": (XY, lambda x, y: torch.where(x * y > 0.3, x, y)),
