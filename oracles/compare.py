@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tilefuzz.core.formats import Array, Format, decoded, raw
+from tilefuzz.core.formats import INT8, Array, Format, decoded, raw
 from tilefuzz.oracles.expected import Expected
 
 
@@ -47,7 +47,7 @@ def _allowed(got: Array, expected: Expected) -> Array:
 def _ratio(got: Array, expected: Expected, format: Format, float8_overflow: str) -> Array:
     value, bound = expected.value, expected.bound
     ratio: Array = np.abs(got - value) / _allowed(got, expected)
-    is_float8 = format.dtype.itemsize == 1
+    is_float8 = format.dtype.itemsize == 1 and format is not INT8
     if np.isfinite(ratio).all() and not is_float8:
         return ratio
     overflows = np.sign(got) * value + bound > format.largest

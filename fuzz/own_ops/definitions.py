@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -16,6 +18,7 @@ from tilefuzz.core.formats import Array, decoded, format_of
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.tensor import Tensor
 from tilefuzz.corpus.files import LARGEST_FILE
+from tilefuzz.strategies.declared import declared_inputs
 from tilefuzz.targets.devices import installed
 from tilefuzz.targets.frameworks import install_hint
 
@@ -26,13 +29,19 @@ MakeInputs = Callable[[Case, np.random.Generator], Mapping[str, Any]]
 
 
 @contextlib.contextmanager
-def _declining(who: str) -> Iterator[None]:
+def _declining(who: str, function: Callable[..., Any]) -> Iterator[None]:
     try:
         yield
     except (Unsupported, UsageError):
         raise
     except Exception as error:
-        raise Unsupported(f"{who} raised {type(error).__name__}: {str(error).partition(chr(10))[0]:.200}") from None
+        home = getattr(getattr(function, "__code__", None), "co_filename", None)
+        lines = [
+            f" on line {each.lineno}" for each in traceback.extract_tb(error.__traceback__) if each.filename == home
+        ]
+        # Without its sizes, one cause is counted as one.
+        message = re.sub(r"\b\d+\b", "N", str(error).partition("\n")[0])[:200]
+        raise Unsupported(f"{who} raised {type(error).__name__}{''.join(lines[-1:])}: {message}") from None
 
 
 @dataclass(frozen=True)
@@ -43,10 +52,8 @@ class Own:
     extras: ClassVar[tuple[str, ...]] = ()  # parameters that the function may have besides the op's arguments
 
     def inputs(self, case: Case) -> Inputs:
-        from tilefuzz.strategies.declared import declared_inputs
-
         assert self.make_inputs is not None
-        with _declining("inputs"):
+        with _declining("inputs", self.make_inputs):
             made = self.make_inputs(case, np.random.default_rng(case["seed"]))
         tensors = self.declaration.tensors
         if not isinstance(made, Mapping):
@@ -76,7 +83,7 @@ class Derived(Own):
             raise UsageError(install_hint("torch"))
         from tilefuzz.oracles.derived.reference import derive
 
-        with _declining("the reference"):
+        with _declining("the reference", self.function):
             return derive(
                 self.function, self.declaration, inputs, precision, format_of(inputs[self.declaration.input].dtype)
             )
@@ -102,7 +109,7 @@ class Custom(Own):
         arguments |= {name: decoded(inputs[name]) for name in floats}
         if "precision" in inspect.signature(self.function).parameters:
             arguments.setdefault("precision", precision)
-        with _declining("the oracle"), np.errstate(all="ignore"):
+        with _declining("the oracle", self.function), np.errstate(all="ignore"):
             returned = self.function(**arguments)
         names = list(self.declaration.results)
         pairs = returned if isinstance(returned, Mapping) else {names[0]: returned}

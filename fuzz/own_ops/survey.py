@@ -6,9 +6,10 @@ The sizes change one at a time, which shows the axes of each result and how the 
 import contextlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.declaration import Declaration
@@ -19,10 +20,12 @@ from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
 from tilefuzz.core.tensor import Tensor, axis_size
 from tilefuzz.fuzz.own_ops.definitions import Derived, Own
+from tilefuzz.strategies.inputs import build
 
 if TYPE_CHECKING:
     from tilefuzz.oracles.derived.reference import Derivation
 
+T = TypeVar("T")
 Runs = dict[Case, "Derivation"]
 Work = tuple[tuple[float, Mapping[str, int]], ...]
 
@@ -39,9 +42,10 @@ def surveyed(draft: Declaration, definition: Own) -> Declaration:
     if not isinstance(definition, Derived):
         for name in {name for each in draft.results.values() for name in each.names} - set(sizes):
             raise unknown("axis of a result", name, sizes)
+        _first_run(space, draft, lambda case: definition.bounds(build(case), Precision()))
         tensors = [*draft.tensors.values(), *draft.results.values()]
         return replace(draft, work=tuple(_elements(each) for each in tensors))
-    runs = _first_run(space, definition)
+    runs = _first_run(space, draft, partial(_run, definition))
     (base,) = runs
     others = {}
     for name in sizes:
@@ -64,13 +68,11 @@ def _elements(tensor: Tensor) -> tuple[float, dict[str, int]]:
 
 
 def _run(definition: Derived, case: Case) -> "Derivation":
-    from tilefuzz.strategies.inputs import build
-
     return definition.derivation(build(case), Precision())
 
 
-def _first_run(space: Space, definition: Derived) -> Runs:
-    declaration, reasons = definition.declaration, list[str]()
+def _first_run(space: Space, declaration: Declaration, run: Callable[[Case], T]) -> dict[Case, T]:
+    reasons = list[str]()
     for start in _STARTS:
         sizes = {name: space.domains[name].ceil(start) or space.domains[name][-1] for name in declaration.sizes}
         case = space.settle(sizes | {"values": space.domains["values"].clamp("normal")})
@@ -78,7 +80,7 @@ def _first_run(space: Space, definition: Derived) -> Runs:
         if reasons and max(math.prod(each.shape(case)) for each in declaration.tensors.values()) > _MOST_ELEMENTS:
             continue
         try:
-            return {case: _run(definition, case)}
+            return {case: run(case)}
         except Unsupported as reason:
             reasons.append(f"with {' '.join(f'{name}={size}' for name, size in sizes.items())}, {reason}")
     raise UsageError(f"{reasons[0].rstrip('.')}. If it needs certain sizes, give them in the op's where.")
@@ -116,8 +118,11 @@ def _results(draft: Declaration, runs: Runs) -> dict[str, Tensor]:
         if dtype and len(dtypes) > 1:
             raise UsageError(f"the dtype of {name} must be the inputs', or the same in every case.")
         given = draft.results.get(name) or Tensor(_axes(draft, shapes))
-        if len(given.axes.split()) != first[at].value.ndim:
-            raise UsageError(f"results gives {name} the axes [{given.axes}], but it has {first[at].value.ndim}.")
+        is_known = set(given.names) <= set(draft.sizes)  # or else its names are only labels
+        if len(given.axes.split()) != first[at].value.ndim or (
+            is_known and any(given.shape(case) != shape for case, shape in shapes.items())
+        ):
+            raise UsageError(f"results gives {name} the axes [{given.axes}], but it has [{_axes(draft, shapes)}].")
         results[name] = Tensor(given.axes, dtype=given.dtype or dtype)
     return {name: results[name] for name in draft.results or results}
 

@@ -76,6 +76,7 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "var_mean": _both(torch.var),
     "std_mean": _both(_std),
     "tan": lambda x: x.sin() / x.cos(),
+    "erfc": lambda x: 1 - x.erf(),
     "fmax": torch.maximum,
     "fmin": torch.minimum,
     "copysign": lambda x, sign: torch.where(torch.as_tensor(sign) < 0, -x.abs(), x.abs()),

@@ -128,6 +128,10 @@ class Tracer(TorchDispatchMode):
         try:
             with self:
                 return steps(*args, **kwargs)
+        except CannotBound as error:
+            if len(self._within) > 1 or f".{func.overloadpacket.__name__}" in str(error):
+                raise
+            raise self._refuse(func) from None  # the user wrote this call, and not the one inside it
         finally:
             self._within.pop()
 

@@ -81,7 +81,7 @@ def test_a_reference_declines_what_it_raises_on_and_names_what_it_cannot_bound(p
     result = project.run(cases=20)
     result.assert_refused("op user.softmax: cannot bound aten.lgamma")
     short = result.json["targets"][0]
-    assert list(short["declined_because"]) == ["the reference raised AssertionError: n is odd"]
+    assert list(short["declined_because"]) == ["the reference raised AssertionError on line 12: n is odd"]
     assert [(each["kind"], each["case"]["n"]) for each in short["findings"]] == [("wrong-shape", 2)]
 
 

@@ -199,8 +199,9 @@ def test_the_roundings_of_mainstream_kernels_pass(arguments, reference, kernel):
         (lambda x: x.to(torch.float8_e4m3fn).to(x.dtype), lambda x: x),
         (quantise, lambda x: (quantise(x.float())[0], quantise(x.float())[1].bfloat16())),
         (lambda x: F.scaled_dot_product_attention(x, x, x, x[:, :1] > 9), lambda x: x * math.nan),
+        (lambda x: (x * 0 - 128).to(torch.int8), lambda x: (x * 0 - 127).to(torch.int8)),
     ],
-    ids=["not quantised", "a float32 result in 16 bits", "NaN for a query without keys"],
+    ids=["not quantised", "a float32 result in 16 bits", "NaN for a query without keys", "-127"],
 )
 def test_what_the_reference_pins_down_is_required(reference, kernel):
     x = torch.randn(8, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
@@ -213,6 +214,7 @@ def test_what_the_reference_pins_down_is_required(reference, kernel):
     [
         (lambda x: torch.fft.fft(x).real, "cannot bound aten.fft_fft"),
         (lambda x: torch.linalg.svdvals(x), "cannot bound aten.linalg_svdvals"),
+        (lambda x: F.max_pool1d(x, 2), "cannot bound aten.max_pool1d"),
         (lambda x: x.lgamma(), "cannot bound aten.lgamma"),
         (lambda x: torch.erfinv(x), "cannot bound aten.erfinv"),
         (lambda x: x + torch.rand_like(x), "aten.rand_like.*random"),
@@ -242,7 +244,8 @@ def test_what_cannot_be_bounded_is_named(reference, phrase):
         ({"x": "m seed"}, {}, "field named seed"),
         (X, {"where": {"nn": 3}}, "Did you mean 'n'"),
         (X, {"results": {"a": "m", "b": "m"}}, "the reference returns 1"),
-        (X, {"results": "m"}, "it has 2"),
+        (X, {"results": "m"}, r"it has \[m n\]"),
+        (X, {"results": "n m"}, r"it has \[m n\]"),
         (X, {"recipes": ["a"]}, "`inputs` function"),
         (X, {"inputs": lambda case, rng: {"x": np.ones(3)}}, r"shape \(3,\), but \[m n\]"),
     ],

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
 from tilefuzz.core.errors import UsageError, unknown
-from tilefuzz.core.formats import FLOAT8S, INT8, WIDE_FLOATS, dtype_name
+from tilefuzz.core.formats import FLOAT8S, WIDE_FLOATS, dtype_name
 
-WHOLE_DTYPES = ("int32", "int64", INT8.name, "bool")
+_WHOLE_RANGES = {f"int{bits}": range(-(2 ** (bits - 1)), 2 ** (bits - 1)) for bits in (8, 32, 64)} | {"bool": range(2)}
 # The most that values can be drawn for.
 MOST_AXES = 5
 _FACTOR = r"([A-Za-z_]\w*|[1-9]\d{0,5})"
@@ -43,7 +43,7 @@ class Tensor:
             raise UsageError(f'a tensor has 1 to {MOST_AXES} axes, written like "m n" or "m 2*n", not {self.axes!r}.')
         by_axis = [each for each in (self.below, self.high) if isinstance(each, str)]
         dtype = dtype_name(self.dtype) if self.dtype is not None else "int32" if by_axis else None
-        if dtype not in (None, *(valid := (*WIDE_FLOATS, *FLOAT8S, *WHOLE_DTYPES))):
+        if dtype not in (None, *(valid := (*WIDE_FLOATS, *FLOAT8S, *_WHOLE_RANGES))):
             raise unknown("dtype of a Tensor", self.dtype, valid)
         object.__setattr__(self, "axes", " ".join(axes))
         object.__setattr__(self, "dtype", dtype)
@@ -60,13 +60,15 @@ class Tensor:
             if not isinstance(value, numbers.Real) or not math.isfinite(value):
                 raise UsageError(f"Tensor({name}={value!r}) must be a finite number.")
             object.__setattr__(self, name, int(value) if isinstance(value, numbers.Integral) else float(value))
+            if self.is_whole and math.trunc(value) not in _WHOLE_RANGES[str(self.dtype)]:
+                raise UsageError(f"{self.dtype} cannot hold {name}={value}. Choose a wider dtype.")
         low = -math.inf if self.low is None else self.low
         if isinstance(self.high, int | float) and (low > self.high or (self.positive and self.high <= 0)):
             raise UsageError(f"no value fits {self}.")
 
     @property
     def is_whole(self) -> bool:
-        return self.dtype in WHOLE_DTYPES
+        return self.dtype in _WHOLE_RANGES
 
     @property
     def names(self) -> list[str]:
