@@ -199,7 +199,7 @@ def test_the_roundings_of_mainstream_kernels_pass(arguments, reference, kernel):
         (lambda x: x.to(torch.float8_e4m3fn).to(x.dtype), lambda x: x),
         (quantise, lambda x: (quantise(x.float())[0], quantise(x.float())[1].bfloat16())),
         (lambda x: F.scaled_dot_product_attention(x, x, x, x[:, :1] > 9), lambda x: x * math.nan),
-        (lambda x: (x * 0 - 128).to(torch.int8), lambda x: (x * 0 - 127).to(torch.int8)),
+        (lambda x: (x * 0 - 128).round().to(torch.int8), lambda x: (x * 0 - 127).to(torch.int8)),
     ],
     ids=["not quantised", "a float32 result in 16 bits", "NaN for a query without keys", "-127"],
 )
