@@ -6,7 +6,7 @@ from typing import Any
 
 # A cell's digit is the number of these that its error over bound exceeds. Only an infinite ratio exceeds the last.
 LIMITS = (0.0, 0.5, 1.0, 4.0, 32.0, 1000.0, sys.float_info.max)
-MOST_ROWS, MOST_COLS = 32, 96
+MOST_ROWS, MOST_COLS = 16, 64
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def test_the_worst_element_and_the_heat_map_name_their_axes(project):
     heat = json.loads((project.folder / finding["path"] / "case.json").read_text())["heat"]
     assert (heat["axes"], heat["shape"]) == (["row", "col"], [3, 300])
     wrong = [[at for at, digit in enumerate(row) if digit > "2"] for row in heat["rows"]]
-    assert wrong == [[], *[list(range(250 // 4, 300 // 4))] * 2] and heat["rows"][2][-1] > heat["rows"][1][-1]
+    assert wrong == [[], *[list(range(250 // 5, 300 // 5))] * 2] and heat["rows"][2][-1] > heat["rows"][1][-1]
 
 
 @pytest.mark.parametrize(
