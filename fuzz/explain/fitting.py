@@ -7,6 +7,7 @@ until it stands or none is left.
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations, permutations
 from typing import Any
 
@@ -21,7 +22,7 @@ from tilefuzz.strategies.structure import CEILING
 
 _MOST_FIELDS = _MOST_CLAUSES = 4
 _ROUNDS, _MIXED = 8, 160
-_INSIDE, _OUTSIDE = 10, 5  # new cases in each round: within the rule, and just outside each clause
+_INSIDE, _OUTSIDE, _NEARBY = 10, 3, 64  # new cases in each round: within the rule, outside each clause, and all around
 _MODULI = (*(2**power for power in range(1, 13)), 3, 6, 12, 24, 48, 96)
 _STEPS = (-1, 1, 8, 16, 48, 64)
 # A rule that costs more than this would fit by accident.
@@ -54,13 +55,17 @@ def fit(
         verdicts |= {at: shows(pool[at]) for at in dict.fromkeys(trials)}
         failing, passing = ([at for at, each in verdicts.items() if each is wanted] for wanted in (True, False))
         if rule and _inside(rule)[failing].all() and not _inside(rule)[passing].any():
-            clauses = tuple(each.clause for each in sorted(rule, key=lambda each: names.index(each.clause.names[0])))
+            clauses = tuple(sorted((each.clause for each in rule), key=partial(_reading_order, names)))
             return Condition(clauses, len(failing) + len(passing)) if _is_sharp(space, rule, columns, passing) else None
         candidates = list(_candidates(columns, failing))
         if not (rule := _cheapest(candidates, passing)):
             return None
         trials = _trials(rule, candidates, columns, verdicts, rng)
     return None
+
+
+def _reading_order(names: list[str], clause: Clause) -> tuple[int, bool, bool]:
+    return names.index(clause.names[0]), bool(clause.modulus), clause.relation != ">"
 
 
 def _size(case: Case, name: str) -> Any:
@@ -103,7 +108,11 @@ def _options(space: Space, name: str, own: Any, rng: random.Random) -> list[Any]
     if len(domain) <= 16 or not is_integer(own):
         return [domain[at] for at in range(min(len(domain), 16))]
     reach = max(4 * own, 2 * space.fields[name].usual)
-    edges = [own, *(times * max(own - 1, 1) for times in (2, 3, 4)), *(each for each in _MODULI if each <= reach)]
+    edges = [
+        own,
+        *(halves * max(own - 1, 1) // 2 for halves in range(3, 9)),
+        *(each for each in _MODULI if each <= reach),
+    ]
     sizes = [edge + step for edge in edges for step in (-1, 0, 1)] + [rng.randint(1, reach) for _ in range(16)]
     return list(dict.fromkeys(map(domain.clamp, [1, *sizes, *(own + each for each in _STEPS), *range(own, own + 32)])))
 
@@ -129,9 +138,8 @@ def _candidates(columns: dict[str, Array], failing: list[int]) -> Iterator[_Cand
     forms += [(0.2, Clause((a,), b)) for a, b in permutations(sizes, 2) if columns[b].min() > 0]
     for name in sizes:
         own = int(columns[name][0])
-        forms += [
-            (0.3 + at / 1000, Clause((name,), each)) for at, each in enumerate((*_MODULI, own - 1, own)) if each > 1
-        ]
+        moduli = (*_MODULI, own - 1, own, int(np.gcd.reduce(columns[name][failing] - own)))
+        forms += [(0.3 + at / 1000, Clause((name,), each)) for at, each in enumerate(moduli) if each > 1]
     for extra, form in forms:
         values = form.left(columns)[failing]
         least, most = int(values.min()), int(values.max())
@@ -185,6 +193,7 @@ def _trials(
     inside, trials = new(_inside(rule)), list[int]()
     # First those that would refute the most of the narrower rules that also fit so far.
     rivals = np.array([each.holds for each in candidates])
+    likeness = rivals.sum(0)  # to the failing cases
     while inside and len(trials) < _INSIDE // 2 and (refuted := (~rivals[:, inside]).sum(0)).any():
         trials.append(inside[refuted.argmax()])
         rivals = rivals[rivals[:, trials[-1]]]
@@ -194,7 +203,13 @@ def _trials(
         outside, clause = new(others & ~one.holds), one.clause
         if is_integer(clause.value) and (left := clause.left(columns)).dtype != object:
             trials += sorted(outside, key=lambda at: abs(left[at] - clause.value))[:2]
-        trials += rng.sample(outside, min(len(outside), _OUTSIDE - 2))
+            trials += sorted(outside, key=lambda at: -columns[clause.names[0]][at])[:2]  # noqa: B023
+        trials += sorted(outside, key=lambda at: -likeness[at])[:2]
+        trials += rng.sample(outside, min(len(outside), _OUTSIDE))
+    # A rule that few cases meet is hardly tested from within. If the fault comes back, it is most likely nearby.
+    if _inside(rule).sum() < _INSIDE:
+        sizes = [each for each in columns.values() if each.dtype != object]
+        trials += sorted(new(~_inside(rule)), key=lambda at: sum(abs(each[at] - each[0]) for each in sizes))[:_NEARBY]
     return trials
 
 

@@ -12,6 +12,7 @@ from helpers import KERNELS
     [
         ("cols > 32 and cols % 32", "cols > 32 and cols % 32 != 0"),
         ("cols % 8 == 5 and rows > 2", "rows > 2 and cols % 8 == 5"),
+        ("cols > 20 and cols % 13 == 5", "cols > 30 and cols % 13 == 5"),
         ("rows > cols", "rows > cols"),
         ("cols > 20 and x.dtype == np.float32", "dtype == float32 and cols > 20"),
         ("cols > 9 and zlib.crc32(bytes(cols)) % 3", None),
