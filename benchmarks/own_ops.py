@@ -26,7 +26,8 @@ for op in sys.argv[1:] or ["softmax", "rms_norm", "matmul", "rope", "swiglu", "a
     runs = in_parallel(fuzz, sound, [-(-SOUND_CASES // len(sound))] * len(sound), range(1, len(sound) + 1))
     cases, undecided = (sum(run[key] for run in runs) for key in ("cases", "vacuous"))
     alarms = [finding for run in runs for finding in run["findings"]]
-    print(*alarms, sep="\n", file=sys.stderr)
+    for finding in alarms:
+        print(finding, file=sys.stderr)
     faulty = [name for name in kernels if name.startswith((op, f"builtin_{op}"))]
     found = {name for name, verdict in zip(faulty, in_parallel(is_found, faulty), strict=True) if verdict}
     own = [name for name in faulty if name.startswith(op)]

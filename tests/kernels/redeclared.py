@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import tilefuzz
+from tilefuzz.core.strides import STYLES
 
 from . import six_ops
 from .attention import dense
@@ -67,22 +68,24 @@ def declare(op, name, kernel, **options):
     tilefuzz.target(OPS[op], name=name, **OPTIONS.get(op, {}), **options)(np.errstate(all="ignore")(kernel))
 
 
-def as_builtin(op, name, kernel):
+def as_builtin(op, name, kernel, where):
     if op == "matmul":
-        tilefuzz.target("grouped_matmul", name=name, where={"groups": 1})(lambda x, w, group_sizes: kernel(x, w[0]))
+        declare = tilefuzz.target("grouped_matmul", name=name, where=where | {"groups": 1})
+        declare(lambda x, w, group_sizes: kernel(x, w[0]))
     elif op == "swiglu":
         finite = {"values": ["ones", "normal", "integers", "moderate", "tiny"]}
-        tilefuzz.target("silu", name=name, where=finite)(lambda x: kernel(x, np.ones_like(x)))
+        tilefuzz.target("silu", name=name, where=where | finite)(lambda x: kernel(x, np.ones_like(x)))
     elif op != "rope":
-        tilefuzz.target(op, name=name)(kernel)
+        tilefuzz.target(op, name=name, where=where)(kernel)
 
 
 for function, faults in six_ops.FAULTS.items():
     op = function.__name__
     declare(op, f"sound_{op}_tiled", function)
     for bug in faults:
-        declare(op, f"{op}_{bug}", partial(function, bug=bug))
-        as_builtin(op, f"builtin_{op}_{bug}", partial(np.errstate(all="ignore")(function), bug=bug))
+        where = {"strides": STYLES} if "strides" in bug else {}  # which are opt-in
+        declare(op, f"{op}_{bug}", partial(function, bug=bug), where=where)
+        as_builtin(op, f"builtin_{op}_{bug}", partial(np.errstate(all="ignore")(function), bug=bug), where)
 
 
 def wide(x):
