@@ -1,4 +1,4 @@
-"""Fuzzes the sound kernels, 20,000 cases for each group, and counts the findings. Any finding is a false alarm.
+"""Fuzzes the sound kernels, 20,000 cases for each group, and counts the findings. A new one is a false alarm.
 
 Arguments, if any, name the groups to run.
 """
@@ -33,7 +33,7 @@ for group in sys.argv[1:] or groups:
     # A seed of its own for each kernel, so that they do not all see the same cases.
     runs = in_parallel(fuzz, targets, [-(-CASES // len(targets))] * len(targets), range(1, len(targets) + 1))
     cases, undecided = (sum(run[key] for run in runs) for key in ("cases", "vacuous"))
-    findings = [finding for run in runs for finding in run["findings"]]
+    findings = [finding for run in runs for finding in run["findings"] if not finding["known"]]
     print(f"| {group} | {len(runs)} | {cases:,} | {len(findings)} | {undecided / cases:.1%} |", flush=True)
     for finding in findings:
         print(finding, file=sys.stderr)

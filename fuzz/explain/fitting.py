@@ -203,7 +203,7 @@ def _trials(
         outside, clause = new(others & ~one.holds), one.clause
         if is_integer(clause.value) and (left := clause.left(columns)).dtype != object:
             trials += sorted(outside, key=lambda at: abs(left[at] - clause.value))[:2]
-            trials += sorted(outside, key=lambda at: -columns[clause.names[0]][at])[:2]  # noqa: B023
+            trials += sorted(outside, key=lambda at: -columns[clause.names[0]][at])[:2]
         trials += sorted(outside, key=lambda at: -likeness[at])[:2]
         trials += rng.sample(outside, min(len(outside), _OUTSIDE))
     # A rule that few cases meet is hardly tested from within. If the fault comes back, it is most likely nearby.
