@@ -72,10 +72,10 @@ def _run(definition: Derived, case: Case) -> "Derivation":
 
 
 def _first_run(space: Space, declaration: Declaration, run: Callable[[Case], T]) -> dict[Case, T]:
-    reasons = list[str]()
+    domains, reasons = space.domains, list[str]()
     for start in _STARTS:
-        sizes = {name: space.domains[name].ceil(start) or space.domains[name][-1] for name in declaration.sizes}
-        case = space.settle(sizes | {"values": space.domains["values"].clamp("normal")})
+        sizes = {name: domains[name].ceil(start) or domains[name].floor(start) for name in declaration.sizes}
+        case = space.settle(sizes | {"values": domains["values"].clamp("normal")})
         assert case is not None
         if reasons and max(math.prod(each.shape(case)) for each in declaration.tensors.values()) > _MOST_ELEMENTS:
             continue

@@ -90,7 +90,7 @@ def test_the_example_of_a_full_op_finds_its_fault_and_keeps_its_inputs(project):
     finding = project.run("--jobs", 2, target="kernels.py").finding
     assert (finding["kind"], finding["case"]["rows"], finding["case"]["cols"]) == ("wrong-value", 1, 1)
     ops = project.folder / "ops.py"
-    ops.write_text(ops.read_text().replace('case["rows"]', "1 / 0"))
+    ops.write_text(ops.read_text().replace('case["rows"]', 'case["rows"] // (case["rows"] > 1)'))
     assert [each["status"] for each in project.cli("replay", "--target", "kernels.py").json["cases"]] == ["failing"]
     # As a run that was killed between two renames leaves it.
     folder = project.folder / finding["path"]

@@ -255,6 +255,12 @@ def test_a_bad_declaration_is_explained(arguments, options, phrase):
         strategies.cases(tilefuzz.op(arguments, **options)(lambda x: x + 1))
 
 
+@pytest.mark.parametrize("sizes", [[1], [2, 3], [5000]])
+def test_an_axis_may_have_only_tiny_or_only_large_sizes(sizes):
+    op = tilefuzz.op(X, where={"n": sizes})(lambda x: x.sum(0))
+    assert {inputs["x"].shape[1] for inputs in some_inputs(op, 20)} == set(sizes)
+
+
 def test_restricted_inputs_stay_in_range_and_reach_its_ends():
     arguments = {
         "p": Tensor("m n", low=0.1, high=0.9), "s": Tensor("n", positive=True), "ids": Tensor("m", below="n"),
