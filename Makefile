@@ -5,7 +5,7 @@ READY := .venv/.ready
 LIBTPU := .venv/libtpu
 WHEELS := .venv/wheels
 
-.PHONY: fuzz test test-builtin test-browser test-cluster test-npu test-libtpu lint bench docs
+.PHONY: fuzz test test-detection test-builtin test-browser test-cluster test-npu test-libtpu lint bench docs
 
 # Fuzzes the default set of real kernels for a minute.
 fuzz: $(READY)
@@ -13,6 +13,10 @@ fuzz: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n auto
+
+# Whole runs on faulty kernels: is each fault found, shrunk to its minimum, and told apart from others?
+test-detection: $(READY)
+	$(BIN)/pytest -n auto tests/heavy/test_detection.py tests/heavy/test_shrinking.py
 
 # Runs the third-party kernels that ship as targets, most of them in slow interpreters.
 test-builtin: $(READY)
