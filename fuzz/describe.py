@@ -102,13 +102,23 @@ def _report(lab: Lab, witness: Witness, reruns: str, final: bool) -> Report:
         where=failure.where,
         worst=failure.worst,
         results=pair.side_by_side(lab, lab.subject(witness.case), failure) if lab.rival and final else "",
-        fails_if=f"{rule}  (on all {rule.cases} cases tried)" if (rule := trigger.condition) else "",
+        fails_if=_rule_text(witness),
         passes_if=", or ".join(cures),
         no_effect=", ".join(trigger.no_effect),
         memory=reruns,
         ran_on=f"{lab.ran_on}, {lab.version}",
         log=failure.log,
     )
+
+
+def _rule_text(witness: Witness) -> str:
+    case, trigger = witness.case, witness.trigger
+    if not trigger.condition:
+        return ""
+    # A limit on a size may then only say where these contents happen to hold the bad value.
+    held = ["values", "seed"] if case["seed"] or trigger.by_chance else ["values"] * ("values" in trigger.contents)
+    contents = "".join(f" {name}={case[name]}" for name in held)
+    return f"{trigger.condition}  (on all {trigger.condition.cases} cases tried{contents and ' with'}{contents})"
 
 
 def _rerun(lab: Lab, witness: Witness) -> tuple[str, bool]:

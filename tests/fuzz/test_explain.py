@@ -24,6 +24,12 @@ def test_the_rule_is_stated_if_a_simple_one_fits(project, fault, rule):
     assert (finding["report"]["fails_if"].partition("  (")[0] or None) == rule
 
 
+def test_a_rule_names_the_contents_that_it_needs(project):
+    project.softmax("if cols > 20 and x.std() > 0: y[0, -1] += 1")
+    finding = project.run(cases=20).finding
+    assert finding["report"]["fails_if"].endswith(f" cases tried with values={finding['case']['values']})")
+
+
 def test_a_paged_fault_has_its_rule_and_the_slot_that_leaked(project):
     result = project.run(target=f"{KERNELS}/faulty.py::tail_v_times_zero", cases=20)
     assert "fails if    seq_len % block_size != 0" in result.out
