@@ -10,6 +10,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+# With AVX-512, oneDNN's gelu turns +inf into NaN. That is the CPU's fault, and the stand-in must be sound.
+torch.backends.mkldnn.enabled = False
+
 aten = torch.ops.aten
 DEVICE_COUNT = 2
 # The only ops that may take tensors from two devices; torch also lets indices stay on the CPU.
