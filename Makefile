@@ -12,11 +12,11 @@ fuzz: $(READY)
 	$(BIN)/tilefuzz run --time 60 --seed $(SEED)
 
 test: $(READY)
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 # Whole runs on faulty kernels: is each fault found, shrunk to its minimum, and told apart from others?
 test-detection: $(READY)
-	$(BIN)/pytest -n auto tests/heavy/test_detection.py tests/heavy/test_shrinking.py tests/heavy/test_own_ops.py
+	$(BIN)/pytest -n auto --dist worksteal tests/heavy/test_detection.py tests/heavy/test_shrinking.py tests/heavy/test_own_ops.py
 
 # Runs the third-party kernels that ship as targets, most of them in slow interpreters.
 test-builtin: $(READY)
