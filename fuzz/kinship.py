@@ -21,7 +21,7 @@ from tilefuzz.fuzz.identity import (
     shows,
 )
 from tilefuzz.fuzz.probe import PLAIN, OutOfBudget, Prober
-from tilefuzz.fuzz.trigger import largest
+from tilefuzz.fuzz.trigger import Trigger, largest
 from tilefuzz.strategies.structure import CEILING
 
 _MEMORY_KINDS = {Kind.OUT_OF_BOUNDS, Kind.UNWRITTEN_OUTPUT, Kind.INPUT_MODIFIED, Kind.READS_DEAD_MEMORY}
@@ -63,10 +63,7 @@ def related(prober: Prober, old: Witness, new: Witness, *, is_known: bool) -> bo
         return True
     if old.trigger.relevant & new.trigger.relevant & set(space.named(Role.ARRANGEMENT)):
         return True  # both follow where pages lie, and a fault in addressing has many smallest cases
-    both = old.trigger.relevant & new.trigger.relevant
-    if not is_known and len(both) > 1 and old.trigger.passes_above.keys() & new.trigger.passes_above.keys():
-        return True  # a relation between the same sizes, such as a count of blocks, can be met in many ways
-    if not is_known and _share_a_product(space, old, new):
+    if not is_known and (_share_a_relation(old.trigger, new.trigger) or _share_a_product(space, old, new)):
         return True
     if a.place != b.place:
         # A wrong score shows in the lse with one key, and in the result only with two.
@@ -99,6 +96,16 @@ def _is_empty_loop(prober: Prober, short: Witness, long: Witness) -> bool:
     with contextlib.suppress(OutOfBudget):
         return all(each and shows(prober, each, short.failure) for each in between)
     return False
+
+
+def _share_a_relation(old: Trigger, new: Trigger) -> bool:
+    """A relation between the same sizes, such as a count of blocks, can be met in many ways.
+
+    Not if each needs a field that the other ignores: a window of 1 cures every fault that needs two keys.
+    """
+    both = old.relevant & new.relevant
+    is_all_that_one_needs = old.essential.keys() <= both or new.essential.keys() <= both
+    return len(both) > 1 and is_all_that_one_needs and bool(old.passes_above.keys() & new.passes_above.keys())
 
 
 def _share_a_product(space: Space, old: Witness, new: Witness) -> bool:

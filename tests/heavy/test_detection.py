@@ -31,7 +31,14 @@ def test_the_sweep_finds_one_bad_bit_pattern_and_shrinks_to_it(project):
     assert (finding["case"]["rows"], finding["case"]["cols"]) == (1, 1) and "x=199.5" in finding["report"]["worst"]
 
 
-@pytest.mark.parametrize("pair", ["tail_v_times_zero+gqa_interleaved", "window_one_too_wide+v_scale_only_for_e4m3"])
+@pytest.mark.parametrize(
+    "pair",
+    [
+        "tail_v_times_zero+gqa_interleaved",
+        "window_one_too_wide+v_scale_only_for_e4m3",
+        "head_tail_dropped+softcap_before_scale",
+    ],
+)
 def test_pairs_of_faults_are_told_apart(project, pair):
     assert len(project.run(target=f"{KERNELS}/faulty.py::{pair}", cases=80).target["findings"]) == 2
 
