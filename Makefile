@@ -14,13 +14,13 @@ fuzz: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n auto --dist worksteal
 
-# Whole runs on faulty kernels: is each fault found, shrunk to its minimum, and told apart from others?
+# Whole runs on faulty kernels: is each fault found, shrunk to its minimum, explained, and told apart from others?
 test-detection: $(READY)
-	$(BIN)/pytest -n auto --dist worksteal tests/heavy/test_detection.py tests/heavy/test_shrinking.py tests/heavy/test_own_ops.py
+	$(BIN)/pytest -n auto --dist worksteal $(patsubst %,tests/heavy/test_%.py,detection shrinking explain own_ops)
 
-# Runs the third-party kernels that ship as targets, most of them in slow interpreters.
+# Runs the third-party kernels that ship as targets, the slow interpreters, and kernels that are programs.
 test-builtin: $(READY)
-	$(BIN)/pytest -n auto tests/heavy/test_builtin.py
+	$(BIN)/pytest -n auto --dist worksteal $(patsubst %,tests/heavy/test_%.py,builtin pallas triton programs)
 
 # Opens the HTML report in the Chromium on PATH.
 test-browser: $(READY)
