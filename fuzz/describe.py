@@ -115,10 +115,13 @@ def _rule_text(witness: Witness) -> str:
     case, trigger = witness.case, witness.trigger
     if not trigger.condition:
         return ""
-    # A limit on a size may then only say where these contents happen to hold the bad value.
-    held = ["values", "seed"] if case["seed"] or trigger.by_chance else ["values"] * ("values" in trigger.contents)
-    contents = "".join(f" {name}={case[name]}" for name in held)
-    return f"{trigger.condition}  (on all {trigger.condition.cases} cases tried{contents and ' with'}{contents})"
+    # Where the contents matter, a limit on a size may only say where they happen to hold the bad value.
+    tried = f"on all {trigger.condition.cases} cases tried"
+    if case["seed"] or "values" in trigger.contents:
+        tried += f" with values={case['values']}"
+    if case["seed"]:
+        tried += f" seed={case['seed']}"
+    return f"{trigger.condition}  ({tried})"
 
 
 def _rerun(lab: Lab, witness: Witness) -> tuple[str, bool]:
