@@ -13,9 +13,12 @@ from pathlib import Path
 from tilefuzz.core.ops import FAMILIES
 from tilefuzz.targets.declare import DECLARED
 
+JOBS = int(os.environ.get("JOBS", os.cpu_count() or 1))
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 FAMILY_OF = {op.name: family for family, ops in FAMILIES.items() for op in ops}
 sys.path.insert(0, str(TESTS))
+FAULTS = importlib.import_module("kernels.labels").FAULTS
 SOFTMAX = """
 import time, numpy as np, tilefuzz
 
@@ -27,18 +30,20 @@ def softmax(x):
 
 def samples(*modules: str) -> dict:
     """The spec of each sample kernel in these modules, by its TARGET argument."""
-    found = {}
-    for module in modules:
-        first = len(DECLARED)
-        importlib.import_module(f"kernels.{module}")
-        found |= {f"{TESTS}/kernels/{module}.py::{each.spec.name}": each.spec for each in DECLARED[first:]}
-    return found
+    homes = [importlib.import_module(f"kernels.{module}").__file__ for module in modules]
+    return {f"{home}::{each.spec.name}": each.spec for home in homes for each in DECLARED if each.home == home}
+
+
+def benchmark() -> tuple[dict, dict]:
+    """The specs of the faulty kernels and of the sound ones, by their TARGET arguments."""
+    kernels = samples("sound", "faulty", "matmul", "rows", "nsa", "reported_attention", "reported_others")
+    faulty = {target: spec for target, spec in kernels.items() if spec.name in FAULTS}
+    return faulty, {target: spec for target, spec in kernels.items() if target not in faulty and "+" not in spec.name}
 
 
 def tilefuzz(folder: str | Path, *arguments: object) -> subprocess.Popen:
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-m", "tilefuzz", *map(str, arguments)]
-    return subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True)
 
 
 def results(folder: str | Path, *arguments: object) -> list[dict]:
@@ -50,13 +55,23 @@ def results(folder: str | Path, *arguments: object) -> list[dict]:
     return json.loads(Path(folder, "run.json").read_text())["targets"]
 
 
-def fuzz(target: str, cases: int, seed: int) -> dict:
+def fuzz_all(targets: list[str], cases: int, seed: int) -> list[dict]:
     with tempfile.TemporaryDirectory() as folder:
-        return results(folder, target, "--cases", cases, "--seed", seed)[0]
+        return results(folder, *targets, "--cases", cases, "--seed", seed) if targets else []
+
+
+def fuzz(target: str, cases: int, seed: int) -> dict:
+    return fuzz_all([target], cases, seed)[0]
+
+
+def table(*rows: list) -> None:
+    """Prints Markdown. The first row is the header."""
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print("|", " | ".join(f"{each:,g}" if isinstance(each, int | float) else each for each in row), "|", flush=True)
 
 
 def in_parallel(function, *arguments) -> list:
-    with ThreadPoolExecutor(int(os.environ.get("JOBS", os.cpu_count() or 1))) as pool:
+    with ThreadPoolExecutor(JOBS) as pool:
         return list(pool.map(function, *arguments))
 
 
@@ -71,3 +86,12 @@ def descendants(root: int) -> list[int]:
     for pid in found:
         found += [child for child, parent in parents.items() if parent == pid]
     return found
+
+
+def resident_bytes(pid: int) -> int:
+    """Without the pages of libraries, which other programs may share."""
+    try:
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    except OSError:
+        return 0
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon:", "RssShmem:")))

@@ -1,4 +1,4 @@
-"""Fuzzes the sound kernels, 20,000 cases for each group, and counts the findings. A new one is a false alarm.
+"""Fuzzes the sound kernels, 25,000 cases for each group, and counts the findings. A new one is a false alarm.
 
 Arguments, if any, name the groups to run.
 """
@@ -6,16 +6,15 @@ Arguments, if any, name the groups to run.
 import sys
 from collections import defaultdict
 
-from common import FAMILY_OF, fuzz, in_parallel, samples
+from common import FAMILY_OF, benchmark, fuzz, in_parallel
 
 from tilefuzz import Precision
 from tilefuzz.targets.builtin import SPECS
 
-CASES = 20_000
+CASES = 25_000
 OWN_GROUP = ("paged_attention", "paged_mla", "attention", "softmax")
 
-kernels = samples("sound")
-kernels |= {target: spec for target, spec in samples("matmul", "rows", "nsa").items() if spec.name.startswith("sound")}
+_, kernels = benchmark()
 # The built-ins that claim the default precision, except those that need a device or a slow interpreter.
 kernels |= {
     spec.name: spec

@@ -7,21 +7,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import TESTS, descendants, tilefuzz
+from common import TESTS, descendants, resident_bytes, tilefuzz
 
 MINUTES = int(sys.argv[1]) if len(sys.argv) > 1 else 30
 TARGETS = ["paged_online", "softmax_torch", "tail_v_times_zero", "topk_padding_scores_zero"]
 # In one file, so that the same frameworks are loaded whichever targets have their turn.
 KERNELS = f"import sys, torch; sys.path.append({str(TESTS)!r}); from kernels import faulty, rows, sound"
-
-
-def resident_bytes(pid: int) -> int:
-    """Without the pages of libraries, which other programs may share."""
-    try:
-        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    except OSError:
-        return 0
-    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon:", "RssShmem:")))
 
 
 with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
 """The command line. Commands import their work when called, which keeps `--help` quick."""
 
 import contextlib
+import gc
 import io
 import signal
 import sys
@@ -348,6 +349,7 @@ def check(
 
 def main() -> None:
     keep_freed_memory()
+    gc.set_threshold(50_000)  # each case makes thousands of objects, and hardly a cycle
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

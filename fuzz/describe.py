@@ -136,7 +136,9 @@ def _rerun(lab: Lab, witness: Witness) -> tuple[str, bool]:
         return "", False
     same = max(sum(lab.agree(one, other) for other in seen) for one in seen)
     parts = []
-    if lab.framework.guarded and all(each.outcome.outputs for each in seen):
+    if (far := lab.space.op.far) and (skipped := far.skipped(witness.case)):
+        parts.append(f"after {skipped:,} {far.axis}s of zeros, which indices here leave out")
+    elif lab.framework.guarded and all(each.outcome.outputs for each in seen):
         damage = {each.kind for observation in seen for each in observation.outcome.damage}
         parts.append("guards overwritten" if Kind.OUT_OF_BOUNDS in damage else "guards intact")
         parts.append("inputs changed" if Kind.INPUT_MODIFIED in damage else "inputs unchanged")

@@ -44,6 +44,23 @@ def examine(lab: Lab, subject: Subject, *, repeats: int = 1, thorough: bool = Tr
     return damage + _diagnose(lab, loud, repeats)
 
 
+def glance(lab: Lab, subject: Subject, sought: Failure) -> list[Failure]:
+    """Looks for one failure with as few calls as can show it, which is mostly one. It may miss or misname others.
+
+    Raises Unsupported if the target declines the case.
+    """
+    # Damage names the tensor that it hit, and a wrong result is wrong among zeros too.
+    follows_memory = not (sought.place or sought.wrong_result)
+    sort = next((sort for sort, (kind, _) in _DEPENDENCE.items() if kind is sought.kind and follows_memory), None)
+    if sort is None:
+        seen = lab.observe(subject, CALM)
+        return [*seen.outcome.damage, *filter(None, [seen.failure])]
+    alone = lab.observe(subject, replace(CALM, **{sort: Level.LOUD}))
+    if alone.failure and not lab.agree(alone, calm := lab.observe(subject, CALM)):
+        return [_dependence(sort, alone, calm)]
+    return []
+
+
 def _diagnose(lab: Lab, loud: Observation, repeats: int) -> list[Failure]:
     subject = loud.subject
     calm = lab.observe(subject, CALM)

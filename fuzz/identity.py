@@ -218,7 +218,7 @@ def _scan(prober: Prober, witness: Witness) -> Iterator[tuple[str, int, set[int]
     space, start = prober.space, witness.case
     tiles = {each.tile for each in space.fields.values()}
     sizes = [name for name in witness.trigger.relevant - tiles if space.domains[name].numbers]
-    if len(sizes) != 1 or (name := sizes[0]) not in witness.trigger.passes_above or prober.lab.framework.compiles:
+    if len(sizes) != 1 or (name := sizes[0]) not in witness.trigger.passes_above or prober.lab.compiles:
         return
     first = largest(space, start, name)
     if start["values"] not in _PLAIN_RECIPES or witness.trigger.by_chance or not is_integer(first):

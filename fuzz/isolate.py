@@ -96,20 +96,24 @@ def shrink(
 ) -> Shrunk:  # fmt: skip
     """The smallest case that fails in the same way and that no known finding explains."""
     calls, keep_kind = 0, False
+    # The smallest case gets every check, so those on the way can do with a glance, if that shows the failure.
+    quick = Method(only=failure) if method == PLAIN and not failure.costly else None
 
     def matching(found: list[Failure] | None) -> Failure | None:
         alike = (each for each in found or () if same_symptom(each, failure))
         return next((each for each in alike if not keep_kind or each.kind is not Kind.PRECISION), None)
 
     def fails(candidate: Case) -> bool:
-        found = matching(prober.failures(candidate, method))
+        found = matching(prober.failures(candidate, quick or method))
         return found is not None and not is_known(candidate, found)
 
     with prober.budget(seconds):
         if method.before:
             return _shrink_with_history(prober, case, failure, method)
-        for _ in range(3):
+        for _ in range(4):
             before = prober.lab.calls
+            with contextlib.suppress(OutOfBudget):
+                quick = quick if quick and matching(prober.failures(case, quick)) else None
             small, complete = reduce(prober.space, case, fails, failure.index)
             calls += prober.lab.calls - before
             if not complete and small == case:
@@ -117,6 +121,9 @@ def shrink(
             found = _confirm(prober, small, failure, method)
             if (final := matching(found)) is None:
                 erratic = next((each for each in found if each.kind is Kind.NONDETERMINISTIC), None)
+                was_quick, quick = quick, None
+                if was_quick and not erratic:
+                    continue
                 # The warm worker misled the shrinker: by chance, by its state, or by a short timeout.
                 failure, method = (
                     erratic or failure,

@@ -127,6 +127,11 @@ class Lab:
         return self.runner.ran_on
 
     @property
+    def compiles(self) -> bool:
+        """Whether a new shape usually means a compilation."""
+        return bool(self.runner.supervisor.greeting["compiles"]) if self.spec.compiles is None else self.spec.compiles
+
+    @property
     def version(self) -> str:
         return self.runner.version
 
@@ -174,9 +179,9 @@ class Lab:
             integer_guard=_HUGE if surroundings.guard is Level.LOUD else 0,
             fresh={Level.CALM: 0, Level.MILD: _ORDINARY, Level.LOUD: _NAN}[surroundings.fresh],
         )
-        shapes = subject.judge.shapes
+        specs = subject.judge.specs
         self.calls += 1
-        outcome = self.runner.call(subject.case, subject.inputs(surroundings.dead), fills, self.timeout, shapes)
+        outcome = self.runner.call(subject.case, subject.inputs(surroundings.dead), fills, self.timeout, specs)
         self.fastest, self.slowest = min(self.fastest, outcome.seconds or math.inf), max(self.slowest, outcome.seconds)
         return Observation(subject, outcome)
 

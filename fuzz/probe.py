@@ -4,13 +4,13 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure
 from tilefuzz.core.space import WORK_LIMIT
-from tilefuzz.fuzz.examine import examine
+from tilefuzz.fuzz.examine import examine, glance
 from tilefuzz.fuzz.lab import Lab, Subject
 
 _REMEMBERED = 4096
@@ -27,6 +27,7 @@ class Method:
     repeats: int = 1
     fresh_worker: bool = False
     before: tuple[Case, ...] = ()  # calls to make first, in a fresh worker
+    only: Failure | None = field(default=None, hash=False)  # what to glance at, instead of making every check
 
 
 PLAIN = Method()
@@ -43,7 +44,7 @@ def prepare(lab: Lab, method: Method) -> None:
 def attempt(lab: Lab, subject: Subject, method: Method) -> list[Failure]:
     """Raises Unsupported if the target declines the case."""
     prepare(lab, method)
-    return examine(lab, subject, repeats=method.repeats)
+    return glance(lab, subject, method.only) if method.only else examine(lab, subject, repeats=method.repeats)
 
 
 class Prober:

@@ -184,7 +184,7 @@ class Triage:
         bucket = self._recent.get(key) or self._explanation(case, failure)
         if bucket:
             self._count_for(bucket)
-            if lab.framework.compiles:
+            if lab.compiles:
                 self._recent = dict([*self._recent.items(), (key, bucket)][-8:])
         return bucket is not None
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilefuzz.core.formats import FLUSH, Array
+from tilefuzz.core.formats import FLUSH, Array, nan_to_num
 from tilefuzz.core.signature import Conventions
 from tilefuzz.oracles.arithmetic import Arithmetic, extra, narrow_sum_error
 from tilefuzz.oracles.expected import EPSILON, Expected
@@ -53,7 +53,7 @@ class Attention:
         tainted = ~np.isfinite(k.value.sum((-1, -2), keepdims=True) + v.value.sum((-1, -2), keepdims=True))
         undecided = overflows | weights.overflows | out_overflows | tainted
         for expected in (out, lse):
-            expected.bound = np.where(undecided, np.inf, np.nan_to_num(expected.bound, posinf=np.inf))
+            expected.bound = np.where(undecided, np.inf, nan_to_num(expected.bound, posinf=np.inf))
         if not weights.count.all():
             self.apply_empty_rows(out, lse, weights.count[..., 0] == 0)
         return out, lse

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilefuzz.core.formats import FLUSH, Array
+from tilefuzz.core.formats import FLUSH, Array, nan_to_num
 from tilefuzz.oracles.arithmetic import Arithmetic
 from tilefuzz.oracles.compare import Mismatch, describe_elements
 
@@ -29,7 +29,7 @@ class Choice:
     @staticmethod
     def among(scores: Array, k: int, arithmetic: Arithmetic, available: Array, forced: Array) -> "Choice":
         """For scores that are inputs: exact, unless flushed or compared in a narrow format."""
-        size = np.nan_to_num(np.abs(scores), posinf=0.0)
+        size = nan_to_num(np.abs(scores), posinf=0.0)
         error = np.where(size < FLUSH, size, 0.0)
         if arithmetic.roundoff:
             error = np.where(size > arithmetic.largest, size, arithmetic.roundoff * size + arithmetic.underflow)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tilefuzz.core.formats import INT8, Array, Format, decoded, raw
+from tilefuzz.core.formats import INT8, Array, Format, decoded, nan_to_num, raw
 from tilefuzz.oracles.expected import Expected
 
 
@@ -28,6 +28,8 @@ def error_ratio(got: Array, expected: Expected, format: Format, float8_overflow:
     with np.errstate(all="ignore"):
         ratio = _ratio(numbers, expected, format, float8_overflow)
         for other in expected.others:
+            if ratio.max(initial=0.0) <= 1:
+                break
             ratio = np.minimum(ratio, _ratio(numbers, other, format, float8_overflow))
     return ratio
 
@@ -60,19 +62,18 @@ def _ratio(got: Array, expected: Expected, format: Format, float8_overflow: str)
     sign_is_free = expected.either_sign & np.isinf(value) & np.isinf(got)
     both_lost = np.isnan(value) & (np.isnan(got) if expected.only_nan else ~np.isfinite(got))
     accepted = (got == value) | (bound == np.inf) | overflowed | sign_is_free | both_lost
-    return np.where(accepted, 0.0, np.nan_to_num(ratio, nan=np.inf, posinf=np.inf))
+    return np.where(accepted, 0.0, nan_to_num(ratio, nan=np.inf, posinf=np.inf))
 
 
-def compare(name: str, axes: Sequence[str], got: Array, expected: Expected, ratio: Array) -> Mismatch | None:
+def compare(name: str, axes: Sequence[str], got: Array, expected: Expected, ratio: Array) -> Mismatch:
+    """Describes a result of which some `ratio` is above 1."""
     wrong = ratio > 1
-    if not wrong.any():
-        return None
     index = tuple(int(each) for each in np.unravel_index(ratio.argmax(), ratio.shape))
     numbers = decoded(got)
     # Of several right answers, the one that it came closest to.
     answers = [expected, *expected.others]
     misses = [abs(numbers[index] - each.value[index]) / (each.bound[index] or 1e-300) for each in answers]
-    closest = int(np.argmin(np.nan_to_num(misses, nan=np.inf, posinf=np.inf)))
+    closest = int(np.argmin(nan_to_num(np.array(misses), nan=np.inf, posinf=np.inf)))
     expected = replace(answers[closest], operands=expected.operands)
     found, wanted = float(numbers[index]), float(expected.value[index])
     # Enough digits to show the difference, and no more.
@@ -89,7 +90,7 @@ def compare(name: str, axes: Sequence[str], got: Array, expected: Expected, rati
     if wrong.sum() > 1:
         worst += f", at [{', '.join(f'{axis}={at}' for axis, at in zip(axes, index, strict=True))}]"
     non_finite = bool((wrong & ~(np.isfinite(numbers) & np.isfinite(expected.value))).any())
-    sizes = np.nan_to_num(np.abs(expected.value), posinf=0.0)
+    sizes = nan_to_num(np.abs(expected.value), posinf=0.0)
     ruined = bool((wrong & (np.abs(numbers - expected.value) > np.maximum(sizes, sizes.mean()) / 2)).any())
     where = describe_elements(name, axes, wrong)
     return Mismatch(where, worst, index, non_finite, ruined, ascend_metrics(numbers, expected))

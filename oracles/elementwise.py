@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.formats import FLOAT32, FLUSH, FORMATS, HIFLOAT8, INT8, Array, decoded
+from tilefuzz.core.formats import FLOAT32, FLUSH, FORMATS, HIFLOAT8, INT8, Array, decoded, nan_to_num
 from tilefuzz.core.precision import DEFAULT_ULPS
 from tilefuzz.core.signature import Conventions
 from tilefuzz.oracles.arithmetic import Arithmetic
@@ -25,7 +25,7 @@ def sigmoid(x: Array) -> Array:
 def sigmoid_error(arithmetic: Arithmetic, x: Array, value: Array) -> Array:
     """An exponential, perhaps in base 2 and perhaps overflowing, and then a division."""
     relative = arithmetic.error_of("sigmoid") + arithmetic.error_of("reciprocal") + 4 * arithmetic.roundoff
-    change_of_base = 2 * EPSILON * np.nan_to_num(np.abs(x) * (1 - value), posinf=0.0)
+    change_of_base = 2 * EPSILON * nan_to_num(np.abs(x) * (1 - value), posinf=0.0)
     error: Array = (relative + change_of_base) * value + max(2 / arithmetic.largest, 2 * arithmetic.underflow)
     return error
 
@@ -107,7 +107,7 @@ def _expect(function: Function, operands: list[Array], arithmetic: Arithmetic) -
         moved = [[x + side * (2 * roundoff * np.abs(x) + arithmetic.underflow) for side in (-1, 1)] for x in operands]
         changes = [np.abs(function.exact(*each) - value) for each in product(*moved)]
         bound += np.fmax.reduce(changes) + 2 * roundoff * np.abs(value) + arithmetic.underflow
-    bound = np.where(np.isfinite(value), np.nan_to_num(bound, posinf=0.0), 0.0)
+    bound = np.where(np.isfinite(value), nan_to_num(bound, posinf=0.0), 0.0)
     for x in operands if arithmetic.roundoff else ():
         bound = np.where(np.isfinite(x) & (np.abs(x) > arithmetic.largest), np.inf, bound)
     return Expected(value, bound, np.abs(value), only_nan=True)
@@ -153,7 +153,7 @@ def cast(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> di
     if to is HIFLOAT8:  # its hardware rounds ties away from zero
         others.append(replace(expected, value=to.round(np.nextafter(x, x * np.inf))))
     if arithmetic.roundoff:  # by way of a narrow format, and so rounded twice
-        detour = np.nan_to_num(arithmetic.roundoff * np.abs(x), posinf=0.0) + arithmetic.underflow
+        detour = nan_to_num(arithmetic.roundoff * np.abs(x), posinf=0.0) + arithmetic.underflow
         detour[np.isfinite(x) & (np.abs(x) > arithmetic.largest)] = np.inf
         others.append(Expected(x, detour, np.abs(x), only_nan=True).rounded_to(to))
     return {"out": replace(expected, others=others, operands={"x": x})}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tilefuzz.core.formats import FLOAT32, Array, Format
+from tilefuzz.core.formats import FLOAT32, Array, Format, nan_to_num
 
 EPSILON = FLOAT32.roundoff
 
@@ -43,7 +43,7 @@ class Expected:
     @staticmethod
     def of(value: Array, bound: Array, is_whole: bool) -> "Expected":
         """For a user's op, whose terms are unknown. Each bound is held against the result's typical size."""
-        size = np.nan_to_num(np.abs(value), posinf=0.0)
+        size = nan_to_num(np.abs(value), posinf=0.0)
         return Expected(value, bound, np.maximum(size, size.mean() if size.any() else 1.0), final=is_whole)
 
     @property
@@ -60,13 +60,18 @@ class Expected:
         """With room for rounding the result to nearest."""
         if self.final:
             return self
-        room = format.rounding_error(np.nan_to_num(np.abs(self.value) + self.bound, nan=0.0, posinf=0.0))
+        room = format.rounding_error(nan_to_num(np.abs(self.value) + self.bound, nan=0.0, posinf=0.0))
         under = None if self.under is None else self.under + room
         others = [each.rounded_to(format) for each in self.others]
         return replace(self, bound=self.bound + room, under=under, others=others)
 
     def is_vacuous(self, format: Format) -> bool:
         """Whether every bound is so wide that a plainly wrong answer would pass."""
-        with np.errstate(invalid="ignore"):  # a signalling NaN
-            decisive = self.bound <= np.maximum(self.size / 4, 16 * format.underflow)
-        return self.bound.size > 0 and not (decisive | (np.isnan(self.value) & (self.bound < np.inf))).any()
+
+        def decides(value: Array, bound: Array, size: Array) -> bool:
+            with np.errstate(invalid="ignore"):  # a signalling NaN
+                is_tight = bound <= np.maximum(size / 4, 16 * format.underflow)
+            return bool(is_tight.any() or (np.isnan(value) & (bound < np.inf)).any())
+
+        # Nearly always the first few elements settle it.
+        return self.bound.size > 0 and not (decides(*(each.flat[:64] for each in self.arrays)) or decides(*self.arrays))

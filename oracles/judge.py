@@ -1,7 +1,7 @@
 """The verdict on a kernel's outputs for one set of inputs."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -61,9 +61,10 @@ class Judge:
     conventions: Conventions
     definition: Definition | None = None  # of a user's op, if that is in another process
     closest: float = 0.0  # the largest error over bound among the outputs that passed
+    _rounded: dict[tuple[str, str], Expected] = field(default_factory=dict)
+    _weak: dict[Precision, Answers] = field(default_factory=dict)
 
     def _answers(self, precision: Precision) -> Answers:
-        self.op.axis_sizes(self.inputs, self.optional)  # which refuses inputs that no oracle could make sense of
         if self.op.declaration:
             bounds = self.op.defined_by(self.definition).bounds(self.inputs, precision)
             return {
@@ -88,7 +89,22 @@ class Judge:
     @cached_property
     def answers(self) -> Answers:
         """Without room for rounding the result, which depends on the dtype that it comes in."""
+        self.op.axis_sizes(self.inputs, self.optional)  # which refuses inputs that no oracle could make sense of
         return self._answers(self.precision)
+
+    def prepare(self) -> None:
+        """Does all that can be done without the kernel's outputs."""
+        for name, (_, dtype) in self.specs.items():
+            if isinstance(answer := self.answers[name], Expected):
+                self._with_room(name, answer, self.result_format(name, dtype))
+
+    def _with_room(self, name: str, answer: Expected, format: Format) -> Expected:
+        with np.errstate(all="ignore"):
+            if answer is not self.answers[name]:
+                return answer.rounded_to(format)
+            if (name, format.name) not in self._rounded:
+                self._rounded[name, format.name] = answer.rounded_to(format)
+        return self._rounded[name, format.name]
 
     def result_format(self, name: str, dtype: np.dtype[np.generic]) -> Format:
         # A float32 result may have been rounded to the input dtype on the way, so it gets the same room.
@@ -135,11 +151,12 @@ class Judge:
             return answer.mismatch(name, axes, got), 0.0
         with np.errstate(all="ignore"):
             expected, ratio = self._measure(name, got, answer)
-            return compare(name, axes, got, expected, ratio), float(ratio.max(initial=0.0))
+            worst = float(ratio.max(initial=0.0))
+            return compare(name, axes, got, expected, ratio) if worst > 1 else None, worst
 
     def _measure(self, name: str, got: Array, answer: Expected) -> tuple[Expected, Array]:
         format = self.result_format(name, got.dtype)
-        expected = answer.rounded_to(format)
+        expected = self._with_room(name, answer, format)
         return expected, error_ratio(got, expected, format, self.conventions.get("float8_overflow", "either"))
 
     def ratio(self, name: str, got: Array) -> Array | None:
@@ -156,10 +173,14 @@ class Judge:
         if mismatch.non_finite:
             return False
         for precision in WEAK:
-            weak, declared = self._answers(precision)[name], self.answers[name]
+            if precision not in self._weak:
+                self._weak[precision] = self._answers(precision)
+            weak, declared = self._weak[precision][name], self.answers[name]
             if isinstance(weak, Expected) and isinstance(declared, Expected):
-                weak = _without_overflows(weak, declared)
-            if self._compare(name, got, weak)[0] is None:
+                with np.errstate(all="ignore"):
+                    if self._measure(name, got, _without_overflows(weak, declared))[1].max(initial=0.0) <= 1:
+                        return True
+            elif self._compare(name, got, weak)[0] is None:
                 return True
         return False
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.formats import Array, decoded
+from tilefuzz.core.formats import Array, decoded, nan_to_num
 from tilefuzz.core.ops import nsa_blocks as blocks
 from tilefuzz.core.signature import Conventions, need
 from tilefuzz.oracles.arithmetic import Arithmetic, extra
@@ -157,7 +157,7 @@ def gated_sum(branches: list[Expected], gates: Expected, arithmetic: Arithmetic)
     """For branches [token head dim] and gates [token head branch], each with its own error."""
     value, error = (np.stack([getattr(each, name) for each in branches], -1) for name in ("value", "bound"))
     undecided = np.isinf(error).any(-1)
-    error = np.nan_to_num(error, posinf=0.0)
+    error = nan_to_num(error, posinf=0.0)
     exact = not error.any() and not gates.bound.any()
     out = product(value, gates.value[..., None], arithmetic, a_error=None if exact else error)
     carried = (np.abs(value) + error) @ gates.bound[..., None]

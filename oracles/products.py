@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilefuzz.core.formats import FLUSH, Array, decoded
+from tilefuzz.core.formats import FLUSH, Array, decoded, nan_to_num
 from tilefuzz.oracles.arithmetic import Arithmetic, extra
 from tilefuzz.oracles.elementwise import sigmoid, sigmoid_error
 from tilefuzz.oracles.expected import EPSILON, Expected
@@ -15,7 +15,7 @@ _SAMPLE = 8
 
 def _quantum(x: Array, axis: int) -> Array:
     """The largest power of two that divides every entry along an axis; infinity if all are zero."""
-    fraction, exponent = np.frexp(np.nan_to_num(x))
+    fraction, exponent = np.frexp(nan_to_num(x))
     significand = np.ldexp(fraction, 53).astype(np.int64)
     lowest_bit = np.ldexp((significand & -significand).astype(np.float64), exponent - 53)
     quantum: Array = np.where(x == 0, np.inf, lowest_bit).min(axis, keepdims=True, initial=np.inf)

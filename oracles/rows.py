@@ -1,45 +1,70 @@
 """Oracles for ops over the rows of a matrix. docs/bounds.md derives the bounds."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.formats import FLUSH, Array, decoded
+from tilefuzz.core.formats import FLUSH, Array, decoded, nan_to_num
 from tilefuzz.core.signature import Conventions
 from tilefuzz.oracles.arithmetic import Arithmetic, extra, narrow_sum_error
 from tilefuzz.oracles.choice import Choice
 from tilefuzz.oracles.expected import EPSILON, Expected
 from tilefuzz.oracles.weights import Weights
 
+Oracle = Callable[[Inputs, Arithmetic, Conventions], dict[str, Expected]]
+
+# The elements whose temporaries fit a CPU's cache together.
+_BLOCK = 2**14
+
+
+def _in_blocks(oracle: Oracle) -> Oracle:
+    """Hands it a few rows at a time, and none if there is nothing in them."""
+
+    def whole(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+        x = inputs["x"]
+        if x.size == 0:
+            return {"out": Expected.zeros(x.shape)}
+        if len(x) <= (step := max(1, _BLOCK // x.shape[1])):
+            return oracle(inputs, arithmetic, conventions)
+        blocks = (inputs | {"x": x[start : start + step]} for start in range(0, len(x), step))
+        parts = [oracle(block, arithmetic, conventions)["out"] for block in blocks]
+        arrays = [[*each.arrays, *([] if each.under is None else [each.under])] for each in parts]
+        value, bound, size, *under = map(np.concatenate, zip(*arrays, strict=True))
+        return {"out": Expected(value, bound, size, under[0] if under else None)}
+
+    return whole
+
 
 def row_weights(x: Array, arithmetic: Arithmetic, error: Array | float = 0.0) -> Weights:
     """`error` is what the kernel's scores have before they reach the softmax."""
     operands = arithmetic.operands
-    rounding = extra(operands) * np.nan_to_num(np.abs(x), posinf=0.0) + operands.underflow
+    error = error + operands.underflow
+    if extra(operands):
+        error = error + extra(operands) * nan_to_num(np.abs(x), posinf=0.0)
     # With narrow scores or operands, the exponentials are narrow too.
     exp_error = arithmetic.function_error + (extra(arithmetic.scores) + extra(operands)) / 2
-    weights = Weights.of(x, error + rounding, exp_error, arithmetic)
-    too_large = (np.abs(x) > operands.largest).any(-1, keepdims=True, where=weights.p > 0)
+    weights = Weights.of(x, error, exp_error, arithmetic)
     # A row of -inf has no softmax, and kernels differ on it.
-    undecided = too_large | (weights.count > arithmetic.accumulator.largest) | (weights.count == 0)
-    return replace(weights, overflows=weights.overflows | undecided)
+    undecided = (weights.count > arithmetic.accumulator.largest) | (weights.count == 0)
+    if (too_large := np.abs(x) > operands.largest).any():
+        undecided |= too_large.any(-1, keepdims=True, where=weights.p > 0)
+    return replace(weights, overflows=weights.overflows | undecided) if undecided.any() else weights
 
 
+@_in_blocks
 def softmax(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     x = decoded(inputs["x"])
-    if x.size == 0:
-        return {"out": Expected.zeros(x.shape)}
     return {"out": row_weights(x, arithmetic).expected(arithmetic, arithmetic.function_error)}
 
 
+@_in_blocks
 def log_softmax(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     x = decoded(inputs["x"])
-    if x.size == 0:
-        return {"out": Expected.zeros(x.shape)}
     weights = row_weights(x, arithmetic)
     value = x - weights.largest - weights.log_sum
-    magnitude = np.nan_to_num(np.abs(x), posinf=0.0) + np.abs(weights.largest) + weights.log_sum
+    magnitude = nan_to_num(np.abs(x), posinf=0.0) + np.abs(weights.largest) + weights.log_sum
     own = (4 * EPSILON + 3 * arithmetic.roundoff) * magnitude + 2 * arithmetic.underflow
     log_error = arithmetic.error_of("log") * (1 + weights.log_sum)
     # The log of the sum is off by no more than the sum is, and lies between 0 and the log of the count.
@@ -47,7 +72,7 @@ def log_softmax(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions
     of_sum = np.where(weights.hopeless, np.log(weights.count) + own.max(-1, keepdims=True), of_sum)
     bound = own + of_sum + weights.sum_error(arithmetic) + 3 * arithmetic.function_error + log_error
     undecided = weights.overflows | (np.isfinite(x) & (magnitude > arithmetic.largest))
-    return {"out": Expected(value, np.where(undecided, np.inf, np.nan_to_num(bound)), np.abs(value) + 1)}
+    return {"out": Expected(value, np.where(undecided, np.inf, nan_to_num(bound)), np.abs(value) + 1)}
 
 
 def _mean_error(terms: Array, arithmetic: Arithmetic) -> Array:
@@ -60,11 +85,10 @@ def _mean_error(terms: Array, arithmetic: Arithmetic) -> Array:
     return error
 
 
+@_in_blocks
 def norm(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     """`layer_norm` if there is a bias, else `rms_norm`."""
     x, weight = decoded(inputs["x"]), decoded(inputs["weight"])
-    if x.size == 0:
-        return {"out": Expected.zeros(x.shape)}
     step, is_centred = EPSILON + arithmetic.roundoff, "bias" in inputs
     bias = decoded(inputs["bias"]) if is_centred else 0.0
     mean = x.mean(-1, keepdims=True) if is_centred else 0.0

@@ -1,10 +1,11 @@
 """Softmax along the last axis, and what errors in its scores can do to it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from tilefuzz.core.formats import FLUSH, Array
+from tilefuzz.core.formats import FLUSH, Array, nan_to_num
 from tilefuzz.oracles.arithmetic import Arithmetic, extra, narrow_sum_error
 from tilefuzz.oracles.expected import EPSILON, Expected
 
@@ -29,26 +30,33 @@ class Weights:
     def of(scores: Array, score_error: Array | float, exp_error: float, arithmetic: Arithmetic) -> "Weights":
         """`scores` is -inf where masked."""
         visible = scores != -np.inf
-        count = visible.sum(-1, keepdims=True)
+        is_masked = not visible.all()
+        count = visible.sum(-1, keepdims=True) if is_masked else np.full((*scores.shape[:-1], 1), scores.shape[-1])
         largest = np.where(count > 0, scores.max(-1, keepdims=True), 0.0)
         shifted = scores - largest
         p = np.exp(shifted)
         total = np.maximum(p.sum(-1, keepdims=True), 1.0)
         p /= total
-        magnitude = np.where(visible, np.abs(scores), 0.0)
+        magnitude = np.where(visible, np.abs(scores), 0.0) if is_masked else np.abs(scores)
         # Scaling, subtracting the maximum and changing to base 2 each round, in whatever order.
         relative = 4 * EPSILON + 3 * extra(arithmetic.scores)
-        error = score_error + relative * (magnitude + np.abs(largest)) + arithmetic.scores.underflow
-        lowest_top = (shifted - error).max(-1, keepdims=True)
-        matters = visible & (shifted + error > lowest_top - _NEGLIGIBLE)
-        # A lone score cancels in the normalisation, however wrong it is.
-        alone = matters.sum(-1, keepdims=True) == 1
-        # A weight goes through two exponentials: its own, and the one that merges its tile with the others.
-        error = np.where(matters, error + 2 * exp_error, 0.0)
-        overflows = (magnitude * matters).max(-1, keepdims=True) * 1.5 > arithmetic.scores.largest
-        return Weights(p, largest, np.log(total), count, error * ~alone, overflows)
+        error = relative * magnitude
+        error += relative * np.abs(largest) + arithmetic.scores.underflow
+        error += score_error
+        if shifted.min(initial=0.0) > -_NEGLIGIBLE:
+            alone = count == 1
+            error += 2 * exp_error  # its own exponential, and the one that merges its tile with the others
+        else:
+            lowest_top = (shifted - error).max(-1, keepdims=True)
+            matters = visible & (shifted + error > lowest_top - _NEGLIGIBLE)
+            alone = matters.sum(-1, keepdims=True) == 1
+            error, magnitude = np.where(matters, error + 2 * exp_error, 0.0), magnitude * matters
+        if alone.any():  # a lone score cancels in the normalisation, however wrong it is
+            error *= ~alone
+        overflows = magnitude.max(-1, keepdims=True) * 1.5 > arithmetic.scores.largest
+        return Weights(p, largest, np.log(total), count, error, overflows)
 
-    @property
+    @cached_property
     def hopeless(self) -> Array:
         rows: Array = self.error.max(-1, keepdims=True) > HOPELESS
         return rows
@@ -72,12 +80,15 @@ class Weights:
         # The sum, and then the division, or else exp(x - lse).
         lse_error = np.minimum(2 * EPSILON * np.abs(self.largest), self.log_sum)
         shared = np.exp(np.minimum(self.sum_error(arithmetic) + (3 + self.log_sum) * function_error + lse_error, 30.0))
-        most = p * (1 + growth) / least_sum * shared
-        least = p / ((1 + growth) * (p * (1 + growth)).sum(-1, keepdims=True) * shared)
-        # Whatever the errors in the scores, a weight that can matter lies between 0 and 1.
-        anything = self.hopeless & (self.error > 0)
-        most = np.where(anything, 2.0, np.minimum(most, shared * (1 + 2 * arithmetic.roundoff)))
+        growth += 1
+        grown = p * growth
+        most = np.minimum(grown * (shared / least_sum), shared * (1 + 2 * arithmetic.roundoff))
+        least = p / (growth * (grown.sum(-1, keepdims=True) * shared))
+        if self.hopeless.any():  # whatever the errors in the scores, a weight that can matter lies between 0 and 1
+            anything = self.hopeless & (self.error > 0)
+            most[anything], least[anything] = 2.0, 0.0
         floor = 2 * (FLUSH + arithmetic.underflow)
-        over, under = most - p + floor, np.where(anything, p, p - least) + floor
-        over, under = (np.where(self.overflows, np.inf, np.nan_to_num(each)) for each in (over, under))
+        over, under = nan_to_num(most - p + floor), nan_to_num(p - least + floor)
+        if self.overflows.any():
+            over, under = (np.where(self.overflows, np.inf, each) for each in (over, under))
         return Expected(p, over, p, under)

@@ -7,6 +7,7 @@ A cell is a combination of labels. A set of cells is an integer with one bit for
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations, pairwise, product
+from operator import itemgetter
 from typing import Any
 
 from tilefuzz.core.case import Case
@@ -113,6 +114,7 @@ class Coverage:
             (*crossed, *[len(values)] * bool(tails)),
         ]
         self._groups = list(dict.fromkeys(filter(None, groups)))
+        self._cell_makers = [itemgetter(*each if each[1:] else [slice(each[0], each[0] + 1)]) for each in self._groups]
         self.cells = list(self._possible_cells())
         self._bits = {cell: 1 << at for at, cell in enumerate(self.cells)}
 
@@ -136,8 +138,8 @@ class Coverage:
 
     def of(self, case: Case) -> int:
         """The cells that a case lies in."""
-        labels = [facet.label(case) for facet in self._facets]
-        return sum(self._bits.get(tuple([labels[at] for at in group]), 0) for group in self._groups)
+        labels = tuple([facet.label(case) for facet in self._facets])
+        return sum([self._bits.get(cell_of(labels), 0) for cell_of in self._cell_makers])
 
     def aim(self, case: Case, cell: Cell) -> Case | None:
         """The case, changed as little as it takes to lie in the cell."""

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
-from tilefuzz.core.formats import E8M0, FLOAT32, FORMATS, Array, Format, raw
+from tilefuzz.core.formats import E8M0, FLOAT32, FORMATS, Array, Format, nan_to_num, raw
 from tilefuzz.core.ops.elementwise import BINARY, KEYS, ROW_STEP
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.noise import Noise
@@ -32,7 +32,7 @@ class _Elements:
     @cached_property
     def keys(self) -> Array:
         rows, cols = np.arange(self.case["rows"])[:, None], np.arange(self.case["cols"])
-        keys: Array = ((self.case["seed"] + rows * ROW_STEP + cols) % KEYS).ravel()
+        keys: Array = ((self.case["seed"] + rows * ROW_STEP + cols) & KEYS - 1).ravel()
         return keys
 
     def normal(self) -> Array:
@@ -45,10 +45,13 @@ class _Elements:
         chosen: Array = np.array(options)[self.below(what, len(options))]
         return chosen
 
+    def sign(self) -> Array:
+        return self.among("sign", (1.0, -1.0))
+
     def finite(self, format: Format) -> Array:
         """Any finite number of the format, every bit pattern alike."""
         bits = self.below("high", 2**16) << 16 | self.below("low", 2**16)
-        return np.nan_to_num(format.decode(_from_codes(bits, format)), nan=1.0, posinf=1.0, neginf=-1.0)
+        return nan_to_num(format.decode(_from_codes(bits, format)), nan=1.0, posinf=1.0, neginf=-1.0)
 
 
 def _from_codes(codes: Array, format: Format) -> Array:
@@ -61,28 +64,31 @@ def _nearby(elements: _Elements, values: Array, format: Format, steps: Sequence[
 
 
 def _values(elements: _Elements, recipe: str, format: Format) -> Array:
-    sign = elements.among("sign", (1.0, -1.0))
-    values: Array = elements.normal()
+    values: Array
     if recipe == "ones":
-        values = np.ones_like(sign)
+        values = np.ones(len(elements.keys))
     elif recipe == "integers":
-        values = np.rint(4 * values)
+        values = np.rint(4 * elements.normal())
     elif recipe == "moderate":
-        values = np.ldexp(values, elements.below("scale", 19) - 12)
+        values = np.ldexp(elements.normal(), elements.below("scale", 19) - 12)
     elif recipe == "landmarks":
-        values = _nearby(elements, sign * elements.among("landmark", _LANDMARKS), format, (0, 0, 1, -1, 3, -3, 40, -40))
+        landmarks = elements.sign() * elements.among("landmark", _LANDMARKS)
+        values = _nearby(elements, landmarks, format, (0, 0, 1, -1, 3, -3, 40, -40))
     elif recipe == "tiny":
-        values = np.ldexp(values, format.min_exponent + 2 - elements.below("scale", format.bits + 2))
+        values = np.ldexp(elements.normal(), format.min_exponent + 2 - elements.below("scale", format.bits + 2))
     elif recipe == "specials":
         least_normal, least = 2.0**format.min_exponent, float(format.step(np.zeros(())))
-        values = sign * elements.among("special", (np.inf, np.nan, 0.0, 1.0, 2.0, format.largest, least_normal, least))
+        specials = (np.inf, np.nan, 0.0, 1.0, 2.0, format.largest, least_normal, least)
+        values = elements.sign() * elements.among("special", specials)
     elif recipe == "midpoints" and "to" in elements.case:
         # Halfway between two results, and the inputs just either side. Past the largest, that is overflow.
         to = FORMATS[elements.case["to"]]
         lower = np.abs(np.where(elements.below("top", 16) == 0, to.largest, elements.finite(to)))
-        values = _nearby(elements, sign * (lower + to.step(lower) / 2), format, (0, 0, 1, -1))
+        values = _nearby(elements, elements.sign() * (lower + to.step(lower) / 2), format, (0, 0, 1, -1))
     elif recipe == "bits":
         values = elements.finite(format)
+    else:
+        values = elements.normal()
     return values
 
 
@@ -92,21 +98,22 @@ def operand(case: Case, name: str) -> Array:
         # For float32, every pattern of the high half.
         codes = elements.keys << 16 | elements.below("low", 2**16) if format is FLOAT32 else elements.keys
         return _from_codes(codes, format).reshape(case["rows"], case["cols"])
-    values = _values(elements, recipe, format)
     if name == "y" and recipe in ("midpoints", "close"):
         x = format.decode(operand(case, "x")).ravel()
         other = format.step(x) / 2 if recipe == "midpoints" else x
-        values = _nearby(elements, other * elements.among("sign", (1.0, -1.0)), format, (0, 0, 1, -1))
+        values = _nearby(elements, other * elements.sign(), format, (0, 0, 1, -1))
+    else:
+        values = _values(elements, recipe, format)
     if format is E8M0 or (case.op in _POSITIVE_DOMAIN and recipe != "specials"):
         values = np.abs(values)
-    stored = format.encode(values)
-    raw(stored)[np.isnan(values)] = format.nan_code  # arithmetic leaves a NaN's sign to the machine
-    if format.dtype.itemsize > 1:
+    stored, is_nan = format.encode(values), np.isnan(values)
+    raw(stored)[is_nan] = format.nan_code  # arithmetic leaves a NaN's sign to the machine
+    if format.dtype.itemsize > 1 and is_nan.any():
         # NaNs with only their lowest bit set, or with every bit: careless rounding makes numbers of them.
         infinity = int(raw(format.encode(np.array([np.inf])))[0])
         quiet = infinity | (format.nan_code - infinity + 1) // 2
         codes = elements.among("nan", (format.nan_code, infinity + 1, 2 * format.nan_code + 1, quiet))
-        raw(stored)[np.isnan(values)] = codes[np.isnan(values)]
+        raw(stored)[is_nan] = codes[is_nan]
     return stored.reshape(case["rows"], case["cols"])
 
 

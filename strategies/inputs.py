@@ -7,6 +7,7 @@ import numpy as np
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.declaration import Definition
 from tilefuzz.core.errors import UsageError
+from tilefuzz.core.far import FAR
 from tilefuzz.core.formats import E8M0, Array, format_of, raw
 from tilefuzz.core.ops import FAMILIES, find_op
 from tilefuzz.core.space import refuse_if_too_large
@@ -55,6 +56,8 @@ def materialise(case: Case) -> Inputs:
     """
     if not isinstance(case, Case):
         raise UsageError(f"materialise takes a case from tilefuzz.strategies.cases, not {type(case).__name__}.")
+    if case["strides"] in FAR:
+        raise UsageError(f"strides={case['strides']} needs a target. Use `tilefuzz run` or tilefuzz.smoke.")
     inputs = build(case)
     for name, (shape, dtype) in find_op(case.op).output_specs(inputs, case.optional).items() if case.optional else ():
         if name in case.optional:

@@ -55,7 +55,9 @@ class Noise:
         return _normal_table().take(self.bits(name, *axes) >> 16)
 
     def below(self, name: str, limit: int | Array, *axes: Axis) -> Array:
-        return (self.bits(name, *axes) >> 8).astype(np.int64) % limit
+        numbers = (self.bits(name, *axes) >> 8).astype(np.int64)
+        remainders: Array = numbers - numbers // limit * limit  # numpy's % is several times slower
+        return remainders
 
     def option(self, name: str, options: Sequence[T]) -> T:
         """One option for the whole case. Seed 0, where shrinking ends, takes the first."""

@@ -1,10 +1,11 @@
 """An endless, seeded supply of cases for a campaign."""
 
 import contextlib
+import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, count, islice
+from itertools import chain, count, islice, product
 from operator import itemgetter
 from typing import Any
 
@@ -18,19 +19,24 @@ from tilefuzz.core.field import Role
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.coverage import Coverage
 from tilefuzz.strategies.elementwise import sweeps
-from tilefuzz.strategies.picks import Reach, pick_choice, pick_size
-from tilefuzz.strategies.structure import CEILING, cases_in, pick_sizes
+from tilefuzz.strategies.picks import FEW, Reach, pick_choice, pick_size
+from tilefuzz.strategies.structure import CEILING, at_size, cases_in, pick_sizes
 
 CHAPTER = 1024
 _EPOCH = 32
-_COMPILED_RUN = 16
+# For the most work that a case may take, how many cases its shapes serve. Cheap ones serve more, so that the rare
+# large ones do not take all the time. Where a new shape costs a compilation, every run is long.
+_RUNS = ((CEILING / 400, 8), (CEILING / 40, 3), (CEILING / 10, 2), (math.inf, 1))
+_COMPILED_RUNS = ((CEILING / 10, 16), (math.inf, 8))
+# There, the cases between those that take a shape for themselves alone.
+_BETWEEN_SINGLES = 48
 # Until then nearly every drawn case is new ground anyway.
 _UNSTEERED, _BETWEEN_AIMED = 128, 6
 # Where a new shape is cheap, a run opens with this many different ones, since most faults show at once.
 _OPENING = 16
 _NUDGE = 6
 # Drawn cases between one sweep or preset and the next, so that a short run still sees mostly new shapes.
-_BETWEEN_FIXED = 32
+_BETWEEN_FIXED, _BETWEEN_LIMITS = 32, 8
 # Admits NSA's full configuration, at a few seconds a case.
 _LARGEST_PRESET = 20 * CEILING
 
@@ -45,15 +51,16 @@ def stream(space: Space, run_seed: str, *, compiles: bool, first: int = 0) -> It
 def _chapter(coverage: Coverage, run_seed: str, number: int, compiles: bool) -> Iterator[Case]:
     """Drawn cases, and now and then one more that is aimed at a cell which this chapter has yet to reach."""
     space, rng = coverage.space, random.Random(f"{run_seed} {number}")
-    fixed = islice(_fixed(space, random.Random(run_seed)), number * CHAPTER, None)
+    fixed = islice(_fixed(space, random.Random(run_seed), compiles), number * CHAPTER, None)
     drawn, reached = _drawn(space, rng, compiles, opening=0 if compiles or number else _OPENING), 0
     for position in count():
         case = next(fixed, None) or next(drawn)
-        reached |= coverage.of(case)
+        is_open = reached.bit_count() < len(coverage.cells)
+        reached |= coverage.of(case) if is_open else 0
         yield case
         # Less often where a new shape costs a compilation.
-        is_due = position >= _UNSTEERED and position % (2 * _COMPILED_RUN if compiles else _BETWEEN_AIMED) == 0
-        if is_due and (aimed := _aimed(coverage, case, reached, rng)):
+        is_due = position >= _UNSTEERED and position % (_BETWEEN_SINGLES if compiles else _BETWEEN_AIMED) == 0
+        if is_due and is_open and (aimed := _aimed(coverage, case, reached, rng)):
             reached |= coverage.of(aimed)
             yield aimed
 
@@ -73,11 +80,36 @@ def _aimed(coverage: Coverage, case: Case, reached: int, rng: random.Random) -> 
     return best
 
 
-def _fixed(space: Space, rng: random.Random) -> Iterator[Case | None]:
+def _fixed(space: Space, rng: random.Random, compiles: bool) -> Iterator[Case | None]:
     """The cases that are too important to leave to chance, early in a run. None stands for a drawn case."""
     for group in chain(sweeps(space), _presets(space, rng)):
         yield from [None] * _BETWEEN_FIXED
         yield from group
+    yield from [None] * _BETWEEN_FIXED
+    for case in _limits(space, rng):
+        yield from [None] * (_BETWEEN_SINGLES if compiles else _BETWEEN_LIMITS)
+        yield case
+
+
+def _limits(space: Space, rng: random.Random) -> Iterator[Case]:
+    """Each size at the end of its domain, or just short of it, with the others small. Narrow indices wrap there."""
+    sizes = [name for name, each in space.fields.items() if each.usual and len(space.domains[name].numbers) > FEW]
+    others = _drawn(space, rng, compiles=False, opening=2 * len(sizes))
+    for is_exact, name in product((False, True), sizes):
+        numbers = space.domains[name].numbers
+        size = numbers[-1 if is_exact else -1 - rng.randrange(len(numbers) // 32 + 1)]
+        if case := at_size(space, next(others), name, size):
+            yield _with_values(case, rng.choice(_telling(space)))
+
+
+def _telling(space: Space) -> list[str]:
+    """The recipes for a case that is too dear to repeat: those in which every element differs from its neighbours."""
+    recipes = space.domains["values"]
+    return list(recipes & Domain(("normal", "spike", "wild")) or recipes)
+
+
+def _with_values(case: Case, recipe: str) -> Case:
+    return Case(case.op, {**case, "values": recipe}, case.optional)
 
 
 def _presets(space: Space, rng: random.Random) -> Iterator[list[Case]]:
@@ -101,16 +133,18 @@ def _drawn(space: Space, rng: random.Random, compiles: bool, opening: int) -> It
         if opening:
             structures.sort(key=lambda case: space.op.work(case) > CEILING / 50)
         for case in structures:
-            repeats = _COMPILED_RUN if compiles else 3
-            if space.op.work(case) > CEILING / 10:
-                repeats = max(2, repeats // 2)
+            work = space.op.work(case)
+            repeats = next(length for most, length in (_COMPILED_RUNS if compiles else _RUNS) if work <= most)
             if opening:
                 opening, repeats = opening - 1, 1
             for turn in range(repeats):
                 variant = _variant(space, case, rng, first=turn == 0, last=turn == repeats - 1)
-                if not compiles and turn == 2:
-                    variant = _nudged(space, variant, rng)
-                yield Case(variant.op, {**variant, "values": next(decks[variant["dtype"]])}, variant.optional)
+                if not compiles and turn >= 2:
+                    variant = (_nudged if turn == 2 else _mutated)(space, variant, rng)
+                recipe = next(decks[variant["dtype"]])
+                # The plainest recipe is for shrinking. It hides most faults, so it is not worth a shape's only case.
+                is_wasted = repeats == 1 and recipe == space.domains["values"][0]
+                yield _with_values(variant, next(decks[variant["dtype"]]) if is_wasted else recipe)
 
 
 def _dealt(cards: list[str], rng: random.Random) -> Iterator[str]:
@@ -132,6 +166,24 @@ def _nudged(space: Space, case: Case, rng: random.Random) -> Case:
     elif lot < 0.65 and largest > 2 * _NUDGE:
         largest += rng.randint(-_NUDGE, _NUDGE)
     return space.settle({**case, sizes[0]: largest}) or case
+
+
+def _mutated(space: Space, case: Case, rng: random.Random) -> Case:
+    """With a few of its shapes and settings drawn again, as long as it stays small."""
+    names = space.named(Role.SHAPE, Role.SETTING)
+    other = _redrawn(space, case, rng, rng.sample(names, (len(names) + 2) // 3))
+    return other if space.op.work(other) <= CEILING / 40 else case
+
+
+def _redrawn(space: Space, case: Case, rng: random.Random, names: list[str]) -> Case:
+    values = dict(case)
+    for name in names:
+        field, domain = space.fields[name], space.domains[name]
+        if field.usual and domain.numbers:
+            values[name] = pick_sizes(rng.randrange, space, field, Reach.USUAL, values)
+        else:
+            values[name] = pick_choice(rng.randrange, field, domain)
+    return space.settle(values) or case
 
 
 class _EpochDone(BaseException):
@@ -182,14 +234,7 @@ def _variant(space: Space, case: Case, rng: random.Random, *, first: bool, last:
     if last and not first and rng.random() < 0.5:
         # Two calls that differ in one setting expose a cache whose key leaves that setting out.
         redrawn.append(rng.choice(space.named(Role.SETTING)))
-    values = dict(case)
-    for name in redrawn:
-        field, domain = space.fields[name], space.domains[name]
-        if field.usual and domain.numbers:
-            values[name] = pick_sizes(rng.randrange, space, field, Reach.USUAL, values)
-        else:
-            values[name] = pick_choice(rng.randrange, field, domain)
-    variant = space.settle(values) or case
+    variant = _redrawn(space, case, rng, redrawn)
     ragged = "seq_len" in space.batched
     return _other_lengths(space, variant, rng) if ragged and not first else variant
 

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterable, Mapping
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from typing import Any
 
 from hypothesis import strategies as st
@@ -18,6 +18,9 @@ from tilefuzz.strategies.picks import FEW, Pick, Reach, pick_choice, pick_mood, 
 # In units of `Op.work`. A case over its mood's budget gives up its ordinary axes first, so that the one axis
 # that was drawn large stays large, up to the ceiling.
 CEILING = 8_000_000
+_LEAN = CEILING // 8
+# With one key or one column, most ops give the same result whatever they read.
+_NOT_DEGENERATE = 2
 # Hypothesis draws this many lengths of a batch; the rest follow from one seed.
 _DRAWN_LENGTHS = 5
 
@@ -110,15 +113,33 @@ def _within_budget(space: Space, case: Case, reaches: dict[str, Reach], budget: 
         if reaches[name] is Reach.POPULAR and case[name] in space.fields[name].popular and name != "batch":
             ordinary[name] = 2 * case[name] / space.fields[name].usual
     case = _cut(space, case, ordinary, budget, keep=0.25)
-    return _cut(space, case, dict.fromkeys(reaches, 1.0), CEILING, keep=0.0)
+    if case["seed"] % 8:  # most faults of a long axis need no other, and every other multiplies the cost
+        case = _cut(space, case, ordinary, max(budget, _LEAN), least=_NOT_DEGENERATE)
+    return _cut(space, case, dict.fromkeys(reaches, 1.0), CEILING)
 
 
-def _cut(space: Space, case: Case, protection: dict[str, float], budget: int, keep: float) -> Case:
-    """Halves the size that is furthest above its usual value, down to `keep` of that, until it fits."""
+def at_size(space: Space, case: Case, name: str, size: int) -> Case | None:
+    """The case with this size, or with one such length, and the others cut to make room. None if it is too large."""
+    field = space.fields[name]
+    values = {**case, name: [size, *case[name][1:]] if field.per else size}
+    for count in (each for each in space.fields.values() if each.per == name):
+        values[count.name] = list(islice(cycle(case[count.name]), size))
+    while field.within:  # a part needs a whole that holds it
+        field = space.fields[field.within]
+        values[field.name] = max(values[field.name], size)
+    grown = {each for each in values if values[each] != case[each] and space.fields[each].per != name}
+    others = {each.name: 1.0 for each in space.fields.values() if each.usual and each.name not in grown}
+    large = space.settle(values)
+    large = large and _cut(space, large, others, _LEAN, least=_NOT_DEGENERATE)
+    return large if large and space.op.work(large) <= 2 * CEILING else None
+
+
+def _cut(space: Space, case: Case, protection: dict[str, float], budget: int, keep: float = 0, least: int = 0) -> Case:
+    """Halves the size that is furthest above its usual value, down to `keep` of that or to `least`, until it fits."""
 
     def excess(name: str) -> float:
         largest = max(case[name]) if space.fields[name].per else case[name] or 0
-        return float(largest / space.fields[name].usual / protection[name])
+        return float(largest / space.fields[name].usual / protection[name]) if largest >= 2 * least else 0.0
 
     work = space.op.work(case)
     while work > budget:

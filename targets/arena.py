@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.formats import Array, numpy_dtype, raw
+from tilefuzz.core.formats import Array, numpy_dtype, raw, stored_name
 from tilefuzz.core.strides import Placement, place
 
 _ALIGNMENT = 512  # as CUDA's allocator gives
@@ -45,7 +45,7 @@ class Slot:
         return memory[self.first : self.end]
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"dtype": str(self.dtype), "placement": vars(self.placement)}
+        return vars(self) | {"dtype": stored_name(self.dtype), "placement": vars(self.placement)}
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "Slot":

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.far import FAR
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.precision import Precision
@@ -58,6 +59,7 @@ def target(
     precision: Precision | None = None,
     conventions: Mapping[str, str] | None = None,
     atomics: bool = False,
+    compiles: bool | None = None,
     runs_as: str | Callable[[], str | None] | None = None,
 ) -> Callable[[Kernel], Kernel]:
     """Declares a function as a kernel to fuzz, and returns it unchanged.
@@ -81,6 +83,8 @@ def target(
         precision: the kernel's arithmetic, if weaker than the default.
         conventions: pins points on which correct kernels differ.
         atomics: whether reruns may differ within the error bound.
+        compiles: whether a new shape costs a compilation, so that shapes should recur. By default it does with jax,
+            and with Triton on a GPU.
         runs_as: what really runs if it is not the kernel on its hardware, such as "interpreter".
             A function is called in the worker, and may return None.
     """
@@ -88,7 +92,7 @@ def target(
     if not isinstance(framework, str) or framework not in FRAMEWORKS:
         raise unknown("framework", framework, FRAMEWORKS)
     for label, value, wanted in (
-        ("name", name, str), ("inplace", inplace, str),
+        ("name", name, str), ("inplace", inplace, str), ("compiles", compiles, bool),
         ("where", where, Mapping), ("layout", layout, Mapping), ("knobs", knobs, Mapping),
         ("conventions", conventions, Mapping), ("precision", precision, Precision),
     ):  # fmt: skip
@@ -128,6 +132,7 @@ def target(
                 precision=precision or Precision(),
                 conventions=signature.resolve_conventions(conventions),
                 atomics=bool(atomics),
+                compiles=compiles,
                 filters=requires is not None,
             )
         except UsageError as error:
@@ -224,7 +229,7 @@ def _check_omissions(space: Space, parameters: list[str], framework: str) -> Non
             continue
         pin = f" If the kernel fixes it, pin it: where={{{name!r}: ...}}." if name in space.domains else ""
         raise UsageError(f"the function does not take {name}. {space.op.name} needs {', '.join(required)}.{pin}")
-    if not FRAMEWORKS[framework].guarded and list(space.domains["strides"]) != ["contiguous"]:
+    if not FRAMEWORKS[framework].guarded and {*space.domains["strides"]} - {"contiguous", *FAR}:
         raise UsageError(f"{framework} arrays have no strides, so where cannot ask for them.")
 
 

@@ -13,19 +13,21 @@ from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import Array, stored_name
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import find_op
-from tilefuzz.core.signature import Shapes, Specs
+from tilefuzz.core.signature import Specs
 from tilefuzz.core.strides import style_for
 from tilefuzz.targets import wire
 from tilefuzz.targets.arena import Tensor
 from tilefuzz.targets.definition import RemoteDefinition
+from tilefuzz.targets.far import growth_for
 from tilefuzz.targets.fresh_memory import give_back_now_and_then
 from tilefuzz.targets.spec import Spec
-from tilefuzz.targets.supervisor import Supervisor, WorkerLost
+from tilefuzz.targets.supervisor import QUICK_CALL, Supervisor, WorkerLost
 
 # A worker is replaced after this many calls, which bounds the history that a finding can depend on.
 _CALLS_PER_WORKER = 10_000
 # And after this long, which bounds what a slow kernel's leaks and compiled shapes can add up to.
 _SECONDS_PER_WORKER = 240
+_AS_IT_IS = Layout()
 
 
 def default_memory_limit() -> int:
@@ -76,17 +78,19 @@ class Runner:
     def restart(self) -> None:
         self.supervisor.start(self.spec.declared_as)
         self.history = []
+        self._is_unweighed = False  # whether a call since the last look at its memory was long enough to take much
         self._memory_at_start, self._started = self.supervisor.memory(), time.monotonic()
 
     def recycle_if_worn(self) -> None:
         """Between cases, replaces a worker that is old or whose caches have grown large."""
         if give_back_now_and_then():
             self.supervisor.arena.give_back()
+        is_due, self._is_unweighed = self._is_unweighed or len(self.history) % 64 == 0, False
         if (
             len(self.history) > _CALLS_PER_WORKER
             or time.monotonic() - self._started > _SECONDS_PER_WORKER
             or not self.supervisor.running
-            or self.supervisor.memory() - self._memory_at_start > self.limits.memory
+            or (is_due and self.supervisor.memory() - self._memory_at_start > self.limits.memory)
         ):
             self.restart()
 
@@ -104,15 +108,17 @@ class Runner:
             raise UsageError(reply["error"])
         return bool(reply["accepts"])
 
-    def call(self, case: Case, inputs: Inputs, fills: Fills, timeout: float | None, shapes: Shapes | None) -> Outcome:
-        """Raises Unsupported if the target declines the case."""
+    def call(self, case: Case, inputs: Inputs, fills: Fills, timeout: float | None, specs: Specs) -> Outcome:
+        """`specs` are those of the case's outputs. Raises Unsupported if the target declines the case."""
         if not self.supervisor.running:
             self.restart()
         # Against another kernel, a case has only the optional arguments that both take.
         op, optional = find_op(case.op), self.spec.space.optional
         lacking = [each for each in op.arguments if each.name in optional and each.name not in inputs]
         inputs = inputs | {each.name: each.neutral(inputs) for each in lacking}
-        specs = op.output_specs(inputs, optional, shapes)
+        if optional != case.optional:
+            specs = op.output_specs(inputs, optional)
+        growth, inputs = growth_for(self.spec, case, inputs)
         staged = self.supervisor.arena.stage(self._tensors(case, inputs, specs, fills), fills.fresh)
         scalars = {name: case[name] for name in self.spec.knobs}
         scalars |= {name: value for name, value in inputs.items() if not isinstance(value, np.ndarray)}
@@ -125,12 +131,21 @@ class Runner:
             "result": (self._layout(first).shape(shape, dtype.itemsize), stored_name(dtype)),
             "result_bytes": max(math.prod(each) * kind.itemsize for each, kind in specs.values()),
             "listing": self.wants_listing,
+            "growth": growth,
         }
         self.history.append(case)
-        began = time.monotonic()
+        # The kernel does write all of a huge result.
+        huge_result = growth[first][1] * math.prod(shape[1:]) * dtype.itemsize if first in growth else 0
         try:
-            reply, payload = self.supervisor.ask(request, timeout or self.limits.timeout, self.limits.memory)
+            reply, payload = self.supervisor.ask(
+                request, timeout or self.limits.timeout, self.limits.memory + huge_result
+            )
         except WorkerLost as lost:
+            if growth and lost.failure.place == "memory":
+                raise UsageError(
+                    f"with strides={case['strides']}, {self.spec.name} took more memory than --memory allows, as any "
+                    "copy of a whole tensor does. Raise the limit, or run it on a device."
+                ) from None
             damage = staged.damage()
             # A write that runs off a tensor ends in a segfault once it has crossed the whole arena.
             overran = lost.failure.kind is Kind.CRASH and damage and damage[0].kind is Kind.OUT_OF_BOUNDS
@@ -140,7 +155,8 @@ class Runner:
         self.ran_on = reply.get("ran_on", self.ran_on)
         if "declined" in reply:
             raise Unsupported(reply["declined"])
-        outcome = Outcome(damage=staged.damage(), seconds=time.monotonic() - began, listing=reply.get("listing", ""))
+        outcome = Outcome(damage=staged.damage(), seconds=reply["seconds"], listing=reply.get("listing", ""))
+        self._is_unweighed |= outcome.seconds > QUICK_CALL
         if "kind" in reply:
             outcome.stop = Failure(Kind(reply["kind"]), reply["place"], reply["cause"], log=self.supervisor.log())
             if reply.get("fatal"):
@@ -157,7 +173,7 @@ class Runner:
         return outcome
 
     def _layout(self, name: str) -> Layout:
-        return self.spec.layout.get(name, Layout())
+        return self.spec.layout.get(name, _AS_IT_IS)
 
     def _tensors(self, case: Case, inputs: Inputs, specs: Specs, fills: Fills) -> dict[str, Tensor]:
         tensors = {}

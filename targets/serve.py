@@ -5,6 +5,7 @@ import mmap
 import os
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Sized
 from functools import partial
@@ -17,7 +18,7 @@ from tilefuzz.core.arrays import by_name, to_numpy
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Kind
-from tilefuzz.targets import fresh_memory, wire
+from tilefuzz.targets import far, fresh_memory, wire
 from tilefuzz.targets.arena import Slot
 from tilefuzz.targets.declare import Target
 from tilefuzz.targets.devices import Device, Unavailable
@@ -62,7 +63,7 @@ def _start(target: Target, device: Device, channel: socket.socket) -> Framework:
         framework = FRAMEWORKS[spec.framework](device, spec.devices)
         greeting = {
             "pid": os.getpid(), "ran_on": _ran_on(target, framework), "version": framework.version(),
-            "profile": framework.profile, "checks": framework.checks,
+            "profile": framework.profile, "checks": framework.checks, "compiles": framework.compiles,
         }  # fmt: skip
     except Unavailable as reason:
         greeting = {"error": str(reason), "unavailable": True}
@@ -98,7 +99,12 @@ class _Shown(Case):
 
 def _call(target: Target, framework: Framework, request: dict[str, Any], memory: Any) -> Reply:
     slots = [Slot.from_json(record) for record in request["slots"]]
-    kernel = partial(target.function, **target.with_knob_values(request["scalars"]))
+    function = target.function
+    if request["growth"]:
+        written = {slot.name for slot in slots if slot.is_output or framework.guarded}
+        function = partial(far.call_grown, function, framework.grown, request["growth"], written)
+    kernel = partial(function, **target.with_knob_values(request["scalars"]))
+    began = time.monotonic()
     try:
         result = framework.call(Call(kernel, slots, memory, request["fresh"], request["result"]))
         reply, payload = _results(result, target.spec.returned, max(len(memory), request["result_bytes"]))
@@ -106,6 +112,7 @@ def _call(target: Target, framework: Framework, request: dict[str, Any], memory:
         raise
     except BaseException as error:
         reply, payload = _failure(target, error if isinstance(error, Unsupported) else framework.explain(error)), b""
+    reply["seconds"] = time.monotonic() - began
     if framework.mode:  # which a call may have been the first to show
         reply["ran_on"] = _ran_on(target, framework)
     return reply | ({"listing": framework.listing} if request["listing"] else {}), payload

@@ -31,6 +31,7 @@ class Spec:
     precision: Precision
     conventions: dict[str, str]
     atomics: bool
+    compiles: bool | None  # None leaves it to the framework
     filters: bool  # has a `requires`
 
     @cached_property

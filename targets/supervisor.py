@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import mmap
 import os
 import re
 import select
@@ -13,7 +14,6 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from tilefuzz.core.errors import UsageError
@@ -26,6 +26,8 @@ from tilefuzz.targets.spec import Spec
 # Importing a framework, bringing up a device and compiling can take minutes, but not for ever.
 _START_TIMEOUT = 600.0
 _POLL = 0.02
+# Turning to other work during a shorter call costs more than it saves.
+QUICK_CALL = 0.001
 _LOG_TAIL = 4000
 _LOG_LIMIT = 2**26
 # A printed stack goes on to our own frames and a list of every extension module. A program's worker only waits.
@@ -59,6 +61,8 @@ class Supervisor:
         self.arena = Arena()
         self.greeting: dict[str, Any] = {}
         self.on_wait: Callable[[], None] = lambda: None
+        # Called while the worker is busy. It does a short piece of other work, or says that there is none.
+        self.meanwhile: Callable[[], bool] = lambda: False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
         self._host: tuple[subprocess.Popen[bytes], socket.socket] | None = None
@@ -152,17 +156,18 @@ class Supervisor:
         assert self._channel is not None and self._host is not None
         channel, (host, control) = self._channel, self._host
         self.on_wait()
-        self._log.truncate(0)
-        began, polls = time.monotonic(), 0
-        deadline, ceiling = began + timeout, self.memory() + memory_limit
+        if os.fstat(self._log.fileno()).st_size:
+            self._log.truncate(0)
+        began, polls, patience = time.monotonic(), 0, QUICK_CALL
+        deadline, ceiling = began + timeout, 0
         try:
             channel.settimeout(max(timeout, 10.0))
             wire.send(channel, request, payload)
-            while channel not in (ready := select.select([channel, control], [], [], _POLL)[0]):
+            while channel not in (ready := select.select([channel, control], [], [], patience)[0]):
                 if ready or host.poll() is not None:  # dead, but a child of its own holds the channel open
                     raise EOFError
-                polls += 1
-                if self.memory() > ceiling or (polls % 8 == 0 and self._largest_child() > ceiling):
+                polls, ceiling = polls + 1, ceiling or self.memory() + memory_limit
+                if self.memory() > ceiling or (patience and polls % 8 == 0 and self._largest_child() > ceiling):
                     self._end_worker(grace=0.0)
                     cause = f"runaway memory: one call took more than {memory_limit / 2**30:.3g} GiB (--memory)"
                     raise WorkerLost(Failure(Kind.CRASH, "memory", cause, log=self.log(), costly=True))
@@ -173,6 +178,7 @@ class Supervisor:
                 if os.fstat(self._log.fileno()).st_size > _LOG_LIMIT:
                     self._log.truncate(0)
                 self.on_wait()
+                patience = 0 if self.meanwhile() else _POLL
             return wire.receive(channel)
         except TimeoutError:
             self._end_worker(grace=0.0)
@@ -261,10 +267,11 @@ class Supervisor:
 
 def _private_memory(pid: int) -> int:
     try:
-        _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_bytes().split()
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as statm:
+            _, resident, shared, *_ = statm.read(256).split()
     except (OSError, ValueError):
         return 0
-    return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+    return (int(resident) - int(shared)) * mmap.PAGESIZE
 
 
 def ending(status: int | None) -> str:

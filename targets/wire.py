@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilefuzz.core.formats import numpy_dtype
+from tilefuzz.core.formats import numpy_dtype, stored_name
 
 _SIZES = struct.Struct("<QQ")
 
@@ -27,7 +27,7 @@ def receive(channel: socket.socket) -> tuple[dict[str, Any], bytearray]:
 def pack(values: Mapping[str, Any]) -> tuple[dict[str, Any], bytes]:
     """Arrays and scalars by name, as a message."""
     arrays = {name: each for name, each in values.items() if isinstance(each, np.ndarray)}
-    forms = {name: (each.dtype.name, each.shape) for name, each in arrays.items()}
+    forms = {name: (stored_name(each.dtype), each.shape) for name, each in arrays.items()}
     scalars = {name: each for name, each in values.items() if name not in arrays}
     return {"arrays": forms, "scalars": scalars}, b"".join(each.tobytes() for each in arrays.values())
 

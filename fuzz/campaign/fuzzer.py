@@ -20,11 +20,19 @@ from tilefuzz.fuzz.lab import Lab, Subject
 from tilefuzz.fuzz.probe import Prober
 from tilefuzz.fuzz.triage import Triage
 from tilefuzz.strategies.coverage import Coverage
+from tilefuzz.strategies.structure import CEILING
 
-# Every one of the first cases is rerun with other surroundings even if it passes, then one in three.
-_ALWAYS_THOROUGH = 100
 # Another run's shrinking takes a few minutes at most, unless that run is suspended.
 _LONGEST_WAIT = 600.0
+
+
+def _is_rerun(position: int, work: float) -> bool:
+    """Whether a case that passes is run again with other surroundings.
+
+    Poison makes nearly every leak a wrong result, so what only a rerun shows is rare and mostly shows on any case.
+    Large cases get more, since kernels split their work there.
+    """
+    return position % (1 if position < 16 else 4 if work > CEILING / 10 else 8 if position < 128 else 32) == 0
 
 
 class Tell(Protocol):
@@ -68,7 +76,7 @@ class Fuzzer:
         yield
         self._revision = self._docket.close(self._lane, self._triage.buckets, folders)
 
-    def try_case(self, case: Case, position: int) -> Result:
+    def try_case(self, case: Case, position: int, subject: Subject | None = None) -> Result:
         lab, triage = self.lab, self._triage
         lab.runner.recycle_if_worn()
         if not lab.accepts(case):
@@ -82,8 +90,8 @@ class Fuzzer:
         history, calls = lab.runner.history, len(lab.runner.history)
         lab.timeout = lab.short_timeout if suspect else None
         try:
-            subject = lab.subject(case)
-            failures = examine(lab, subject, thorough=position < _ALWAYS_THOROUGH or position % 3 == 0)
+            subject = subject or lab.subject(case)
+            failures = examine(lab, subject, thorough=_is_rerun(position, lab.space.op.work(case)))
         except Unsupported as reason:
             return Result(Fate.DECLINED, str(reason))
         finally:

@@ -1,6 +1,7 @@
 """A lane: runs the cases that it borrows, on one device."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
@@ -11,6 +12,7 @@ from tilefuzz.fuzz import pair
 from tilefuzz.fuzz.campaign.desk import Desk
 from tilefuzz.fuzz.campaign.docket import Docket
 from tilefuzz.fuzz.campaign.fuzzer import Fuzzer
+from tilefuzz.fuzz.campaign.lookahead import DEPTH, Lookahead
 from tilefuzz.fuzz.campaign.messages import Loan, Question, Report
 from tilefuzz.fuzz.campaign.plan import Plan
 from tilefuzz.fuzz.lab import Lab
@@ -40,7 +42,7 @@ class Lane:
         self._task: int | None = None
         self._fuzzers: list[Fuzzer] = []
         self._met: dict[int, list[Fuzzer]] = {}
-        self._cursors: dict[int, tuple[int, Iterator[Case]]] = {}
+        self._cursors: dict[int, tuple[int, deque[Case], Iterator[Case]]] = {}
         self._report, self._reported, self._goes_on = Report(), 0.0, True
 
     def work(self) -> None:
@@ -56,6 +58,9 @@ class Lane:
                 self._tell(at_once=True)
                 self._task = None
                 self._desk.refuse(self._number, str(problem), isinstance(problem, Unavailable))
+            finally:
+                for fuzzer in self._fuzzers:
+                    fuzzer.lab.runner.supervisor.meanwhile = lambda: False
 
     def _tell(self, doing: str | None = None, *, at_once: bool = False) -> None:
         report = self._report
@@ -73,13 +78,14 @@ class Lane:
         for fuzzer in self._fuzzers:
             fuzzer.begin(deadline)
         first = self._fuzzers[0].lab
-        for position in loan.positions:
-            case, results = self._case_at(loan.task, position), []
+        cases = Lookahead(first, (self._case_at(loan.task, position) for position in loan.positions))
+        for fuzzer in self._fuzzers:
+            fuzzer.lab.runner.supervisor.meanwhile = cases.step
+        for position, (case, subject) in zip(loan.positions, cases, strict=True):
             self._tell("fuzzing")
-            for fuzzer in self._fuzzers:
-                results.append(fuzzer.try_case(case if fuzzer.lab is first else first.turned(case), position))
-                if not results[-1].ran:
-                    break
+            results = [self._fuzzers[0].try_case(case, position, subject)]
+            if results[0].ran:
+                results += [each.try_case(first.turned(case), position) for each in self._fuzzers[1:]]
             self._report.results.append(results)
             self._tell(at_once=position == loan.positions.start)
             if not self._goes_on:
@@ -112,13 +118,15 @@ class Lane:
         return cast(Docket, _Remote(self._ask, (task, side)))
 
     def _case_at(self, task: int, position: int) -> Case:
-        reached, cases = self._cursors.get(task) or (-CHAPTER, iter(()))
-        if not position // CHAPTER * CHAPTER <= reached <= position:
+        """A loan that was cut short may come back, so the last few cases are kept."""
+        reached, recent, cases = self._cursors.get(task) or (-CHAPTER, deque[Case](), iter(()))
+        if not position // CHAPTER * CHAPTER <= reached <= position + len(recent):
             reached, space = position // CHAPTER * CHAPTER, self._fuzzers[0].lab.space
-            compiles = any(each.lab.framework.compiles for each in self._fuzzers)
+            compiles, recent = any(each.lab.compiles for each in self._fuzzers), deque(maxlen=2 * DEPTH)
             cases = stream(space, f"{self._plan.seed} {space.op.name}", compiles=compiles, first=position // CHAPTER)
-        for _ in range(position - reached):
-            next(cases)
+        while reached <= position:
+            recent.append(next(cases))
+            reached += 1
             self._tell()
-        self._cursors[task] = position + 1, cases
-        return next(cases)
+        self._cursors[task] = reached, recent, cases
+        return recent[position - reached]

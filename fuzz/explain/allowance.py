@@ -72,7 +72,7 @@ def allowance(lab: Lab, case: Case) -> str:
     try:
         contents = product(space.domains["dtype"], space.domains["values"])
         alike = (space.settle({**case, "dtype": dtype, "values": recipe}) for dtype, recipe in contents)
-        drawn = islice(stream(space, "allowance", compiles=lab.framework.compiles), _DRAWN)
+        drawn = islice(stream(space, "allowance", compiles=lab.compiles), _DRAWN)
         small = (each for each in drawn if space.op.work(each) <= max(CEILING / 16, space.op.work(case)))
         evidence.gather(chain([case], alike, small), began + _SECONDS)
         for change in _changes(lab, evidence.failing) if evidence.failing else ():

@@ -15,6 +15,7 @@ import numpy as np
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Kind
+from tilefuzz.core.far import FAR
 from tilefuzz.core.formats import HIFLOAT8, Array, decoded, numpy_dtype
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.strides import place, style_for
@@ -46,6 +47,8 @@ def why_not(finding: Finding, calling: Calling | None) -> str | None:
         return "the kernel is a program, which reads these very files"
     if finding.kind == Kind.COMPILE_ERROR and finding.compile_for:
         return "it takes the TPU compiler to see it"
+    if finding.case["strides"] in FAR:
+        return "the files hold only the ends of its huge tensors. Use `tilefuzz replay`"
     return _NOT_ALONE.get(finding.kind)
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tilefuzz.core.formats import FLOAT32, Array, Format
+from tilefuzz.core.formats import FLOAT32, Array, Format, nan_to_num
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Bounded:
         if isinstance(value, Bounded):
             return value
         array = np.asarray(value, np.float64)
-        return Bounded(array, np.nan_to_num(np.abs(format.round(array) - array)))
+        return Bounded(array, nan_to_num(np.abs(format.round(array) - array)))
 
     @cached_property
     def size(self) -> Array:

@@ -7,7 +7,7 @@ from operator import or_
 
 import numpy as np
 
-from tilefuzz.core.formats import FLOAT32, WIDE_FLOATS, Array, Format
+from tilefuzz.core.formats import FLOAT32, WIDE_FLOATS, Array, Format, nan_to_num
 from tilefuzz.core.precision import Precision
 from tilefuzz.oracles.arithmetic import Arithmetic, extra
 from tilefuzz.oracles.attend import FAST_EXP_ERROR
@@ -119,7 +119,7 @@ class Calculator:
         value, error = np.where(chosen, a.value, b.value), np.where(chosen, a.error, b.error)
         if (unsure := condition.error > 0).any():
             other = np.where(a.value == b.value, 0.0, np.abs(a.value - b.value)) + np.where(chosen, b.error, a.error)
-            error = np.where(unsure, np.maximum(error, np.nan_to_num(other, nan=np.inf, posinf=np.inf)), error)
+            error = np.where(unsure, np.maximum(error, nan_to_num(other, nan=np.inf, posinf=np.inf)), error)
         return Bounded(value, error, a.lineage | b.lineage)
 
     def compare(self, relation: Callable[[Array, Array], Array], a: Bounded, b: Bounded) -> Bounded:

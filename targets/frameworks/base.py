@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import Array
 from tilefuzz.targets import fresh_memory
 from tilefuzz.targets.arena import Slot
 from tilefuzz.targets.devices import Device, Unavailable
+from tilefuzz.targets.far import end_of, grown_shape, lazy_zeros
 
 _NO_GPU = re.compile(
     r"0 active drivers|/torch/cuda/|assert .*(is_cuda|.cuda\b[\"'])"
@@ -68,6 +70,12 @@ class Framework:
         with fresh_memory.filled_with(call.fresh):
             return call.kernel(**{slot.name: slot.view(call.memory) for slot in call.slots})
 
+    def grown(self, tensor: Any, axis: int, skipped: int) -> Any:
+        """One of a call's tensors, after this many zeros along the axis."""
+        huge = lazy_zeros(grown_shape(tensor.shape, axis, skipped), tensor.dtype)
+        huge[end_of(axis, skipped)] = tensor
+        return huge
+
     def explain(self, error: BaseException) -> BaseException:
         """What an error from `call` means: a Fault, Unsupported, or itself."""
         return error
@@ -95,6 +103,9 @@ class Program(Framework):
 
     def version(self) -> str:
         return "through files"
+
+    def grown(self, tensor: Any, axis: int, skipped: int) -> Any:
+        raise UsageError("its tensors are files, which would take gigabytes. Leave that value of strides out.")
 
     def call(self, call: Call) -> Any:
         return call.kernel(result=call.result, **{slot.name: slot.view(call.memory) for slot in call.slots})

@@ -98,6 +98,16 @@ class Jax(Framework):
         jax.effects_barrier()
         return result, {name: np.asarray(buffer[...]) for name, buffer in buffers.items()}
 
+    def grown(self, tensor: Any, axis: int, skipped: int) -> Any:
+        import jax
+
+        small = tensor[...]
+        if self.kind == "cpu":  # where jax keeps an aligned buffer instead of copying it
+            huge = jax.device_put(super().grown(np.asarray(small), axis, skipped))
+        else:
+            huge = jax.numpy.pad(small, [(skipped * (at == axis), 0) for at in range(small.ndim)])
+        return huge if isinstance(tensor, jax.Array) and not isinstance(tensor, jax.Ref) else jax.new_ref(huge)
+
     def explain(self, error: BaseException) -> BaseException:
         return error if self.kind == "cpu" else device_error(error)
 

@@ -6,11 +6,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Kind
 from tilefuzz.targets import fresh_memory
 from tilefuzz.targets.arena import Slot
 from tilefuzz.targets.devices import Device, Unavailable, installed
+from tilefuzz.targets.far import end_of, grown_shape, lazy_zeros
 from tilefuzz.targets.frameworks.base import Call, Fault, Framework, asks_for_a_gpu, first_line
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED|error code is 207001", re.IGNORECASE)
@@ -83,6 +86,17 @@ class Torch(Framework):
         self._driver.synchronize()
         staged.copy_(copy)
         return result.cpu() if isinstance(result, torch.Tensor) else result
+
+    def grown(self, tensor: Any, axis: int, skipped: int) -> Any:
+        import torch
+
+        shape = grown_shape(tensor.shape, axis, skipped)
+        if self.kind == "cpu":
+            huge = torch.from_numpy(lazy_zeros(shape, np.dtype(f"i{tensor.itemsize}"))).view(tensor.dtype)
+        else:
+            huge = tensor.new_zeros(shape)
+        huge[end_of(axis, skipped)] = tensor
+        return huge
 
     def explain(self, error: BaseException) -> BaseException:
         import torch

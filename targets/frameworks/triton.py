@@ -34,6 +34,7 @@ class Triton(Torch):
         super().__init__(device, [kind] if device.kind is None else allowed)
         if self.kind == "cuda":
             self.profile = "cuda_tf32"  # tl.dot's default for float32
+            self.compiles = True
 
     def _prepare_triton(self) -> None:
         if not _interpreting():

@@ -48,13 +48,13 @@ def normalise(state):
     [
         # https://github.com/vllm-project/vllm/pull/30887
         # In the first tile of a sliding window, scores behind the window are masked but V is not, and 0·NaN is NaN.
-        ("v_behind_window", "A", DEAD),
+        ("v_behind_window", "unused memory", DEAD),
         # https://github.com/vllm-project/vllm/issues/56578
         # The soft cap's tanh is a ratio of exponentials, which is inf / inf once |score / cap| passes about 88.
-        ("softcap_overflow", "C", VALUE),
+        ("softcap_overflow", "extreme values", VALUE),
         # https://github.com/sgl-project/sgl-kernel-xpu/pull/491
         # The soft cap runs after the causal, window and remainder masks, and turns their -inf into -cap.
-        ("softcap_after_mask", "F", VALUE),
+        ("softcap_after_mask", "option mishandled", VALUE),
     ],
     knobs={"tile": [16, 32, 64]},
 )
@@ -99,13 +99,13 @@ def reported_prefill(q, k_cache, v_cache, block_table, seq_lens, scale, q_lens, 
     [
         # https://github.com/vllm-project/vllm/pull/40792 (found in review)
         # Tiles of 16 query heads run on across KV heads, so a group above 16 must be a multiple of 16.
-        ("head_tile_crosses_group", "D", VALUE),
+        ("head_tile_crosses_group", "shape against tile", VALUE),
         # https://github.com/ROCm/ATOM/issues/702
         # Page ids from the block table are cut to 16 bits.
-        ("page_id_16_bits", "E", VALUE | DEAD),
+        ("page_id_16_bits", "index width", VALUE | DEAD),
         # https://github.com/vllm-project/vllm/pull/14597
         # The table's width is assumed to be a multiple of the pages in a tile, so the last row's tile runs off it.
-        ("table_over_read", "H", {"exception", "out-of-bounds"}),
+        ("table_over_read", "table over-read", {"exception", "out-of-bounds"}),
     ],
     knobs={"pages_per_tile": [1, 4, 16]},
 )
@@ -136,10 +136,10 @@ def reported_decode(q, k_cache, v_cache, block_table, seq_lens, scale, pages_per
     [
         # https://github.com/pytorch/pytorch/issues/127055
         # A band mask hides a row's whole first tile of keys, and the online softmax takes -inf minus -inf.
-        ("masked_first_tile", "B", VALUE),
+        ("masked_first_tile", "empty work", VALUE),
         # https://github.com/flashinfer-ai/flashinfer/issues/4267
         # The running maximum of the unscaled scores starts at -5e4, so a row that lies wholly below it gives zeros.
-        ("finite_minus_inf", "C", VALUE),
+        ("finite_minus_inf", "extreme values", VALUE),
     ],
 )
 def reported_dense(q, k, v, scale, causal, window, out, bug=None):
@@ -166,10 +166,10 @@ def reported_dense(q, k, v, scale, causal, window, out, bug=None):
     [
         # https://github.com/vllm-project/vllm/issues/27491
         # The batch shares its context chunks. Where a sequence has no keys in two, their merge takes -inf minus -inf.
-        ("merges_empty_chunks", "B", VALUE),
+        ("merges_empty_chunks", "empty work", VALUE),
         # https://github.com/ROCm/aiter/pull/3046
         # The float8 kernel for 128 heads has no causal variant, which shows with more than one query in a sequence.
-        ("not_causal_at_128_heads", "F", VALUE),
+        ("not_causal_at_128_heads", "option mishandled", VALUE),
     ],
     where={"kv_dtype": ["float16", "bfloat16", "float32", "float8_e4m3fn"]},
     knobs={"chunk": [256, 1024, 8192]},

@@ -17,13 +17,13 @@ UNSTABLE = VALUE | {"nondeterministic"}
     [
         # https://github.com/tile-ai/TileOPs/pull/1952
         # Row tiles ignore group boundaries, and a tile that straddles one computes only the first group it covers.
-        ("tile_straddles_groups", "D", UNWRITTEN),
+        ("tile_straddles_groups", "shape against tile", UNWRITTEN),
         # https://github.com/tile-ai/tilelang/issues/2381
         # For 16-bit inputs a K tile runs block_k // 16 matrix instructions, which drops 8 terms if block_k is 8 mod 16.
-        ("k_tile_tail_dropped", "D", VALUE),
+        ("k_tile_tail_dropped", "shape against tile", VALUE),
         # https://github.com/FlashML-org/FreeToken/issues/186
         # Routed rows go on the grid's z axis, so the launch fails above 65,535 of them.
-        ("rows_on_grid_z", "E", {"exception"}),
+        ("rows_on_grid_z", "index width", {"exception"}),
     ],
     knobs={"block_m": [64, 128], "block_k": [16, 24, 32, 40, 64, 128]},
 )
@@ -48,10 +48,10 @@ def reported_gmm(x, w, group_sizes, block_m, block_k, out, bug=None):
     [
         # https://github.com/NVIDIA/cutlass/issues/2674
         # Only the first K tile clears the accumulator, so a group with K = 0 stores what was left in it.
-        ("stale_accumulator", "B", VALUE),
+        ("stale_accumulator", "empty work", VALUE),
         # https://github.com/sgl-project/sglang/pull/20819
         # The scale pointer moves by block_k // scale block, which is 0 when a K tile is smaller than a scale block.
-        ("scale_step_zero", "F", VALUE),
+        ("scale_step_zero", "option mishandled", VALUE),
     ],
     knobs={"block_k": [16, 32, 64, 128]},
 )
@@ -86,7 +86,7 @@ def reported_quant_gmm(y, x1, x2, x1_scale, x2_scale, group_list, group_list_typ
     [
         # https://github.com/ggml-org/llama.cpp/pull/5853
         # With no barrier between the two reductions, a late warp reads the maximum from a buffer already reused.
-        ("shared_buffer_race", "J", UNSTABLE | {"race"}),
+        ("shared_buffer_race", "race", UNSTABLE | {"race"}),
     ],
 )
 def reported_softmax(x, out, bug=None):
@@ -107,7 +107,7 @@ def reported_softmax(x, out, bug=None):
     [
         # https://github.com/pytorch/pytorch/issues/38839, fixed by https://github.com/pytorch/pytorch/pull/38945
         # It subtracts max + log(sum), and a large maximum rounds the logarithm away.
-        ("log_sum_absorbed", "C", ROUNDING),
+        ("log_sum_absorbed", "extreme values", ROUNDING),
     ],
 )
 def reported_log_softmax(x, out, bug=None):
@@ -122,7 +122,7 @@ def reported_log_softmax(x, out, bug=None):
     [
         # https://github.com/tracel-ai/burn/issues/5607
         # The fused float32 kernel takes the variance as E[x²] - E[x]², which cancels when the mean dwarfs the spread.
-        ("one_pass_variance", "C", ROUNDING),
+        ("one_pass_variance", "extreme values", ROUNDING),
     ],
     where={"dtype": "float32"},
 )
@@ -145,7 +145,7 @@ def root_mean_square(x, eps, width):
     [
         # https://github.com/ModelTC/LightLLM/issues/1467
         # The pass that sums squares honours the column stride, but the pass that normalises takes it to be 1.
-        ("column_stride_dropped", "G", VALUE | {"reads-dead-memory", "out-of-bounds"}),
+        ("column_stride_dropped", "layout", VALUE | {"reads-dead-memory", "out-of-bounds"}),
     ],
     where={"strides": ["contiguous", "misaligned", "padded_rows", "every_other", "transposed"]},
 )
@@ -165,7 +165,7 @@ LOADED_WIDTHS = {}
     [
         # https://github.com/Dao-AILab/quack/issues/162
         # Each width's cached library exports the same symbol, so a later width runs the kernel that was loaded first.
-        ("first_width_sticks", "K", UNSTABLE | UNWRITTEN),
+        ("first_width_sticks", "earlier calls", UNSTABLE | UNWRITTEN),
     ],
 )
 def reported_cached_rms_norm(x, weight, eps, out, bug=None):
@@ -180,7 +180,7 @@ def reported_cached_rms_norm(x, weight, eps, out, bug=None):
     [
         # https://github.com/sgl-project/sglang/issues/36807
         # The radix bin that holds the k-th value goes into a buffer of 4,096 candidates, and any more are dropped.
-        ("candidate_buffer_overflow", "I", VALUE),
+        ("candidate_buffer_overflow", "ties", VALUE),
     ],
     where={"k": range(1, 2049)},
 )
@@ -200,7 +200,7 @@ def reported_topk(x, k, out, bug=None):
     [
         # https://github.com/huggingface/transformers/issues/46762 (the block selection of MiniMax sparse attention)
         # Block scores are also max-pooled over the heads, so all heads share one selection.
-        ("heads_share_selection", "F", VALUE),
+        ("heads_share_selection", "option mishandled", VALUE),
     ],
 )
 def reported_select(scores, seq_lens, select_block, first_blocks, last_blocks, top_k, out, bug=None):
@@ -221,7 +221,7 @@ def reported_select(scores, seq_lens, select_block, first_blocks, last_blocks, t
     [
         # https://github.com/ROCm/triton/pull/900
         # It is (e²ˣ - 1) / (e²ˣ + 1), which is inf / inf for large positive x.
-        ("exp_overflow", "C", VALUE),
+        ("exp_overflow", "extreme values", VALUE),
     ],
 )
 def reported_tanh(x, out, bug=None):
@@ -239,10 +239,10 @@ def reported_tanh(x, out, bug=None):
     [
         # https://github.com/triton-lang/triton/pull/10846
         # float32 goes to float8 through float16, which rounds a value just off a midpoint onto it.
-        ("double_rounding", "L", ROUNDING),
+        ("double_rounding", "cast rounding", ROUNDING),
         # https://github.com/triton-lang/triton/issues/5925
         # The software conversion from float16 to float8_e5m2 rounds ties away from zero, so 9 gives 10 and not 8.
-        ("ties_away", "L", ROUNDING),
+        ("ties_away", "cast rounding", ROUNDING),
     ],
 )
 def reported_cast(x, to, out, bug=None):

@@ -13,7 +13,7 @@ def to_numpy(value: object) -> Array:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         array = np.asarray(value)
-        return array.view(np.uint8) if array.dtype.name == "hifloat8" else array  # as en_dtypes has it
+        return array.view(np.uint8) if array.dtype.type.__name__ == "hifloat8" else array  # as en_dtypes has it
     tensor = value.detach().cpu()
     if format := FORMATS.get(dtype_name(tensor.dtype)):
         # torch hands bfloat16 and float8 to numpy only as integers of the same width.

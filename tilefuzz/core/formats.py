@@ -10,6 +10,7 @@ Array = np.ndarray[Any, Any]
 
 # Hardware may flush float32 and bfloat16 values below this to zero.
 FLUSH = 2.0**-125
+_EXPONENT_BITS, _LARGEST_POWER = 0x7FF << 52, 2.0**1023
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class Format:
 
     def step(self, values: Array) -> Array:
         """The distance between neighbours, around each value."""
-        _, exponent = np.frexp(np.maximum(np.abs(values), 2.0**self.min_exponent))
-        step: Array = np.ldexp(1.0, exponent - self.bits)
+        # Clearing the sign and the significand leaves the power of two below, far sooner than frexp does.
+        power = (np.asarray(values, np.float64).view(np.int64) & _EXPONENT_BITS).view(np.float64)
+        step: Array = power.clip(2.0**self.min_exponent, _LARGEST_POWER) * 2.0 ** (1 - self.bits)
         return step
 
     def rounding_error(self, magnitude: Array) -> Array:
@@ -57,8 +59,10 @@ class Format:
     def encode(self, values: Array) -> Array:
         """Rounds through float32. Finite values saturate, as do infinities if the format has none."""
         with np.errstate(invalid="ignore"):
-            kept = np.isinf(values) & self.has_infinity
-            return self._store(np.where(kept, values, np.clip(values, -self.largest, self.largest)).astype(np.float32))
+            if not np.abs(values).max(initial=0) <= self.largest:
+                kept = np.isinf(values) & self.has_infinity
+                values = np.where(kept, values, np.clip(values, -self.largest, self.largest))
+            return self._store(np.array(values, np.float32))
 
     def _store(self, values: Array) -> Array:
         return values.astype(self.dtype, copy=False)
@@ -150,6 +154,7 @@ _ALIASES = {
 }  # fmt: skip
 
 
+@cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == HIFLOAT8.name:
         return HIFLOAT8.dtype
@@ -172,6 +177,11 @@ def format_of(dtype: np.dtype[Any]) -> Format:
 def decoded(array: Array) -> Array:
     """The numbers in an array of any dtype, as float64."""
     return FORMATS.get(stored_name(array.dtype), FLOAT32).decode(array)
+
+
+def nan_to_num(array: Array, **replacements: Any) -> Array:
+    """As numpy's, which is slow. An array that is finite already, as nearly all are, comes back itself."""
+    return array if np.isfinite(array).all() else np.nan_to_num(array, **replacements)
 
 
 def raw(array: Array) -> Array:

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 from tilefuzz.core.domain import Domain
+from tilefuzz.core.far import Far
 
 Values = dict[str, Any]
 Domains = Mapping[str, Domain]
@@ -143,4 +144,4 @@ class AddsUp:
         return False
 
 
-Rule = Together | AtMost | Within | Divides | AddsUp
+Rule = Together | AtMost | Within | Divides | AddsUp | Far

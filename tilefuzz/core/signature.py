@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.declaration import Declaration, Definition
 from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.far import Far
 from tilefuzz.core.field import Field
 from tilefuzz.core.formats import BFLOAT16, FLOAT16, FLOAT32, WIDE_FLOATS, Array, Format, format_of, numpy_dtype
 from tilefuzz.core.rules import Rule
@@ -90,10 +92,14 @@ class Op:
 
         return find_op, (self.name,)
 
-    @property
+    @cached_property
     def results(self) -> tuple[str, ...]:
         """The outputs that every kernel must give."""
         return tuple(each.name for each in (self.outputs if self.declaration else self.outputs[:1]))
+
+    @cached_property
+    def far(self) -> Far | None:
+        return next((rule for rule in self.rules if isinstance(rule, Far)), None)
 
     @property
     def has_own_inputs(self) -> bool:
@@ -105,21 +111,27 @@ class Op:
             raise UsageError(f"{self.name} is not a built-in op. Name a kernel of it with --target FILE.")
         return definition
 
-    @property
+    @cached_property
     def optional(self) -> tuple[str, ...]:
         names = [each.name for each in self.arguments if each.optional]
         return (*names, *(each.name for each in self.outputs[len(self.results) :]))
 
+    @cached_property
+    def _forms(self) -> dict[tuple[str, bool], list[list[str]]]:
+        tensors: list[Argument | Output] = [*self.outputs, *self.arguments]
+        return {
+            (each.name, last): [[axis.split("|")[-last] for axis in form.split()] for form in each.axes.split(" / ")]
+            for each in tensors
+            for last in (False, True)
+        }
+
     def forms(self, name: str, optional: Collection[str]) -> list[list[str]]:
         """The axes of an argument or output, in each of its forms. "seq|token" is "token" in a call with `q_lens`."""
-        tensors: list[Argument | Output] = [*self.arguments, *self.outputs]
-        written = next(each.axes for each in tensors if each.name == name)
-        which = -1 if "q_lens" in optional else 0
-        return [[axis.split("|")[which] for axis in form.split()] for form in written.split(" / ")]
+        return self._forms[name, "q_lens" in optional]
 
     def axes(self, name: str, optional: Collection[str], rank: int | None = None) -> list[str]:
         forms = self.forms(name, optional)
-        return next((form for form in forms if len(form) == rank), forms[0])
+        return list(next((form for form in forms if len(form) == rank), forms[0]))
 
     @property
     def input_name(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilefuzz.core.case import Case
+from tilefuzz.core.far import FAR
 from tilefuzz.core.formats import Array
 
 STYLES = ("contiguous", "misaligned", "padded_rows", "every_other", "transposed")
@@ -29,7 +30,7 @@ class Placement:
 
 def style_for(case: Case, name: str) -> str:
     """Seed 0 strides every tensor. Other seeds leave a third contiguous, so that strides differ."""
-    style: str = case["strides"]
+    style: str = "contiguous" if case["strides"] in FAR else case["strides"]
     if style != "contiguous" and case["seed"] and zlib.crc32(f"{case['seed']} {name}".encode()) % 3 == 0:
         return "contiguous"
     return style

@@ -1,6 +1,9 @@
 """Fields that several ops share."""
 
+from dataclasses import replace
+
 from tilefuzz.core.domain import Domain
+from tilefuzz.core.far import FAR, Far
 from tilefuzz.core.field import Field, Role, choice, size
 from tilefuzz.core.formats import WIDE_FLOATS
 from tilefuzz.core.signature import Fields
@@ -12,6 +15,9 @@ POISON = choice(
     favour=("nan", "nan", "nan", "huge"),
 )  # fmt: skip
 STRIDES = choice("strides", "how tensors lie in memory", STYLES[:1], Role.SETTING, opt_in=STYLES[1:], feature=True)
+STRIDES_OR_FAR = replace(STRIDES, opt_in=(*STRIDES.opt_in, *FAR))
+# With these there are at most 2²⁴ rows before those past 2³¹ elements.
+FAR_ROWS = Far("row", ("cols",), 128)
 SEED = Field(name="seed", about="seeds the values", default=Domain.of(range(2**31)), role=Role.CONTENT, type="size")
 
 ROWS = size("rows", "the number of rows", 70_000, usual=5, popular=(8, 16, 32, 128), headline=True)

@@ -8,7 +8,7 @@ from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import unknown
 from tilefuzz.core.field import Role, choice
 from tilefuzz.core.formats import E8M0, FLOAT8S, INT8, RARE_FLOAT8S, WIDE_FLOATS, Format
-from tilefuzz.core.ops.common import COLS, DTYPE, ROWS, SEED, STRIDES, matrix_work, values
+from tilefuzz.core.ops.common import COLS, DTYPE, FAR_ROWS, ROWS, SEED, STRIDES_OR_FAR, matrix_work, values
 from tilefuzz.core.signature import Argument, Fields, Op, Output, like_input
 
 UNARY = {
@@ -46,8 +46,8 @@ def _like_x(input: Format, inputs: Inputs) -> tuple[str, ...]:
 def _op(name: str, about: str, arguments: tuple[Argument, ...], recipes: tuple[str, ...], **conventions: Any) -> Op:
     return Op(
         name=name, about=about, arguments=arguments, outputs=(Output("out", "row col", dtypes=_like_x),),
-        fields=(replace(DTYPE, opt_in=FLOAT8S + RARE_FLOAT8S), _ROWS, _COLS, STRIDES, values(recipes), SEED),
-        conventions=_OVERFLOW | conventions, focus=focus_on_element, work=matrix_work,
+        fields=(replace(DTYPE, opt_in=FLOAT8S + RARE_FLOAT8S), _ROWS, _COLS, STRIDES_OR_FAR, values(recipes), SEED),
+        conventions=_OVERFLOW | conventions, focus=focus_on_element, work=matrix_work, rules=(FAR_ROWS,),
     )  # fmt: skip
 
 
@@ -69,10 +69,10 @@ _CAST = Op(
     arguments=(_X, Argument("to", about="the name of a dtype")),
     outputs=(Output("out", "row col", "in the dtype `to`", _only_to),),
     fields=(
-        replace(_TO, name="dtype", about=DTYPE.about, opt_in=(*_TO.opt_in, E8M0.name)), _TO, _ROWS, _COLS, STRIDES,
-        values((*_RECIPES, "midpoints", "every_pattern")), SEED,
+        replace(_TO, name="dtype", about=DTYPE.about, opt_in=(*_TO.opt_in, E8M0.name)), _TO, _ROWS, _COLS,
+        STRIDES_OR_FAR, values((*_RECIPES, "midpoints", "every_pattern")), SEED,
     ),
-    conventions=_OVERFLOW, focus=focus_on_element, work=matrix_work,
+    conventions=_OVERFLOW, focus=focus_on_element, work=matrix_work, rules=(FAR_ROWS,),
 )  # fmt: skip
 
 _PAIRS = (*_RECIPES, "midpoints", "close")

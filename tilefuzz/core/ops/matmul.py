@@ -10,9 +10,10 @@ import numpy as np
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.domain import Domain
+from tilefuzz.core.far import Far
 from tilefuzz.core.field import Field, Role, choice, size
 from tilefuzz.core.formats import FLOAT8S, INT8, RARE_FLOAT8S, WIDE_FLOATS, Array
-from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES, values
+from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES, STRIDES_OR_FAR, values
 from tilefuzz.core.rules import AddsUp, Together, Within
 from tilefuzz.core.signature import Argument, Fields, Op, Output, need, only_float32
 
@@ -81,10 +82,11 @@ GROUPED_MATMUL = Op(
         replace(DTYPE, opt_in=_QUANTISED + RARE_FLOAT8S), _second_dtype("w_dtype", "w"),
         size("m", "the rows of x", 70_000, usual=24, popular=(16, 128, 256, 1024), headline=True),
         size("k", "the length of each sum", 32_768, usual=40, popular=(64, 128, 256, 1024, 7168), headline=True),
-        _N, _GROUPS, _group_size("m"), STRIDES, VALUES, SEED,
+        _N, _GROUPS, _group_size("m"), STRIDES_OR_FAR, VALUES, SEED,
     ),
     widens=(("x_scale", "dtype", _QUANTISED), ("w_scale", "dtype", _QUANTISED)),
-    rules=(AddsUp("group_size", "m", "group_size must add up to m"),),
+    # Kernels limit their groups, so each matrix is large enough for 4,096 empty ones to reach 2³¹ elements.
+    rules=(AddsUp("group_size", "m", "group_size must add up to m"), Far("group", ("n", "k"), 2**19)),
     sizes=_grouped_sizes,
     focus=_focus_on_row,
     work=_grouped_work,

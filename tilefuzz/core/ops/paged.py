@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilefuzz.core.case import Inputs
+from tilefuzz.core.far import Far
 from tilefuzz.core.field import Field, Role, choice, size
 from tilefuzz.core.formats import FLOAT8S, INT8, RARE_FLOAT8S, WIDE_FLOATS, Array
 from tilefuzz.core.ops.attention import (
@@ -19,7 +20,7 @@ from tilefuzz.core.ops.attention import (
     VALUES,
     WINDOW,
 )
-from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES
+from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES_OR_FAR
 from tilefuzz.core.rules import AtMost, Together
 from tilefuzz.core.signature import Argument, Op, Output, only_float32
 
@@ -153,10 +154,10 @@ PAGED_ATTENTION = Op(
             "softcap", "None, or c in c·tanh(score / c)", (None, 2.0, 30.0, 50.0), Role.SETTING, type="real",
             needs="softcap", favour=(None, None), feature=True,
         ),
-        _cache_scale("k_scale"), _cache_scale("v_scale"), STRIDES, VALUES, POISON, SEED,
+        _cache_scale("k_scale"), _cache_scale("v_scale"), STRIDES_OR_FAR, VALUES, POISON, SEED,
     ),
     widens=(("k_scale", "kv_dtype", FLOAT8S), ("v_scale", "kv_dtype", FLOAT8S)),
-    rules=_RULES,
+    rules=(*_RULES, Far("page", ("block_size", "head_dim", "kv_heads"), 128, "block_table")),
     conventions=EMPTY_ROWS | EMPTY_LSE,
     dead=_dead,
     keep_shapes=keep_shapes,
@@ -184,9 +185,9 @@ PAGED_MLA = Op(
         size("heads", "the number of query heads", 128, usual=6, popular=(16, 32, 128, 128)),
         size("head_dim", "the size of the latent part", 576, usual=20, popular=(128, 256, 512, 512, 512)),
         size("rope_dim", "the size of the rotary part", 128, usual=8, popular=(32, 64, 64, 64)),
-        *_PAGING, STRIDES, VALUES, POISON, SEED,
+        *_PAGING, STRIDES_OR_FAR, VALUES, POISON, SEED,
     ),
-    rules=_RULES,
+    rules=(*_RULES, Far("page", ("block_size", "head_dim"), 128, "block_table")),
     conventions=EMPTY_ROWS,
     presets={"pypto": {
         "dtype": "bfloat16", "batch": 4, "heads": 32, "head_dim": 512, "rope_dim": 64, "block_size": 128,

@@ -4,7 +4,7 @@ from typing import Any
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.field import Field, Role, choice, size
-from tilefuzz.core.ops.common import COLS, DTYPE, ROWS, SEED, STRIDES, matrix_work, values
+from tilefuzz.core.ops.common import COLS, DTYPE, FAR_ROWS, ROWS, SEED, STRIDES_OR_FAR, matrix_work, values
 from tilefuzz.core.ops.elementwise import focus_on_element
 from tilefuzz.core.rules import Within
 from tilefuzz.core.signature import Argument, Op, Output, indices, need
@@ -28,8 +28,8 @@ def _op(
 ) -> Op:  # fmt: skip
     return Op(
         name=name, about=about, arguments=(Argument("x", "row col"), *arguments), outputs=(out,),
-        fields=(DTYPE, ROWS, COLS, *fields, STRIDES, recipes, SEED), work=matrix_work,
-        presets=more.pop("presets", _VOCABULARY), **more,
+        fields=(DTYPE, ROWS, COLS, *fields, STRIDES_OR_FAR, recipes, SEED), work=matrix_work,
+        presets=more.pop("presets", _VOCABULARY), rules=(FAR_ROWS, *more.pop("rules", ())), **more,
     )  # fmt: skip
 
 
