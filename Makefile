@@ -5,7 +5,7 @@ READY := .venv/.ready
 LIBTPU := .venv/libtpu
 WHEELS := .venv/wheels
 
-.PHONY: fuzz test test-detection test-builtin test-browser test-cluster test-npu test-libtpu lint bench docs
+.PHONY: fuzz test test-detection test-builtin test-browser test-cluster test-npu test-libtpu test-package lint bench docs
 
 # Fuzzes the default set of real kernels for a minute.
 fuzz: $(READY)
@@ -21,6 +21,10 @@ test-detection: $(READY)
 # Runs the third-party kernels that ship as targets, the slow interpreters, and kernels that are programs.
 test-builtin: $(READY)
 	$(BIN)/pytest -n auto --dist worksteal $(patsubst %,tests/heavy/test_%.py,builtin pallas triton programs)
+
+# Installs the last commit, from a wheel and from a git URL, into fresh environments.
+test-package: $(READY)
+	$(BIN)/pytest -n auto tests/heavy/test_package.py
 
 # Opens the HTML report in the Chromium on PATH.
 test-browser: $(READY)

@@ -26,7 +26,7 @@ def growth_for(spec: Spec, case: Case, inputs: Inputs) -> tuple[Growth, Inputs]:
     if not (op.far and (skipped := op.far.skipped(case))):
         return {}, inputs
     growth = {}
-    for name in (each.name for each in (*op.arguments, *op.outputs) if each.axes):
+    for name in [each.name for each in op.arguments if each.axes] + [each.name for each in op.outputs]:
         axes = op.axes(name, spec.space.optional)
         laid_out = spec.layout[name].axes(axes) if name in spec.layout else axes
         if op.far.axis in axes:

@@ -1,4 +1,4 @@
-"""The paged attention kernels that ship with JAX. The branches for a real TPU or GPU have never run."""
+"""The paged and decode attention kernels that ship with JAX. The branches for a real TPU or GPU have never run."""
 
 import math
 from collections.abc import Callable
@@ -97,4 +97,30 @@ def gpu_paged_attention(
         return paged_attention(
             q, k_cache, v_cache, table, seq_lens, attn_logits_soft_cap=softcap, k_splits=splits,
             pages_per_compute_block=pages_per_block, interpret=not on_gpu(),
+        )  # fmt: skip
+
+
+@pallas_gpu(
+    "nsa_window_attention",
+    "decode_attention",
+    where={"head_dim": [16, 64], "value_dim": [16, 64]},
+    requires=lambda case: case["head_dim"] == case["value_dim"],
+    knobs={"splits": [1, 2, 16], "keys_tile": [16, 128]},
+    precision=Precision(partials="input"),  # as in paged attention
+)
+def gpu_decode_attention(
+    q: Any, k: Any, v: Any, seq_lens: Any, scale: float, window: int, splits: int, keys_tile: int
+) -> Any:
+    """jax.experimental.pallas.ops.gpu.decode_attention"""
+    import jax
+    import jax.numpy as jnp
+    from jax.experimental.pallas.ops.gpu.decode_attention import gqa
+
+    # Each split's share of the keys is a tile, and so a power of two.
+    keys = max(16 * splits, 1 << (k.shape[2] - 1).bit_length())
+    k, v = (jnp.pad(each.swapaxes(1, 2), ((0, 0), (0, keys - each.shape[2]), (0, 0), (0, 0))) for each in (k, v))
+    with jax.default_matmul_precision("highest"):
+        return gqa(
+            q, k, v, jnp.maximum(seq_lens - window, 0), seq_lens, scale, block_k=keys_tile, k_splits=splits,
+            interpret=not on_gpu(),
         )  # fmt: skip

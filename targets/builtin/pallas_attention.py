@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+from tilefuzz.core.ops.attention import BIAS
 from tilefuzz.core.precision import Precision
 from tilefuzz.targets.builtin.pallas import pallas_tpu
 
@@ -50,13 +51,14 @@ def ragged_paged_attention(
 
 # Lengths are whole tiles of 128. The other limits are ours, for the interpreter.
 _DENSE = {"dtype": _TPU_FLOATS, "batch": [1, 2], "kv_heads": [1, 2], "seq_len": [128, 256, 384]}
+_ANY_BIAS = [*BIAS.default, *BIAS.opt_in]
 
 
 @pallas_tpu(
     "attention",
     "flash_attention",
-    # It has no grouped heads, and takes a head of up to 128, or a multiple of that.
-    where=_DENSE | {"group": 1, "head_dim": [*range(8, 129, 8), 256], "q_len": range(128, 385)},
+    # It has no grouped heads, and takes a head of up to 128, or a multiple of that. It sets no limit on the bias.
+    where=_DENSE | {"group": 1, "head_dim": [*range(8, 129, 8), 256], "q_len": range(128, 385), "bias": _ANY_BIAS},
     conventions={"causal_alignment": "start"},
 )
 def flash_attention(q: Any, k: Any, v: Any, scale: float, causal: bool, bias: Any) -> Any:

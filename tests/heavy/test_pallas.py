@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from helpers import KERNELS
@@ -64,3 +66,10 @@ def test_what_an_error_on_an_accelerator_means(message, meaning):
     assert getattr(explained, "kind", type(explained).__name__) == meaning
     typo = NameError("name 'x_vmem' is not defined")
     assert device_error(typo) is typo
+
+
+def test_the_interpreter_does_not_deadlock_on_one_core(project):
+    sizes = "--where", "rows=95", "--where", "cols=422", "--where", "dtype=float32"
+    one_core = {"preexec_fn": lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])}
+    result = project.cli("run", "pallas.tpu_divide", *sizes, "--cases", 1, "--timeout", 15, **one_core)
+    assert result.status == 0, result.out

@@ -12,7 +12,7 @@ from tilefuzz.strategies import materialise
 from tilefuzz.strategies.stream import stream
 from tilefuzz.targets.declare import DECLARED
 
-for module in ("sound", "faulty", "matmul", "rows", "nsa"):
+for module in ("sound", "faulty", "matmul", "rows", "nsa", "reported_attention", "reported_others"):
     importlib.import_module(f"kernels.{module}")
 SAMPLES = {
     each.spec.name: each
@@ -20,10 +20,13 @@ SAMPLES = {
     if getattr(each.function, "func", each.function).__module__.startswith("kernels.")
     and each.spec.framework == "numpy"
     and not each.spec.layout
+    and "past_int32" not in each.spec.space.domains["strides"]
 }
 SOUND = [name for name in SAMPLES if name not in FAULTS and "+" not in name and "declared" not in name]
 # The other kinds take guards or reruns to see.
 VISIBLE = [name for name in SAMPLES if name in FAULTS and FAULTS[name][1] <= ROUNDING | DEAD | UNWRITTEN]
+# x − (max + log Σ) is float32 arithmetic in another order, which the default precision allows.
+VISIBLE.remove("reported_log_softmax_log_sum_absorbed")
 
 
 def check(target, cases):

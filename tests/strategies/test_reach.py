@@ -114,3 +114,12 @@ def test_every_bit_pattern_is_swept_early(dtype, shape):
     tensors = [materialise(case)["x"] for case in campaign_cases("exp", 96, where={"dtype": dtype, **shape})[32:]]
     seen = np.concatenate([x.view(f"u{x.itemsize}").ravel() for x in tensors])
     assert len(np.unique(seen)) == 256 ** tensors[0].itemsize
+
+
+@pytest.mark.parametrize(
+    ("op", "sizes"),
+    [("softmax", "rows cols"), ("grouped_matmul", "m k n groups"), ("paged_attention", "batch spare_pages head_dim")],
+)
+def test_the_end_of_each_domain_is_tried_early(op, sizes):
+    for field in (each for each in OPS[op].fields if each.name in sizes.split()):
+        assert field.default.numbers[-1] in [case[field.name] for case in campaign(op)[:300]], field.name

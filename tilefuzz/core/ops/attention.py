@@ -31,6 +31,10 @@ WINDOW = Field(
 )  # fmt: skip
 LSE = "the natural log-sum-exp of the final scores"
 EMPTY_ROWS = {"empty_rows": ("zero", "nan", "any")}
+BIAS = choice(
+    "bias", "the recipe for the bias", ("zeros", "normal", "slopes", "left_padding", "scattered"), Role.ARRANGEMENT,
+    needs="bias", opt_in=("minus_inf",), favour=("normal",), feature=True,
+)  # fmt: skip
 EMPTY_LSE = {"empty_lse": ("either_inf", "-inf", "+inf", "zero", "any")}
 
 
@@ -82,10 +86,7 @@ ATTENTION = Op(
             needs="causal", opt_in=(True,), feature=True,
         ),
         WINDOW,
-        choice(
-            "bias", "the recipe for the bias", ("zeros", "normal", "slopes", "left_padding", "scattered"),
-            Role.ARRANGEMENT, needs="bias", opt_in=("minus_inf",), favour=("normal",), feature=True,
-        ),
+        BIAS,
         STRIDES,
         VALUES,
         SEED,

@@ -1,0 +1,39 @@
+"""What a run spends the kernel's calls on."""
+
+from helpers import LOG_CALL
+
+
+def test_coming_cases_are_judged_while_the_kernel_runs(project):
+    project.write("""
+        @tilefuzz.custom_op({"x": "n"}, results="n", where={"n": range(1, 100), "dtype": "float32"})
+        def same(x):
+            print("judged", file=open("oracle", "a"))
+            return x, 0 * x
+
+        judged = lambda: len(open("oracle").readlines())
+
+        @tilefuzz.target(same)
+        def kernel(x):
+            if not os.path.exists("waited"):
+                before = judged()
+                while judged() < before + 5:
+                    time.sleep(0.01)
+                open("waited", "w")
+            return x
+        """)
+    assert project.run("--timeout", 20, cases=20).status == 0
+
+
+def test_few_calls_are_reruns(project):
+    project.softmax(LOG_CALL, 'where={"dtype": "float32", "cols": range(1, 200), "rows": range(1, 9)}')
+    assert project.run(cases=1000).status == 0 and 1000 < len(project.lines()) < 1080
+
+
+def test_a_kernel_that_compiles_meets_each_shape_many_times(project):
+    shapes = []
+    for compiles in (False, True):
+        project.softmax('print(x.shape, file=open("calls", "a"))', f"compiles={compiles}")
+        project.run(cases=160)
+        shapes.append(len(set(project.lines())))
+        (project.folder / "calls").unlink()
+    assert shapes[1] <= 16 < shapes[0] / 3

@@ -1,0 +1,64 @@
+"""A small problem at the end of huge tensors."""
+
+import pytest
+
+import tilefuzz
+from helpers import KERNELS, campaign_cases
+
+FAR = f"{KERNELS}/far.py"
+SMALL = "--where", "dtype=float16", "--where", "strides=contiguous,past_int32"
+
+
+def test_an_int32_page_offset_is_caught_and_replayed_in_little_memory(project):
+    project.write(f"""
+        import resource
+        sys.path.append({str(KERNELS.parent)!r})
+        from kernels.far import far_pages
+
+        @tilefuzz.target("paged_attention", where={{"strides": ["contiguous", "past_int32"]}})
+        def kernel(q, k_cache, v_cache, block_table, seq_lens, scale):
+            out = far_pages(q, k_cache, v_cache, block_table, seq_lens, scale, "int32")
+            print(k_cache.size, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=open("calls", "a"))
+            return out
+        """)
+    finding = project.run(*SMALL, target="k.py::kernel", cases=10).finding
+    assert (finding["kind"], finding["case"]["strides"]) == ("wrong-value", "past_int32")
+    assert "strides=contiguous" in finding["report"]["passes_if"] and "pages of zeros" in finding["report"]["memory"]
+    elements, kibibytes = (max(map(int, each)) for each in zip(*map(str.split, project.lines()), strict=True))
+    assert elements > 2**31 and kibibytes < 2**20
+    assert project.cli("replay", "--target", "k.py::kernel").json["cases"][0]["status"] == "failing"
+    assert "tilefuzz replay" in project.cli("export", finding["id"]).out
+
+
+def test_sound_kernels_pass_and_uint32_needs_more(project):
+    names = "sound_far_pages", "sound_far_experts", "far_pages_uint32"
+    result = project.cli("run", *(f"{FAR}::{each}" for each in names), *SMALL, "--cases", 8, "--seed", 1)
+    assert result.status == 0, result.out
+    assert project.run("--where", "strides=past_uint32", target=f"{FAR}::far_pages_uint32", cases=2).status == 1
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_only_the_last_rows_are_judged_wherever_the_layout_puts_them(project, framework):
+    project.write(f"""
+        for name, first in {{"whole": 0, "short": 1}}.items():
+            @tilefuzz.target("add", name=name, framework={framework!r}, layout={{"y": "col row"}},
+                             where={{"strides": "past_int32", "rows": 3, "cols": 128, "dtype": "float32"}})
+            def _(x, y, out, first=first):
+                assert x.shape == out.shape == y.T.shape == (2**24 + 3, 128)
+                out[first - 3:] = x[first - 3:] + y.T[first - 3:]
+        """)
+    whole, short = project.run(cases=3).json["targets"]
+    assert (whole["findings"], [each["kind"] for each in short["findings"]]) == ([], ["unwritten-output"])
+
+
+def test_a_copy_of_a_whole_tensor_is_no_finding(project):
+    project.softmax("", 'where={"dtype": "float16", "strides": "past_int32"}')
+    project.run("--memory", "200M", cases=1).assert_refused("--memory", "past_int32")
+    assert not project.ids()
+
+
+def test_what_cannot_be_placed_is_refused():
+    with pytest.raises(tilefuzz.UsageError, match="cols of at least 128"):
+        tilefuzz.strategies.cases("softmax", where={"strides": "past_int32", "cols": range(1, 65)})
+    with pytest.raises(tilefuzz.UsageError, match="needs a target"):
+        tilefuzz.strategies.materialise(*campaign_cases("softmax", 1, where={"strides": "past_int32"}))
