@@ -54,13 +54,9 @@ lint: $(READY)
 
 # Reproduces the figures in docs/results.md.
 bench: $(READY)
-	$(BIN)/python benchmarks/false_alarms.py
-	$(BIN)/python benchmarks/detection.py
-	$(BIN)/python benchmarks/own_ops.py
-	$(BIN)/python benchmarks/listing.py
-	$(BIN)/python benchmarks/jobs.py
-	$(BIN)/python benchmarks/kills.py
-	$(BIN)/python benchmarks/memory.py
+	for each in detection baselines false_alarms speed scaling far own_ops listing jobs kills memory campaign; do \
+		$(BIN)/python benchmarks/$$each.py || exit; \
+	done
 
 docs: $(READY)
 	$(BIN)/python -m tilefuzz.fuzz.reference > docs/reference.md

@@ -162,16 +162,19 @@ WAYS = {
 def first_failures(way: str, targets: list[str], most: int) -> list[int | None]:
     """For each target, the case at which this way first fails."""
     _, cases_of, fails = WAYS[way]
-    found = []
+    found, subjects, space = [], {}, None
     with Selection() as selection:
         for target in targets:
             (selected,) = selection.resolve(target)
             lab = Lab(Runner(selection.supervisor(selected), selected.spec, Limits()), selected.spec.space)
+            # Neighbours in a file often get the same cases, and so can share their references.
+            subjects, space = subjects if space == lab.space else {}, lab.space
             work, at = 0, None
             for number, case in enumerate(islice(filter(None, cases_of(lab.space)), most), 1):
                 work += lab.space.op.work(case) * (cases_of in (grid, plain_hypothesis))
                 try:
-                    at = number if fails(lab, lab.subject(case)) else None
+                    subjects[case] = subjects.get(case) or lab.subject(case)
+                    at = number if fails(lab, subjects[case]) else None
                 except Unsupported:
                     continue
                 if at or work > most * WORK_FOR_A_CASE:

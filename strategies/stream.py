@@ -5,7 +5,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, count, islice, product
+from itertools import chain, count, islice
 from operator import itemgetter
 from typing import Any
 
@@ -51,7 +51,8 @@ def stream(space: Space, run_seed: str, *, compiles: bool, first: int = 0) -> It
 def _chapter(coverage: Coverage, run_seed: str, number: int, compiles: bool) -> Iterator[Case]:
     """Drawn cases, and now and then one more that is aimed at a cell which this chapter has yet to reach."""
     space, rng = coverage.space, random.Random(f"{run_seed} {number}")
-    fixed = islice(_fixed(space, random.Random(run_seed), compiles), number * CHAPTER, None)
+    fixed: Iterator[Case | None] = islice(_fixed(space, random.Random(run_seed), compiles), number * CHAPTER, None)
+    fixed = chain(fixed, _limits(space, random.Random(rng.random()), compiles, is_exact=False))
     drawn, reached = _drawn(space, rng, compiles, opening=0 if compiles or number else _OPENING), 0
     for position in count():
         case = next(fixed, None) or next(drawn)
@@ -85,21 +86,21 @@ def _fixed(space: Space, rng: random.Random, compiles: bool) -> Iterator[Case | 
     for group in chain(sweeps(space), _presets(space, rng)):
         yield from [None] * _BETWEEN_FIXED
         yield from group
-    yield from [None] * _BETWEEN_FIXED
-    for case in _limits(space, rng):
-        yield from [None] * (_BETWEEN_SINGLES if compiles else _BETWEEN_LIMITS)
-        yield case
+    yield from _limits(space, rng, compiles, is_exact=True)
 
 
-def _limits(space: Space, rng: random.Random) -> Iterator[Case]:
+def _limits(space: Space, rng: random.Random, compiles: bool, *, is_exact: bool) -> Iterator[Case | None]:
     """Each size at the end of its domain, or just short of it, with the others small. Narrow indices wrap there."""
     sizes = [name for name, each in space.fields.items() if each.usual and len(space.domains[name].numbers) > FEW]
-    others = _drawn(space, rng, compiles=False, opening=2 * len(sizes))
-    for is_exact, name in product((False, True), sizes):
+    # A window, or a shuffled table, would keep the kernel away from the far end.
+    plain = {name: space.domains[name][0] for name, each in space.fields.items() if each.feature and not each.per}
+    yield from [None] * _BETWEEN_FIXED
+    for name, case in zip(sizes, _drawn(space, rng, compiles=False, opening=len(sizes)), strict=False):
         numbers = space.domains[name].numbers
         size = numbers[-1 if is_exact else -1 - rng.randrange(len(numbers) // 32 + 1)]
-        if case := at_size(space, next(others), name, size):
-            yield _with_values(case, rng.choice(_telling(space)))
+        yield from [None] * (_BETWEEN_SINGLES if compiles else _BETWEEN_LIMITS)
+        if large := at_size(space, space.settle({**case, **plain}) or case if is_exact else case, name, size):
+            yield _with_values(large, rng.choice(_telling(space)))
 
 
 def _telling(space: Space) -> list[str]:
@@ -169,10 +170,17 @@ def _nudged(space: Space, case: Case, rng: random.Random) -> Case:
 
 
 def _mutated(space: Space, case: Case, rng: random.Random) -> Case:
-    """With a few of its shapes and settings drawn again, as long as it stays small."""
+    """With a few of its shapes and settings drawn again, as long as it stays small.
+
+    Now and then most of its sizes become production's instead, which is cheap while the lengths are short.
+    """
     names = space.named(Role.SHAPE, Role.SETTING)
     other = _redrawn(space, case, rng, rng.sample(names, (len(names) + 2) // 3))
-    return other if space.op.work(other) <= CEILING / 40 else case
+    if rng.random() < 0.2:
+        sizes = [name for name in names if space.fields[name].popular and not space.fields[name].per]
+        chosen = rng.sample(sizes, len(sizes) * 3 // 4)
+        other = space.settle({**other, **{name: rng.choice(space.fields[name].popular) for name in chosen}}) or other
+    return other if space.op.work(other) <= CEILING / 10 else case
 
 
 def _redrawn(space: Space, case: Case, rng: random.Random, names: list[str]) -> Case:
