@@ -8,8 +8,7 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from itertools import islice
-from statistics import median
+from itertools import chain, islice
 
 import numpy as np
 from common import JOBS, benchmark, table
@@ -184,18 +183,19 @@ def first_failures(way: str, targets: list[str], most: int) -> list[int | None]:
     return found
 
 
-def run(way: str, targets: list[str], most: int) -> list[int]:
+def flagged(way: str, targets: list[str], most: int) -> dict[str, int]:
     parts = [targets[at : at + 16] for at in range(0, len(targets), 16)]
     with ProcessPoolExecutor(JOBS) as pool:
-        return [
-            at for part in pool.map(first_failures, [way] * len(parts), parts, [most] * len(parts)) for at in part if at
-        ]
+        firsts = chain(*pool.map(first_failures, [way] * len(parts), parts, [most] * len(parts)))
+    return {target: at for target, at in zip(targets, firsts, strict=True) if at}
 
 
 if __name__ == "__main__":
     faulty, sound = benchmark()
     rows = []
     for way in sys.argv[1:] or WAYS:
-        found, alarms = run(way, list(faulty), CASES), run(way, list(sound), SOUND_CASES)
-        rows.append([WAYS[way][0], f"{len(found)} of {len(faulty)}", median(found), f"{len(alarms)} of {len(sound)}"])
-    table(["Way", "Faulty kernels flagged", "Median case", "Sound kernels flagged"], *rows)
+        found, alarms = flagged(way, list(faulty), CASES), flagged(way, list(sound), SOUND_CASES)
+        # An alarm that sound kernels of the same op also raise says nothing.
+        telling = [target for target in found if faulty[target].op not in {sound[each].op for each in alarms}]
+        rows.append([WAYS[way][0], len(found), len(alarms), len(telling)])
+    table(["Way", f"Flagged, of {len(faulty)} faulty", f"Of {len(sound)} sound", "Faults told from sound"], *rows)

@@ -59,7 +59,8 @@ _ANY_BIAS = [*BIAS.default, *BIAS.opt_in]
     "flash_attention",
     # It has no grouped heads, and takes a head of up to 128, or a multiple of that. It sets no limit on the bias.
     where=_DENSE | {"group": 1, "head_dim": [*range(8, 129, 8), 256], "q_len": range(128, 385), "bias": _ANY_BIAS},
-    conventions={"causal_alignment": "start"},
+    # Its causal mask is finite, so a query whose visible keys all have a bias of -inf attends to the others.
+    conventions={"causal_alignment": "start", "empty_rows": "any"},
 )
 def flash_attention(q: Any, k: Any, v: Any, scale: float, causal: bool, bias: Any) -> Any:
     """jax.experimental.pallas.ops.tpu.flash_attention"""

@@ -9,7 +9,8 @@ def test_the_torch_kernels_show_only_their_known_faults(project):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "cases"), [("tpu_paged", 16), ("gpu_paged", 16), ("tpu_ragged_paged", 4), ("tpu_flash", 4)]
+    ("kernel", "cases"),
+    [("tpu_paged", 16), ("gpu_paged", 16), ("tpu_ragged_paged", 4), ("tpu_flash", 4), ("gpu_decode", 8)],
 )
 def test_pallas_kernels_show_only_their_known_faults(project, kernel, cases):
     name = f"pallas.{kernel}_attention"
