@@ -161,13 +161,14 @@ WAYS = {
 def first_failures(way: str, targets: list[str], most: int) -> list[int | None]:
     """For each target, the case at which this way first fails."""
     _, cases_of, fails = WAYS[way]
-    found, subjects, space = [], {}, None
+    found, subjects, shared = [], {}, None
     with Selection() as selection:
         for target in targets:
             (selected,) = selection.resolve(target)
             lab = Lab(Runner(selection.supervisor(selected), selected.spec, Limits()), selected.spec.space)
             # Neighbours in a file often get the same cases, and so can share their references.
-            subjects, space = subjects if space == lab.space else {}, lab.space
+            own = lab.space, lab.spec.conventions, lab.spec.precision
+            subjects, shared = subjects if shared == own else {}, own
             work, at = 0, None
             for number, case in enumerate(islice(filter(None, cases_of(lab.space)), most), 1):
                 work += lab.space.op.work(case) * (cases_of in (grid, plain_hypothesis))

@@ -7,7 +7,7 @@ import sys
 from collections import defaultdict
 from statistics import median
 
-from common import FAMILY_OF, benchmark, fuzz_all, in_parallel, samples, table
+from common import FAMILY_OF, FAULTS, benchmark, fuzz_all, in_parallel, samples, table
 
 SEEDS = [int(each) for each in sys.argv[1:]] or [1, 2, 3]
 # The same seed gives the same cases, so a longer run only goes on from where a shorter one stopped.
@@ -37,7 +37,9 @@ def row(name: str, runs: list[tuple[str, list[dict]]]) -> list:
     firsts = [findings[0] for _, findings in runs if findings]
     found_at, calls = ([each[key] for each in firsts] for key in ("found_at_case", "shrink_calls"))
     once = sum(len(findings) == 1 for _, findings in runs) / len(firsts)
-    return [name, len(faults), len(faults - missed), median(found_at), max(found_at), f"{once:.0%}", median(calls)]
+    named = sum(found[0]["kind"] in FAULTS[faulty[target].name][1] for target, found in runs if found) / len(firsts)
+    shares = f"{named:.0%}", f"{once:.0%}"
+    return [name, len(faults), len(faults - missed), median(found_at), max(found_at), *shares, median(calls)]
 
 
 faulty, _ = benchmark()
@@ -45,7 +47,7 @@ runs, families = runs_of(list(faulty)), defaultdict(list)
 for target, findings in runs:
     families["From bug reports" if "/reported_" in target else FAMILY_OF[faulty[target].op]].append((target, findings))
 table(
-    ["Faults", "Count", "Found on every seed", "Median case", "Last case", "One finding", "Median calls to shrink"],
+    ["Faults", "Count", "Always found", "Median case", "Last case", "Right kind", "One finding", "Calls to shrink"],
     *(row(*family) for family in families.items()),
     row("All", runs),
 )

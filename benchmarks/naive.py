@@ -9,7 +9,7 @@ from tilefuzz.core.formats import Array, Format, decoded
 from tilefuzz.fuzz.lab import Level, Subject
 from tilefuzz.targets.declare import DECLARED
 
-# A plain float32 kernel of each op that needs no buffer, setting or layout.
+# For each op, the last sound kernel in float32 that needs no buffer, setting or layout.
 _PLAIN = {
     each.spec.op: each.function
     for each in DECLARED

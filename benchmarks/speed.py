@@ -14,10 +14,12 @@ from statistics import median
 from common import ENVIRONMENT
 
 TIMED = Path(__file__).resolve().with_name("timed.py")
-SECONDS = 30
+SECONDS, WAIT = 30, 0.02
 TILEFUZZ = [sys.executable, "-m", "tilefuzz"]
 NEW_SHAPES = (
-    "from tilefuzz.strategies import stream; stream._COMPILED_RUNS = [(float('inf'), 1)]; import tilefuzz.__main__"
+    "from tilefuzz.strategies import stream\n"
+    "stream._COMPILED_RUNS = [(most, 1) for most, _ in stream._COMPILED_RUNS]\n"
+    "import tilefuzz.__main__"
 )
 
 
@@ -47,9 +49,10 @@ def overhead() -> None:
 def overlap() -> None:
     for target in ("waiting_softmax", "waiting_attention"):
         _, calls = calls_of(*TILEFUZZ, *run(target))
-        span, distinct = calls[-1][1] - calls[0][0], {digest: end - start for start, end, digest in calls}
-        busy = sum(end - start for start, end, _ in calls) / span
-        print(f"{target}: busy {busy:.1%} of the time, and {sum(distinct.values()) / span:.1%} on distinct cases.")
+        # A call counts as 20 ms, even where computing its result took the CPU longer.
+        span = calls[-1][1] - calls[0][0] - sum(end - start - WAIT for start, end, _ in calls)
+        busy, distinct = (WAIT * len(each) / span for each in (calls, {digest for *_, digest in calls}))
+        print(f"{target}: busy {busy:.1%} of the time, and {distinct:.1%} on distinct cases.")
 
 
 def jitted() -> None:

@@ -2,19 +2,22 @@
 
 import math
 import mmap
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
-from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.formats import Array
 from tilefuzz.targets.spec import Spec
 
 # For each tensor that grows, the position of the axis in its layout, and the entries that come before its own.
 Growth = Mapping[str, Sequence[int]]
 
+# What numpy, torch and jax raise on the CPU.
+OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|RESOURCE_EXHAUSTED")
 _MAP_NORESERVE = 0x4000
 # An offset that has wrapped points this many elements before the tensor at most.
 _WRAP = 2**31
@@ -36,6 +39,13 @@ def growth_for(spec: Spec, case: Case, inputs: Inputs) -> tuple[Growth, Inputs]:
     if name := op.far.shifted:
         inputs = inputs | {name: np.where(inputs[name] < 0, inputs[name], inputs[name] + skipped)}
     return growth, inputs
+
+
+def out_of_memory(spec: Spec, case: Case) -> UsageError:
+    return UsageError(
+        f"with strides={case['strides']}, {spec.name} took more memory than --memory or the machine allows, as any "
+        "copy of a whole tensor may. Raise the limit, or run it on a device."
+    )
 
 
 def lazy_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:

@@ -18,7 +18,7 @@ from tilefuzz.core.strides import style_for
 from tilefuzz.targets import wire
 from tilefuzz.targets.arena import Tensor
 from tilefuzz.targets.definition import RemoteDefinition
-from tilefuzz.targets.far import growth_for
+from tilefuzz.targets.far import OUT_OF_MEMORY, growth_for, out_of_memory
 from tilefuzz.targets.fresh_memory import give_back_now_and_then
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.supervisor import QUICK_CALL, Supervisor, WorkerLost
@@ -142,16 +142,15 @@ class Runner:
             )
         except WorkerLost as lost:
             if growth and lost.failure.place == "memory":
-                raise UsageError(
-                    f"with strides={case['strides']}, {self.spec.name} took more memory than --memory allows, as any "
-                    "copy of a whole tensor does. Raise the limit, or run it on a device."
-                ) from None
+                raise out_of_memory(self.spec, case) from None
             damage = staged.damage()
             # A write that runs off a tensor ends in a segfault once it has crossed the whole arena.
             overran = lost.failure.kind is Kind.CRASH and damage and damage[0].kind is Kind.OUT_OF_BOUNDS
             return Outcome(stop=damage[0] if overran else lost.failure)
         if "error" in reply:
             raise UsageError(reply["error"])
+        if growth and OUT_OF_MEMORY.search(reply.get("cause", "")):
+            raise out_of_memory(self.spec, case)
         self.ran_on = reply.get("ran_on", self.ran_on)
         if "declined" in reply:
             raise Unsupported(reply["declined"])

@@ -1,9 +1,11 @@
 """Keeps the device busy: the coming cases are drawn, built and given their bounds while the kernel runs."""
 
 import contextlib
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported, UsageError
@@ -13,15 +15,26 @@ from tilefuzz.targets.supervisor import QUICK_CALL
 
 # Enough small cases to give a large one the time that it needs.
 DEPTH = 32
+# Of all the cases that are built and waiting, which bounds their memory.
+_MOST_WORK = 2 * CEILING
 _SMALL = CEILING / 100
+# Nobody watches the worker during a step. After one this long, as a user's reference may take, there are no more.
+_LONGEST_STEP = 1.0
+
+
+class _Needs(Enum):
+    ACCEPTING = auto()  # by the target's `requires`, which runs in the worker, and so only between calls
+    INPUTS = auto()
+    BOUNDS = auto()
+    NOTHING = auto()
 
 
 @dataclass
 class _Coming:
     case: Case
     work: float
+    needs: _Needs = _Needs.ACCEPTING
     subject: Subject | None = None
-    is_ready: bool = False
 
 
 class Lookahead:
@@ -30,46 +43,57 @@ class Lookahead:
     def __init__(self, lab: Lab, cases: Iterator[Case]) -> None:
         self._lab, self._cases = lab, cases
         self._queue: deque[_Coming] = deque()  # from the case at hand on
+        self._is_too_slow = False
 
     def __iter__(self) -> Iterator[tuple[Case, Subject | None]]:
-        while self._queue or self._fill():
+        while self._queue or self._refill():
+            self._sift()
             first = self._queue[0]
-            first.is_ready |= first.subject is None  # whoever gets it makes the subject
+            if first.needs is _Needs.INPUTS:
+                self._advance(first)
             yield first.case, first.subject
             self._queue.popleft()
 
-    def _fill(self) -> bool:
-        """A kernel that is too quick to overlap with gets its cases in batches, which suit the CPU's caches."""
-        if self._lab.fastest > QUICK_CALL:
-            return self._draw()
-        while len(self._queue) < DEPTH and self._draw():
-            pass
-        for coming in [each for each in self._queue if each.work < _SMALL] * 2:
-            self._advance(coming)
-        return bool(self._queue)
-
-    def _draw(self) -> bool:
-        if (case := next(self._cases, None)) is not None:
-            work = self._lab.space.op.work(case)
-            # Nobody watches the worker during a step, so none may take long.
-            self._queue.append(_Coming(case, work, is_ready=work > 2 * CEILING))
-        return case is not None
-
     def step(self) -> bool:
         """Does one piece of the work. Returns whether there was any."""
-        coming = next((each for each in self._queue if not each.is_ready), None)
-        if coming is None:
-            return len(self._queue) < DEPTH and self._draw()
-        self._advance(coming)
-        return True
+        if self._is_too_slow:
+            return False
+        held = 0.0
+        for coming in self._queue:
+            if (held := held + coming.work) > _MOST_WORK:
+                break
+            if coming.needs in (_Needs.INPUTS, _Needs.BOUNDS):
+                self._advance(coming)
+                return True
+        return self._draw()
+
+    def _draw(self) -> bool:
+        case = next(self._cases, None) if len(self._queue) < DEPTH else None
+        if case is not None:
+            self._queue.append(_Coming(case, self._lab.space.op.work(case)))
+        return case is not None
+
+    def _refill(self) -> bool:
+        """A kernel that is too quick to overlap with gets its cases in batches, which suit the CPU's caches."""
+        while self._draw():
+            pass
+        self._sift()
+        for needs in (_Needs.INPUTS, _Needs.BOUNDS) if self._lab.fastest < QUICK_CALL else ():
+            for coming in self._queue:
+                if coming.needs is needs and coming.work < _SMALL and not self._is_too_slow:
+                    self._advance(coming)
+        return bool(self._queue)
+
+    def _sift(self) -> None:
+        for coming in [each for each in self._queue if each.needs is _Needs.ACCEPTING]:
+            is_wanted = coming.work <= _MOST_WORK and self._lab.accepts(coming.case)
+            coming.needs = _Needs.INPUTS if is_wanted else _Needs.NOTHING
 
     def _advance(self, coming: _Coming) -> None:
-        """The first step makes the inputs, and the second their bounds."""
-        if coming.is_ready:
-            return
-        coming.is_ready = True
+        began, coming.needs = time.monotonic(), _Needs.NOTHING
         with contextlib.suppress(Unsupported, UsageError):  # the case meets them again when its turn comes
             if coming.subject:
                 coming.subject.judge.prepare()
             else:
-                coming.subject, coming.is_ready = self._lab.subject(coming.case), False
+                coming.subject, coming.needs = self._lab.subject(coming.case), _Needs.BOUNDS
+        self._is_too_slow |= time.monotonic() - began > _LONGEST_STEP

@@ -37,3 +37,29 @@ def test_a_kernel_that_compiles_meets_each_shape_many_times(project):
         shapes.append(len(set(project.lines())))
         (project.folder / "calls").unlink()
     assert shapes[1] <= 16 < shapes[0] / 3
+
+
+def test_no_reference_runs_on_a_case_that_requires_rejects(project):
+    project.write("""
+        @tilefuzz.custom_op({"x": "n"}, results="n", where={"n": range(1, 100), "dtype": "float32"})
+        def same(x):
+            print(len(x), file=open("calls", "a"))
+            return x, 0 * x
+
+        tilefuzz.target(same, requires=lambda case: case["n"] < 30)(lambda x: time.sleep(0.003) or x)
+        """)
+    assert project.run(cases=1).status == 0
+    at_import = len(project.lines())
+    assert project.run(cases=60).target["rejected"]
+    assert len(project.lines()) <= 2 * at_import + 60
+
+
+def test_large_cases_do_not_pile_up_behind_a_slow_kernel(project):
+    body = """
+        time.sleep(1.5)
+        fuzzer = open(f"/proc/{os.getppid()}/stat").read().split()[3]
+        print(open(f"/proc/{fuzzer}/status").read().partition("VmHWM:")[2].split()[0], file=open("calls", "a"))
+        """
+    project.softmax(body, 'where={"dtype": "float32", "rows": 256, "cols": 4096}')
+    project.cli("run", "k.py", "--time", 4, "--seed", 1)
+    assert int(project.lines()[-1]) < 400 * 2**10

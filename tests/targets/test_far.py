@@ -51,14 +51,16 @@ def test_only_the_last_rows_are_judged_wherever_the_layout_puts_them(project, fr
     assert (whole["findings"], [each["kind"] for each in short["findings"]]) == ([], ["unwritten-output"])
 
 
-def test_a_copy_of_a_whole_tensor_is_no_finding(project):
-    project.softmax("", 'where={"dtype": "float16", "strides": "past_int32"}')
+@pytest.mark.parametrize("copy", ["x.copy()[:, :1]", "np.empty((x.size, 2**20))"], ids=["past the limit", "refused"])
+def test_a_copy_of_a_whole_tensor_is_no_finding(project, copy):
+    where = {"dtype": "float32", "strides": "past_int32", "stop": 1}
+    project.write(f'tilefuzz.target("slice_copy", where={where})(lambda x, start, stop: {copy})')
     project.run("--memory", "200M", cases=1).assert_refused("--memory", "past_int32")
     assert not project.ids()
 
 
 def test_what_cannot_be_placed_is_refused():
     with pytest.raises(tilefuzz.UsageError, match="cols of at least 128"):
-        tilefuzz.strategies.cases("softmax", where={"strides": "past_int32", "cols": range(1, 65)})
+        tilefuzz.strategies.cases("softmax", where={"strides": ["contiguous", "past_int32"], "cols": range(1, 65)})
     with pytest.raises(tilefuzz.UsageError, match="needs a target"):
         tilefuzz.strategies.materialise(*campaign_cases("softmax", 1, where={"strides": "past_int32"}))

@@ -25,7 +25,7 @@ class Far:
 
     @property
     def text(self) -> str:
-        return f"strides={' and '.join(FAR)} need {' · '.join(self.sizes)} of at least {self.least}"
+        return f"huge tensors need {' · '.join(self.sizes)} of at least {self.least}"
 
     def skipped(self, case: Mapping[str, Any]) -> int:
         """How many entries come before the problem's."""

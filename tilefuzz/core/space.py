@@ -7,6 +7,7 @@ from typing import Any
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.far import FAR
 from tilefuzz.core.field import Field, Role, knob
 from tilefuzz.core.rules import Rule
 from tilefuzz.core.signature import Op
@@ -89,6 +90,8 @@ class Space:
                 domains[name] = inside or self.domains[name]
         space = replace(self, domains={**self.domains, **domains})
         space.simplest()
+        for strides in FAR.keys() & space.domains["strides"]:  # or it would be passed over in silence
+            replace(space, domains={**space.domains, "strides": Domain((strides,))}).simplest()
         return space
 
     def field(self, name: str) -> Field:
