@@ -350,6 +350,7 @@ def check(
 def main() -> None:
     keep_freed_memory()
     gc.set_threshold(50_000)  # each case makes thousands of objects, and hardly a cycle
+    sys.setswitchinterval(2e-4)  # a thread that prepares a large case must not keep the device waiting
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

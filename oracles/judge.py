@@ -61,10 +61,17 @@ class Judge:
     conventions: Conventions
     definition: Definition | None = None  # of a user's op, if that is in another process
     closest: float = 0.0  # the largest error over bound among the outputs that passed
-    _rounded: dict[tuple[str, str], Expected] = field(default_factory=dict)
-    _weak: dict[Precision, Answers] = field(default_factory=dict)
+    _rounded: dict[tuple[str, str], Expected] = field(default_factory=dict, init=False)
+    # Before Python 3.12, a cached_property would make every judge wait for one that another thread is preparing.
+    _known: dict[Precision, Answers] = field(default_factory=dict, init=False)
 
     def _answers(self, precision: Precision) -> Answers:
+        if (answers := self._known.get(precision)) is None:
+            answers = self._known[precision] = self._compute(precision)
+        return answers
+
+    def _compute(self, precision: Precision) -> Answers:
+        self.op.axis_sizes(self.inputs, self.optional)  # which refuses inputs that no oracle could make sense of
         if self.op.declaration:
             bounds = self.op.defined_by(self.definition).bounds(self.inputs, precision)
             return {
@@ -86,10 +93,9 @@ class Judge:
     def specs(self) -> Specs:
         return self.op.output_specs(self.inputs, self.optional, self.shapes)
 
-    @cached_property
+    @property
     def answers(self) -> Answers:
         """Without room for rounding the result, which depends on the dtype that it comes in."""
-        self.op.axis_sizes(self.inputs, self.optional)  # which refuses inputs that no oracle could make sense of
         return self._answers(self.precision)
 
     def prepare(self) -> None:
@@ -173,9 +179,7 @@ class Judge:
         if mismatch.non_finite:
             return False
         for precision in WEAK:
-            if precision not in self._weak:
-                self._weak[precision] = self._answers(precision)
-            weak, declared = self._weak[precision][name], self.answers[name]
+            weak, declared = self._answers(precision)[name], self.answers[name]
             if isinstance(weak, Expected) and isinstance(declared, Expected):
                 with np.errstate(all="ignore"):
                     if self._measure(name, got, _without_overflows(weak, declared))[1].max(initial=0.0) <= 1:

@@ -23,7 +23,8 @@ from tilefuzz.strategies.picks import FEW, Reach, pick_choice, pick_size
 from tilefuzz.strategies.structure import CEILING, at_size, cases_in, pick_sizes
 
 CHAPTER = 1024
-_EPOCH = 32
+# The fields that Hypothesis draws in one go, which takes about as long as a call of a kernel.
+_EPOCH = 192
 # For the most work that a case may take, how many cases its shapes serve. Cheap ones serve more, so that the rare
 # large ones do not take all the time. Where a new shape costs a compilation, every run is long.
 _RUNS = ((CEILING / 400, 8), (CEILING / 40, 3), (CEILING / 10, 2), (math.inf, 1))
@@ -227,7 +228,7 @@ def _epoch(space: Space, epoch_seed: int) -> list[Case]:
     @given(st.integers(0, 63), st.data())
     def collect(nonzero: int, data: st.DataObject) -> None:
         if nonzero:  # the first example is always all zeros
-            while len(drawn) < _EPOCH:
+            while len(drawn) * len(space.fields) < _EPOCH:
                 drawn.append(data.draw(strategy))
             raise _EpochDone
 

@@ -21,12 +21,14 @@ from tilefuzz.targets.definition import RemoteDefinition
 from tilefuzz.targets.far import OUT_OF_MEMORY, growth_for, out_of_memory
 from tilefuzz.targets.fresh_memory import give_back_now_and_then
 from tilefuzz.targets.spec import Spec
-from tilefuzz.targets.supervisor import QUICK_CALL, Supervisor, WorkerLost
+from tilefuzz.targets.supervisor import Supervisor, WorkerLost
 
 # A worker is replaced after this many calls, which bounds the history that a finding can depend on.
 _CALLS_PER_WORKER = 10_000
 # And after this long, which bounds what a slow kernel's leaks and compiled shapes can add up to.
 _SECONDS_PER_WORKER = 240
+
+_BETWEEN_WEIGHINGS = 0.1  # seconds
 _AS_IT_IS = Layout()
 
 
@@ -78,14 +80,15 @@ class Runner:
     def restart(self) -> None:
         self.supervisor.start(self.spec.declared_as)
         self.history = []
-        self._is_unweighed = False  # whether a call since the last look at its memory was long enough to take much
         self._memory_at_start, self._started = self.supervisor.memory(), time.monotonic()
+        self._weighed = self._started
 
     def recycle_if_worn(self) -> None:
         """Between cases, replaces a worker that is old or whose caches have grown large."""
         if give_back_now_and_then():
             self.supervisor.arena.give_back()
-        is_due, self._is_unweighed = self._is_unweighed or len(self.history) % 64 == 0, False
+        if is_due := time.monotonic() - self._weighed > _BETWEEN_WEIGHINGS:
+            self._weighed = time.monotonic()
         if (
             len(self.history) > _CALLS_PER_WORKER
             or time.monotonic() - self._started > _SECONDS_PER_WORKER
@@ -155,7 +158,6 @@ class Runner:
         if "declined" in reply:
             raise Unsupported(reply["declined"])
         outcome = Outcome(damage=staged.damage(), seconds=reply["seconds"], listing=reply.get("listing", ""))
-        self._is_unweighed |= outcome.seconds > QUICK_CALL
         if "kind" in reply:
             outcome.stop = Failure(Kind(reply["kind"]), reply["place"], reply["cause"], log=self.supervisor.log())
             if reply.get("fatal"):

@@ -155,7 +155,6 @@ class Supervisor:
         """Raises WorkerLost if the worker dies, hangs or runs away with memory; it is then gone."""
         assert self._channel is not None and self._host is not None
         channel, (host, control) = self._channel, self._host
-        self.on_wait()
         if os.fstat(self._log.fileno()).st_size:
             self._log.truncate(0)
         began, polls, patience = time.monotonic(), 0, QUICK_CALL
@@ -163,6 +162,7 @@ class Supervisor:
         try:
             channel.settimeout(max(timeout, 10.0))
             wire.send(channel, request, payload)
+            self.on_wait()
             while channel not in (ready := select.select([channel, control], [], [], patience)[0]):
                 if ready or host.poll() is not None:  # dead, but a child of its own holds the channel open
                     raise EOFError

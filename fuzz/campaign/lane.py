@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, cast
 
 from tilefuzz.core.case import Case
@@ -58,14 +59,12 @@ class Lane:
                 self._tell(at_once=True)
                 self._task = None
                 self._desk.refuse(self._number, str(problem), isinstance(problem, Unavailable))
-            finally:
-                for fuzzer in self._fuzzers:
-                    fuzzer.lab.runner.supervisor.meanwhile = lambda: False
 
-    def _tell(self, doing: str | None = None, *, at_once: bool = False) -> None:
+    def _tell(self, doing: str | None = None, *, at_once: bool = False, is_idle: bool = False) -> None:
+        """A report takes milliseconds, so it falls due sooner while the lane `is_idle`, waiting for its worker."""
         report = self._report
         report.doing = doing or report.doing
-        if at_once or time.monotonic() - self._reported > self._interval:
+        if at_once or time.monotonic() - self._reported > self._interval * (1 if is_idle else 2):
             report.ran_on = [(each.lab.ran_on, each.lab.version) for each in self._fuzzers]
             self._report = Report(report.doing)
             self._goes_on = self._desk.report(self._number, report)
@@ -77,19 +76,17 @@ class Lane:
             self._switch_to(loan.task)
         for fuzzer in self._fuzzers:
             fuzzer.begin(deadline)
-        first = self._fuzzers[0].lab
-        cases = Lookahead(first, (self._case_at(loan.task, position) for position in loan.positions))
-        for fuzzer in self._fuzzers:
-            fuzzer.lab.runner.supervisor.meanwhile = cases.step
-        for position, (case, subject) in zip(loan.positions, cases, strict=True):
-            self._tell("fuzzing")
-            results = [self._fuzzers[0].try_case(case, position, subject)]
-            if results[0].ran:
-                results += [each.try_case(first.turned(case), position) for each in self._fuzzers[1:]]
-            self._report.results.append(results)
-            self._tell(at_once=position == loan.positions.start)
-            if not self._goes_on:
-                break
+        first, *others = self._fuzzers
+        with Lookahead(first.lab, (self._case_at(loan.task, position) for position in loan.positions)) as cases:
+            for position, (case, subject) in zip(loan.positions, cases, strict=True):
+                self._tell("fuzzing")
+                results = [first.try_case(case, position, subject)]
+                if results[0].ran:
+                    results += [each.try_case(first.lab.turned(case), position) for each in others]
+                self._report.results.append(results)
+                self._tell(at_once=position == loan.positions.start)
+                if not self._goes_on:
+                    break
         self._tell(at_once=True)
 
     def _switch_to(self, number: int) -> None:
@@ -100,7 +97,7 @@ class Lane:
             if reason := side.selected.unavailable:
                 raise Unavailable(reason)
             supervisor = selection.supervisor(side.selected)
-            supervisor.on_wait = self._tell
+            supervisor.on_wait = partial(self._tell, is_idle=True)
             runners.append(Runner(supervisor, side.selected.spec, self._plan.limits))
         self._fuzzers = self._met[number] = self._met.get(number) or [
             Fuzzer(self._number, side, Lab(runner, side.space), self._docket(number, at), self._tell)

@@ -3,7 +3,8 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -16,8 +17,8 @@ from tilefuzz.targets.supervisor import QUICK_CALL
 # Enough small cases to give a large one the time that it needs.
 DEPTH = 32
 # Of all the cases that are built and waiting, which bounds their memory.
-_MOST_WORK = 2 * CEILING
-_SMALL = CEILING / 100
+_MOST_WORK = 3 * CEILING
+_SMALL, _LARGE = CEILING / 100, CEILING / 30
 # Nobody watches the worker during a step. After one this long, as a user's reference may take, there are no more.
 _LONGEST_STEP = 1.0
 
@@ -35,26 +36,42 @@ class _Coming:
     work: float
     needs: _Needs = _Needs.ACCEPTING
     subject: Subject | None = None
+    apart: Future[None] | None = None  # while another thread prepares it
 
 
 class Lookahead:
-    """The cases of a loan, each with its subject if there has been time to make that. It uses no thread."""
+    """The cases of a loan, each with its subject if there has been time to make that."""
 
     def __init__(self, lab: Lab, cases: Iterator[Case]) -> None:
         self._lab, self._cases = lab, cases
         self._queue: deque[_Coming] = deque()  # from the case at hand on
         self._is_too_slow = False
+        self._thread = ThreadPoolExecutor(1)
+
+    def __enter__(self) -> "Lookahead":
+        self._set_meanwhile(self._step)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._set_meanwhile(lambda: False)
+        self._thread.shutdown(cancel_futures=True)
+
+    def _set_meanwhile(self, work: Callable[[], bool]) -> None:
+        for lab in (self._lab, *([self._lab.rival.lab] if self._lab.rival else [])):
+            lab.runner.supervisor.meanwhile = work
 
     def __iter__(self) -> Iterator[tuple[Case, Subject | None]]:
         while self._queue or self._refill():
             self._sift()
             first = self._queue[0]
-            if first.needs is _Needs.INPUTS:
+            if first.apart:
+                first.apart.result()
+            elif first.needs is _Needs.INPUTS:
                 self._advance(first)
             yield first.case, first.subject
             self._queue.popleft()
 
-    def step(self) -> bool:
+    def _step(self) -> bool:
         """Does one piece of the work. Returns whether there was any."""
         if self._is_too_slow:
             return False
@@ -62,10 +79,19 @@ class Lookahead:
         for coming in self._queue:
             if (held := held + coming.work) > _MOST_WORK:
                 break
-            if coming.needs in (_Needs.INPUTS, _Needs.BOUNDS):
+            if coming.apart or coming.needs not in (_Needs.INPUTS, _Needs.BOUNDS):
+                continue
+            # A large case would outlast the call. A built-in op's is only arithmetic, which another thread can do.
+            if coming.work > _LARGE and coming is not self._queue[0] and not self._lab.space.op.declaration:
+                coming.apart = self._thread.submit(self._complete, coming)
+            else:
                 self._advance(coming)
-                return True
+            return True
         return self._draw()
+
+    def _complete(self, coming: _Coming) -> None:
+        coming.subject, coming.needs = self._lab.subject(coming.case), _Needs.NOTHING
+        coming.subject.judge.prepare()
 
     def _draw(self) -> bool:
         case = next(self._cases, None) if len(self._queue) < DEPTH else None
