@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
 from tilefuzz.core.case import Case
-from tilefuzz.core.domain import Domain, is_integer
-from tilefuzz.core.field import Role
+from tilefuzz.core.domain import Domain
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.coverage import Coverage
 from tilefuzz.strategies.elementwise import sweeps
-from tilefuzz.strategies.picks import FEW, Reach, pick_choice, pick_size
-from tilefuzz.strategies.structure import CEILING, at_size, cases_in, pick_sizes
+from tilefuzz.strategies.picks import FEW
+from tilefuzz.strategies.structure import CEILING, at_size, cases_in
+from tilefuzz.strategies.variants import mutated, nudged, refilled
 
 CHAPTER = 1024
 # The fields that Hypothesis draws in one go, which takes about as long as a call of a kernel.
@@ -35,7 +35,6 @@ _BETWEEN_SINGLES = 48
 _UNSTEERED, _BETWEEN_AIMED = 128, 6
 # Where a new shape is cheap, a run opens with this many different ones, since most faults show at once.
 _OPENING = 16
-_NUDGE = 6
 # Drawn cases between one sweep or preset and the next, so that a short run still sees mostly new shapes.
 _BETWEEN_FIXED, _BETWEEN_LIMITS = 32, 8
 # Admits NSA's full configuration, at a few seconds a case.
@@ -122,7 +121,7 @@ def _presets(space: Space, rng: random.Random) -> Iterator[list[Case]]:
         wanted = preset.keys() & space.fields.keys() - {"dtype", "values"}
         if case and all(case[name] == preset[name] for name in wanted) and space.op.work(case) <= _LARGEST_PRESET:
             tries = 1 if space.op.work(case) > CEILING else 2
-            variants = (_variant(space, case, rng, first=False, last=False) for _ in range(tries))
+            variants = (refilled(space, case, rng, first=False, last=False) for _ in range(tries))
             yield [space.settle({**each, **preset, "values": next(recipes)}) or case for each in variants]
 
 
@@ -140,9 +139,9 @@ def _drawn(space: Space, rng: random.Random, compiles: bool, opening: int) -> It
             if opening:
                 opening, repeats = opening - 1, 1
             for turn in range(repeats):
-                variant = _variant(space, case, rng, first=turn == 0, last=turn == repeats - 1)
+                variant = refilled(space, case, rng, first=turn == 0, last=turn == repeats - 1)
                 if not compiles and turn >= 2:
-                    variant = (_nudged if turn == 2 else _mutated)(space, variant, rng)
+                    variant = (nudged if turn == 2 else mutated)(space, variant, rng)
                 recipe = next(decks[variant["dtype"]])
                 # The plainest recipe is for shrinking. It hides most faults, so it is not worth a shape's only case.
                 is_wasted = repeats == 1 and recipe == space.domains["values"][0]
@@ -152,47 +151,6 @@ def _drawn(space: Space, rng: random.Random, compiles: bool, opening: int) -> It
 def _dealt(cards: list[str], rng: random.Random) -> Iterator[str]:
     while True:
         yield from rng.sample(cards, len(cards))
-
-
-def _nudged(space: Space, case: Case, rng: random.Random) -> Case:
-    """Often the largest size moves a little, which fills in the residues between tile edges.
-
-    Now and then it takes another size's value, since kernels guess at layouts from shapes.
-    """
-    sizes = sorted((name for name in space.named(Role.SHAPE) if is_integer(case[name])), key=lambda name: -case[name])
-    if not sizes:
-        return case
-    lot, largest = rng.random(), case[sizes[0]]
-    if lot < 0.15 and sizes[1:]:
-        largest = case[rng.choice(sizes[1:3])]
-    elif lot < 0.65 and largest > 2 * _NUDGE:
-        largest += rng.randint(-_NUDGE, _NUDGE)
-    return space.settle({**case, sizes[0]: largest}) or case
-
-
-def _mutated(space: Space, case: Case, rng: random.Random) -> Case:
-    """With a few of its shapes and settings drawn again, as long as it stays small.
-
-    Now and then most of its sizes become production's instead, which is cheap while the lengths are short.
-    """
-    names = space.named(Role.SHAPE, Role.SETTING)
-    other = _redrawn(space, case, rng, rng.sample(names, (len(names) + 2) // 3))
-    if rng.random() < 0.2:
-        sizes = [name for name in names if space.fields[name].popular and not space.fields[name].per]
-        chosen = rng.sample(sizes, len(sizes) * 3 // 4)
-        other = space.settle({**other, **{name: rng.choice(space.fields[name].popular) for name in chosen}}) or other
-    return other if space.op.work(other) <= CEILING / 10 else case
-
-
-def _redrawn(space: Space, case: Case, rng: random.Random, names: list[str]) -> Case:
-    values = dict(case)
-    for name in names:
-        field, domain = space.fields[name], space.domains[name]
-        if field.usual and domain.numbers:
-            values[name] = pick_sizes(rng.randrange, space, field, Reach.USUAL, values)
-        else:
-            values[name] = pick_choice(rng.randrange, field, domain)
-    return space.settle(values) or case
 
 
 class _EpochDone(BaseException):
@@ -235,31 +193,3 @@ def _epoch(space: Space, epoch_seed: int) -> list[Case]:
     with contextlib.suppress(_EpochDone), _without_literals():
         collect()
     return drawn
-
-
-def _variant(space: Space, case: Case, rng: random.Random, *, first: bool, last: bool) -> Case:
-    """The same shapes with new contents."""
-    redrawn = ["seed"] if first else space.named(Role.CONTENT, Role.ARRANGEMENT)
-    if last and not first and rng.random() < 0.5:
-        # Two calls that differ in one setting expose a cache whose key leaves that setting out.
-        redrawn.append(rng.choice(space.named(Role.SETTING)))
-    variant = _redrawn(space, case, rng, redrawn)
-    ragged = "seq_len" in space.batched
-    return _other_lengths(space, variant, rng) if ragged and not first else variant
-
-
-def _other_lengths(space: Space, case: Case, rng: random.Random) -> Case:
-    """New lengths inside the same tensors, which a compiled kernel takes as run-time values."""
-    field, domain = space.fields["seq_len"], space.domains["seq_len"]
-    tile, anywhere = case[str(field.tile)], rng.random() < 0.4
-    lengths = []
-    for length in case["seq_len"]:
-        room = -(-length // tile) * tile
-        if anywhere:
-            other = pick_size(rng.randrange, field, domain, Reach.USUAL, tile)
-        else:
-            other = room - rng.choice((0, tile - 1, rng.randrange(tile), rng.randrange(tile)))
-        lengths.append(other if other in domain and other <= room else length)
-    changed = space.op.keep_shapes(case, {**case, "seq_len": lengths})
-    settled = space.settle(changed)
-    return settled if settled is not None and settled == changed else case

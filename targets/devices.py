@@ -80,9 +80,8 @@ class Device:
         """jax and Triton read these when they are imported, which the user's file may do first."""
         # Two workers may share a GPU.
         settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, "TILEFUZZ_DEVICE": str(self)}
-        if len(os.sched_getaffinity(0)) == 1:
-            # With one thread, jax deadlocks once a callback reads a large array, as those of its interpreters do.
-            settings.setdefault("PJRT_NPROC", "2")
+        # With one thread, jax deadlocks once a callback reads a large array, as those of its interpreters do.
+        settings.setdefault("PJRT_NPROC", str(max(2, len(os.sched_getaffinity(0)))))
         if installed("torch_npu"):  # without CANN, loading it would break `import torch`
             settings["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
         gpu = self.kind in (None, "cuda") and has_gpu()
