@@ -9,7 +9,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from tilefuzz.core.case import Case
-from tilefuzz.core.domain import Domain
+from tilefuzz.core.domain import Domain, is_integer
 from tilefuzz.core.field import Field
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.space import Space
@@ -138,8 +138,9 @@ def _cut(space: Space, case: Case, protection: dict[str, float], budget: int, ke
     """Halves the size that is furthest above its usual value, down to `keep` of that or to `least`, until it fits."""
 
     def excess(name: str) -> float:
-        largest = max(case[name]) if space.fields[name].per else case[name] or 0
-        return float(largest / space.fields[name].usual / protection[name]) if largest >= 2 * least else 0.0
+        largest = max(case[name]) if space.fields[name].per else case[name]
+        can_halve = is_integer(largest) and largest >= 2 * least
+        return float(largest / space.fields[name].usual / protection[name]) if can_halve else 0.0
 
     work = space.op.work(case)
     while work > budget:

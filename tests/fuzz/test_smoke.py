@@ -42,7 +42,8 @@ def test_the_cases_follow_the_seed_and_not_the_workers(project):
     smoke(project, "def test_first(): import literals\ntest_kernel = tilefuzz.smoke(k.kernel, cases=200)")
     assert set(pytest(project, LOG="alone")[0].values()) == {"passed"}
     assert len(pytest(project, "-n", 2, LOG="spread")[0]) == 5
-    assert sorted(project.lines("alone")) == sorted(project.lines("spread")) and len(project.lines("alone")) == 400
+    assert sorted(project.lines("alone")) == sorted(project.lines("spread"))
+    assert len(project.lines("alone")) == 200 + 4 * (16 + 5)  # each of the four items reruns 21 of its cases
     pytest(project, "--tilefuzz-seed=2", "--tilefuzz-cases=10", LOG="other")
     assert len(project.lines("other")) == 20 and not set(project.lines("other")) <= set(project.lines("alone"))
     assert not (project.folder / "tilefuzz-corpus").exists()
