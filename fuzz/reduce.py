@@ -233,6 +233,10 @@ class _Reducer:
         seeds = self.space.domains["seed"].numbers[1:7]
         large = slots(self.space, self.best, self.space.structure)
         if not large or all(self._still_fails_with({"seed": seed}) for seed in seeds[:2]):
+            # A fault is faintest at its very edge, where one draw of the values may hide it.
+            if self.best["values"] != self.space.domains["values"][0] and len(large) == 1:
+                less = with_slots(self.best, {large[0]: get(self.best, large[0]) - 1})
+                any(self._try(less | {"seed": seed}) for seed in seeds[:2])
             return
         contents: list[dict[str, Any]] = [{"seed": seed} for seed in seeds]
         contents += [{"values": recipe} for recipe in self.space.domains["values"]]

@@ -37,7 +37,7 @@ def check(target, cases):
         arguments |= {name: case[name] for name in spec.knobs}
         if "out" in spec.parameters:
             shape, dtype = spec.space.op.output_specs(inputs, case.optional)["out"]
-            arguments["out"] = np.full(shape, np.nan, dtype)
+            arguments["out"] = np.full(shape, -2 if dtype.kind == "i" else np.nan, dtype)
         result = target.function(**arguments)
         result = arguments.get(spec.inplace or "out", result)
         assert_correct(spec.op, inputs, result, precision=spec.precision, conventions=spec.conventions)
