@@ -1,0 +1,63 @@
+"""Fitting the `fails if` rule, on plain predicates."""
+
+import zlib
+
+import pytest
+
+from tilefuzz.core.ops import OPS
+from tilefuzz.core.space import Space
+from tilefuzz.fuzz.explain.condition import Condition
+from tilefuzz.fuzz.trigger import find_condition, study
+
+
+def fitted(condition, smallest, op="softmax"):
+    """The fields that matter, and the rule."""
+
+    def fails(case):
+        return bool(eval(condition, {**case, "zlib": zlib}))
+
+    space = Space.of(OPS[op])
+    case = space.settle(smallest)
+    assert fails(case)
+    trigger = study(space, case, fails)
+    return trigger, find_condition(space, case, trigger, fails)
+
+
+@pytest.mark.parametrize(
+    ("rule", "smallest"),
+    [
+        ("cols > 40", {"cols": 41}),
+        ("cols > 32 and cols % 32 != 0", {"cols": 33}),
+        ("rows > 2 and cols % 8 == 5", {"rows": 3, "cols": 5}),
+        ("cols > 30 and cols % 13 == 5", {"cols": 31}),
+        ("rows > cols", {"rows": 2}),
+    ],
+)
+def test_a_simple_rule_is_found_as_it_was_written(rule, smallest):
+    assert str(fitted(rule, smallest)[1]) == rule
+
+
+def test_a_rule_can_name_a_choice_or_another_field():
+    rule = fitted("cols > 20 and dtype == 'float32'", {"dtype": "float32", "cols": 21})[1]
+    assert str(rule) == "dtype == float32 and cols > 20"
+    rule = fitted("max(seq_len) % block_size", {"block_size": 2}, "paged_attention")[1]
+    assert str(rule) == "seq_len % block_size != 0"
+
+
+def test_no_rule_is_stated_where_no_simple_one_holds():
+    smallest = next(cols for cols in range(10, 99) if zlib.crc32(bytes(cols)) % 3)
+    assert fitted("cols > 9 and zlib.crc32(bytes(cols)) % 3", {"cols": smallest})[1] is None
+
+
+def test_the_passing_neighbours_name_the_fields_that_matter():
+    trigger, _ = fitted("cols > 32 and cols % 32", {"cols": 33})
+    assert (trigger.essential["cols"]["cols"], trigger.passes_above["cols"]["cols"]) == (32, 64)
+    assert (trigger.relevant, trigger.no_effect) == ({"cols"}, ["dtype", "rows"])
+
+
+def test_a_saved_rule_is_read_back_only_if_it_fits_its_case():
+    rule = fitted("cols > 40", {"cols": 41})[1]
+    assert Condition.from_json(rule.to_json(), {"cols": 41}) == rule
+    assert rule.excludes({"cols": 40}) and not rule.excludes({"cols": 4000})
+    with pytest.raises(ValueError):
+        Condition.from_json(rule.to_json(), {"cols": 40})
