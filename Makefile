@@ -59,7 +59,7 @@ bench: $(READY)
 	done
 
 docs: $(READY)
-	$(BIN)/python -m tilefuzz.fuzz.reference > docs/reference.md
+	$(BIN)/python -m tilefuzz.fuzz.reporting.op_reference > docs/reference.md
 
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("tilefuzz needs Python 3.11 or later. Name one with make PYTHON=python3.11")'

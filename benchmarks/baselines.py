@@ -20,19 +20,19 @@ from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.formats import Array, decoded, format_of
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz.examine import examine
-from tilefuzz.fuzz.lab import CALM, Lab, Level, Subject, Surroundings
-from tilefuzz.fuzz.selection import Selection
-from tilefuzz.oracles.choice import Choice
-from tilefuzz.strategies.stream import stream
-from tilefuzz.strategies.structure import CEILING
+from tilefuzz.fuzz.execute.checks import examine
+from tilefuzz.fuzz.execute.executor import CALM, Executor, Level, MemoryFill, PreparedCase
+from tilefuzz.fuzz.execute.hosts import Hosts
+from tilefuzz.oracles.selection import Selection
+from tilefuzz.strategies.sampling.cases import CEILING
+from tilefuzz.strategies.sampling.stream import stream
 from tilefuzz.targets.runner import Limits, Runner
 
 # A sound kernel gets fewer cases, which can only flatter a way.
 CASES, SOUND_CASES = 2000, 200
 # And no way may touch more elements than tilefuzz's average case does, times its cases.
 WORK_FOR_A_CASE = 200_000
-AS_BUILT = Surroundings(Level.LOUD, CALM.guard, CALM.fresh)
+AS_BUILT = MemoryFill(Level.LOUD, CALM.guard, CALM.fresh)
 # What a test that fills its tensors with randn and draws a table with randperm has.
 ORDINARY = {"values": "normal", "poison": "noise", "table": "shuffled"}
 ROUND = (16, 64, 128, 256, 512, 1024)
@@ -55,8 +55,8 @@ def drawn(space: Space, choose: Callable, size: Callable) -> Case | None:
             values[name] = size(field, domain, count, values.get(field.within))
         else:
             values[name] = choose([*domain.named, *size(field, domain, 1, None)])
-    case = space.settle(values)
-    return case if case and space.op.work(case) <= CEILING else None
+    case = space.nearest_valid(values)
+    return case if case and space.op.cost(case) <= CEILING else None
 
 
 def grid(space: Space) -> Iterator[Case | None]:
@@ -106,18 +106,18 @@ def rounded(exact: Array, got: Array) -> Array:
     return decoded(exact.astype(got.dtype))
 
 
-def within_1e_2(subject: Subject, name: str, got: Array, exact: Array) -> bool:
+def within_1e_2(subject: PreparedCase, name: str, got: Array, exact: Array) -> bool:
     return np.allclose(decoded(got), rounded(exact, got), rtol=1e-2, atol=1e-2, equal_nan=True)
 
 
-def assert_close(subject: Subject, name: str, got: Array, exact: Array) -> bool:
+def assert_close(subject: PreparedCase, name: str, got: Array, exact: Array) -> bool:
     # A float32 result of 16-bit inputs gets their tolerance.
     dtype = subject.judge.result_format(name, got.dtype).name
     dtype = subject.case["dtype"] if dtype == "float32" and subject.case["dtype"] in DEFAULT_TOLERANCES else dtype
     return np.allclose(decoded(got), rounded(exact, got), *DEFAULT_TOLERANCES.get(dtype, (0, 0)), equal_nan=True)
 
 
-def twice_naive(subject: Subject, name: str, got: Array, exact: Array) -> bool:
+def twice_naive(subject: PreparedCase, name: str, got: Array, exact: Array) -> bool:
     """FlashAttention's rule: the largest error is at most twice a naive version's, plus its small absolute term."""
     format = subject.judge.result_format(name, got.dtype)
     reference, plain, numbers = rounded(exact, got), naive(subject, name, exact, format), decoded(got)
@@ -129,15 +129,15 @@ def twice_naive(subject: Subject, name: str, got: Array, exact: Array) -> bool:
     return not error > 2 * allowed + slack
 
 
-def judged_by(agrees: Callable) -> Callable[[Lab, Subject], bool]:
-    def fails(lab: Lab, subject: Subject) -> bool:
-        outcome, judge = lab.observe(subject, AS_BUILT).outcome, subject.judge
+def judged_by(agrees: Callable) -> Callable[[Executor, PreparedCase], bool]:
+    def fails(executor: Executor, subject: PreparedCase) -> bool:
+        outcome, judge = executor.observe(subject, AS_BUILT).outcome, subject.judge
         for name, got in outcome.outputs.items():
             answer = judge.answers[name]
             with np.errstate(all="ignore"):
                 if judge.misshapen(name, got) or (
                     judge.mismatch(name, got)
-                    if isinstance(answer, Choice)
+                    if isinstance(answer, Selection)
                     else not agrees(subject, name, got, answer.value)
                 ):
                     return True
@@ -153,7 +153,7 @@ WAYS = {
     "jit": (
         "tilefuzz, keeping shapes as for a jitted kernel",
         lambda space: own_cases(space, compiles=True),
-        lambda lab, subject: bool(examine(lab, subject, thorough=False)),
+        lambda executor, subject: bool(examine(executor, subject, thorough=False)),
     ),
 }
 
@@ -162,19 +162,19 @@ def first_failures(way: str, targets: list[str], most: int) -> list[int | None]:
     """For each target, the case at which this way first fails."""
     _, cases_of, fails = WAYS[way]
     found, subjects, shared = [], {}, None
-    with Selection() as selection:
+    with Hosts() as selection:
         for target in targets:
             (selected,) = selection.resolve(target)
-            lab = Lab(Runner(selection.supervisor(selected), selected.spec, Limits()), selected.spec.space)
+            executor = Executor(Runner(selection.supervisor(selected), selected.spec, Limits()), selected.spec.space)
             # Neighbours in a file often get the same cases, and so can share their references.
-            own = lab.space, lab.spec.conventions, lab.spec.precision
+            own = executor.space, executor.spec.conventions, executor.spec.precision
             subjects, shared = subjects if shared == own else {}, own
             work, at = 0, None
-            for number, case in enumerate(islice(filter(None, cases_of(lab.space)), most), 1):
-                work += lab.space.op.work(case) * (cases_of in (grid, plain_hypothesis))
+            for number, case in enumerate(islice(filter(None, cases_of(executor.space)), most), 1):
+                work += executor.space.op.cost(case) * (cases_of in (grid, plain_hypothesis))
                 try:
-                    subjects[case] = subjects.get(case) or lab.subject(case)
-                    at = number if fails(lab, subjects[case]) else None
+                    subjects[case] = subjects.get(case) or executor.subject(case)
+                    at = number if fails(executor, subjects[case]) else None
                 except Unsupported:
                     continue
                 if at or work > most * WORK_FOR_A_CASE:

@@ -6,7 +6,7 @@ import numpy as np
 from kernels import attention, matmul, nsa, rows  # noqa: F401  (they declare the sound kernels)
 from kernels.softmaxes import finish, or_zero, peak_of, rounded
 from tilefuzz.core.formats import Array, Format, decoded
-from tilefuzz.fuzz.lab import Level, Subject
+from tilefuzz.fuzz.execute.executor import Level, PreparedCase
 from tilefuzz.targets.declare import DECLARED
 
 # For each op, the last sound kernel in float32 that needs no buffer, setting or layout.
@@ -27,7 +27,7 @@ def _eager(scores: Array, v: Array, dtype: np.dtype, tile: int) -> tuple[Array, 
     return rounded(weights, dtype) @ v, lse
 
 
-def naive(subject: Subject, name: str, exact: Array, format: Format) -> Array:
+def naive(subject: PreparedCase, name: str, exact: Array, format: Format) -> Array:
     """An op without such a version gets float32 arithmetic with one rounding, as eager PyTorch gives."""
     op, inputs = subject.case.op, subject.inputs(Level.CALM)
     lse = np.zeros(exact.shape, np.float32) if name == "lse" else None

@@ -9,9 +9,9 @@ from threadpoolctl import threadpool_limits
 from tilefuzz import Precision
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import Space
-from tilefuzz.oracles.judge import Judge
+from tilefuzz.oracles.verdict import Judge
 from tilefuzz.strategies.inputs import build
-from tilefuzz.targets.fresh_memory import keep_freed_memory
+from tilefuzz.targets.worker.allocator import keep_freed_memory
 
 HEADS = {"kv_heads": 2, "group": 4, "head_dim": 32}
 # Each is about the size of a run's average case.
@@ -28,7 +28,7 @@ USUAL = {
 
 def cost(op: str, fields: dict, tries: int = 9) -> tuple[float, int]:
     """The least seconds, and the peak bytes."""
-    case = Space.of(OPS[op]).settle({"dtype": "bfloat16", "values": "normal", **fields})
+    case = Space.of(OPS[op]).nearest_valid({"dtype": "bfloat16", "values": "normal", **fields})
     inputs, seconds = build(case), []
     for attempt in range(tries + 1):
         if attempt == tries:

@@ -17,7 +17,7 @@ TIMED = Path(__file__).resolve().with_name("timed.py")
 SECONDS, WAIT = 30, 0.02
 TILEFUZZ = [sys.executable, "-m", "tilefuzz"]
 NEW_SHAPES = (
-    "from tilefuzz.strategies import stream\n"
+    "from tilefuzz.strategies.sampling import stream\n"
     "stream._COMPILED_RUNS = [(most, 1) for most, _ in stream._COMPILED_RUNS]\n"
     "import tilefuzz.__main__"
 )

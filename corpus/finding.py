@@ -179,7 +179,7 @@ def _valid_case(record: dict[str, Any], values: dict[str, Any]) -> Case:
     op = find_op(op_name_in(record))
     space = Space.of(op, record["optional"], {name: Domain.of([values[name]]) for name in record["knobs"]})
     case = Case(op.name, values, space.optional)
-    if space.holding(values).settle(values) != case:
+    if space.pinned_to(values).nearest_valid(values) != case:
         raise UsageError("its fields do not describe a valid case")
     refuse_if_too_large(op, case, "its case")
     return case

@@ -36,7 +36,9 @@ class Golden:
     stems: Mapping[str, str] = field(default_factory=dict)  # file names, where they are not the tensors' own
     extras: Mapping[str, Array] = field(default_factory=dict)
     nz: bool = False
-    wanted: Mapping[str, "Slot"] = field(default_factory=dict)  # results to ask for, whether or not `outputs` has them
+    wanted: Mapping[str, "TensorFile"] = field(
+        default_factory=dict
+    )  # results to ask for, whether or not `outputs` has them
     layouts: Mapping[str, Layout] = field(default_factory=dict)  # those that the tensors are in already
     definition: Definition | None = None  # of a user's op
 
@@ -84,7 +86,7 @@ class Golden:
         return manifest
 
     @staticmethod
-    def read(folder: Path) -> tuple["Golden", dict[str, "Slot"]]:
+    def read(folder: Path) -> tuple["Golden", dict[str, "TensorFile"]]:
         """The case with its inputs, and where each result should be."""
         path = folder / MANIFEST
         if not path.is_file():
@@ -95,8 +97,10 @@ class Golden:
                 raise Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
             op = find_op(op_name_in(record))
             case = Case(op.name, record["case"], [name for name in op.optional if name in record["optional"]])
-            slots = {name: (Slot.of(folder, each), each["sha256"]) for name, each in record["inputs"].items()}
-            results = {name: Slot.of(folder, record["outputs"][name]) for name in (*op.results, *record["outputs"])}
+            slots = {name: (TensorFile.of(folder, each), each["sha256"]) for name, each in record["inputs"].items()}
+            results = {
+                name: TensorFile.of(folder, record["outputs"][name]) for name in (*op.results, *record["outputs"])
+            }
             conventions = op.resolve_conventions(record["conventions"])
             golden = Golden(case, dict(record["scalars"]), Precision(**record["precision"]), conventions)
         for name, (slot, digest) in slots.items():
@@ -107,7 +111,7 @@ class Golden:
 
 
 @dataclass(frozen=True)
-class Slot:
+class TensorFile:
     """A headerless file, and what it should hold."""
 
     path: Path
@@ -115,13 +119,13 @@ class Slot:
     shape: tuple[int, ...]
 
     @staticmethod
-    def of(folder: Path, record: Record) -> "Slot":
+    def of(folder: Path, record: Record) -> "TensorFile":
         name, shape = record["file"], tuple(record["shape"])
         if Path(name).name != name or not all(type(size) is int and size >= 0 for size in shape):
             raise ValueError(f"{name!r} needs a plain file name and a shape of whole numbers")
         if numpy_dtype(record["dtype"]).kind in "OUSM":
             raise ValueError(f"{record['dtype']} is not a dtype of numbers")
-        return Slot(folder / name, record["dtype"], shape)
+        return TensorFile(folder / name, record["dtype"], shape)
 
     @property
     def nz_path(self) -> Path:
@@ -134,7 +138,7 @@ class Slot:
             raise UsageError(f"both {self.path} and {self.nz_path} exist. Delete the one that is not the result.")
         if not twin:
             return self.read(other_dtypes)
-        tiled = Slot(self.nz_path, self.dtype, nz_shape(self.shape, numpy_dtype(self.dtype).itemsize))
+        tiled = TensorFile(self.nz_path, self.dtype, nz_shape(self.shape, numpy_dtype(self.dtype).itemsize))
         return from_nz(tiled.read(), self.shape)
 
     def read(self, other_dtypes: tuple[str, ...] = ()) -> Array:

@@ -9,9 +9,9 @@ import numpy as np
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import Array, format_of
+from tilefuzz.core.op import need
 from tilefuzz.core.ops import OPS
-from tilefuzz.core.ops import nsa_blocks as blocks
-from tilefuzz.core.signature import need
+from tilefuzz.core.ops.nsa import blocks
 
 # The right answer of an op for some inputs: float64, or one valid selection.
 Solve = Callable[[str, Inputs], Array]

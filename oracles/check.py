@@ -10,10 +10,10 @@ from tilefuzz.core.case import Inputs
 from tilefuzz.core.declaration import Declaration
 from tilefuzz.core.errors import Unsupported, UsageError, unknown
 from tilefuzz.core.formats import FLOAT8S, FORMATS, WIDE_FLOATS, dtype_name, stored_name
+from tilefuzz.core.op import Argument, Conventions, Op
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.precision import Precision
-from tilefuzz.core.signature import Argument, Conventions, Op
-from tilefuzz.oracles.judge import Judge
+from tilefuzz.oracles.verdict import Judge
 
 
 def assert_correct(

@@ -16,7 +16,7 @@ class Mismatch:
     index: tuple[int, ...]  # of the worst element
     non_finite: bool = False  # some result is not finite where the truth is, or the other way round
     # Some error is as large as the results themselves. That weak arithmetic could do this too says little.
-    ruined: bool = False
+    is_gross: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
 
 
@@ -91,9 +91,9 @@ def compare(name: str, axes: Sequence[str], got: Array, expected: Expected, rati
         worst += f", at [{', '.join(f'{axis}={at}' for axis, at in zip(axes, index, strict=True))}]"
     non_finite = bool((wrong & ~(np.isfinite(numbers) & np.isfinite(expected.value))).any())
     sizes = nan_to_num(np.abs(expected.value), posinf=0.0)
-    ruined = bool((wrong & (np.abs(numbers - expected.value) > np.maximum(sizes, sizes.mean()) / 2)).any())
+    is_gross = bool((wrong & (np.abs(numbers - expected.value) > np.maximum(sizes, sizes.mean()) / 2)).any())
     where = describe_elements(name, axes, wrong)
-    return Mismatch(where, worst, index, non_finite, ruined, ascend_metrics(numbers, expected))
+    return Mismatch(where, worst, index, non_finite, is_gross, ascend_metrics(numbers, expected))
 
 
 def ascend_metrics(got: Array, expected: Expected) -> dict[str, float]:

@@ -7,16 +7,16 @@ import numpy as np
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.declaration import Definition
 from tilefuzz.core.errors import UsageError
-from tilefuzz.core.far import FAR
 from tilefuzz.core.formats import E8M0, Array, format_of, raw
+from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
 from tilefuzz.core.ops import FAMILIES, find_op
 from tilefuzz.core.space import refuse_if_too_large
 from tilefuzz.core.strides import place, style_for
-from tilefuzz.strategies import elementwise, matmul, nsa, rows
-from tilefuzz.strategies.declared import declared_inputs
-from tilefuzz.strategies.dense import attention_inputs
-from tilefuzz.strategies.noise import Noise
-from tilefuzz.strategies.paged import paged_attention_inputs, paged_mla_inputs
+from tilefuzz.strategies.ops import elementwise, matmul, nsa, rows
+from tilefuzz.strategies.ops.attention import attention_inputs
+from tilefuzz.strategies.ops.declared import declared_inputs
+from tilefuzz.strategies.ops.paged import paged_attention_inputs, paged_mla_inputs
+from tilefuzz.strategies.values.noise import Noise
 
 # Large findings are saved as a case and a digest, so the bits that a case gives are part of the corpus
 # format. A change to them needs a new version here, with the old recipes kept for old findings.
@@ -56,7 +56,7 @@ def materialise(case: Case) -> Inputs:
     """
     if not isinstance(case, Case):
         raise UsageError(f"materialise takes a case from tilefuzz.strategies.cases, not {type(case).__name__}.")
-    if case["strides"] in FAR:
+    if case["strides"] in LARGE_INDEX_STRIDES:
         raise UsageError(f"strides={case['strides']} needs a target. Use `tilefuzz run` or tilefuzz.smoke.")
     inputs = build(case)
     for name, (shape, dtype) in find_op(case.op).output_specs(inputs, case.optional).items() if case.optional else ():

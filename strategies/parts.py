@@ -12,8 +12,8 @@ from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.field import size
 from tilefuzz.core.formats import FLOAT8S, FORMATS, WIDE_FLOATS, Array
 from tilefuzz.core.ops.paged import TABLES, pool_size
-from tilefuzz.strategies.paged import block_table
-from tilefuzz.strategies.picks import pick_mood, pick_reach, pick_size, picks_from
+from tilefuzz.strategies.ops.paged import block_table
+from tilefuzz.strategies.sampling.sizes import pick_profile, pick_size, pick_size_class, picks_from
 
 _SIZE = size("size", "", 1, usual=64, popular=(64, 128, 256, 512, 1024))
 
@@ -28,7 +28,7 @@ def sizes(*, min_value: int = 1, max_value: int = 4096, tile: int | None = None)
     @st.composite
     def size_strategy(draw: st.DrawFn) -> int:
         pick = picks_from(draw)
-        return int(pick_size(pick, field, domain, pick_reach(pick, pick_mood(pick)), tile))
+        return int(pick_size(pick, field, domain, pick_size_class(pick, pick_profile(pick)), tile))
 
     return size_strategy()
 

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError, unknown
-from tilefuzz.core.far import FAR
+from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
 from tilefuzz.core.layout import Layout
+from tilefuzz.core.op import Op, indices
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.precision import Precision
-from tilefuzz.core.signature import Op, indices
 from tilefuzz.core.space import Space
 from tilefuzz.targets.devices import device_kind
 from tilefuzz.targets.frameworks import FRAMEWORKS
@@ -229,7 +229,7 @@ def _check_omissions(space: Space, parameters: list[str], framework: str) -> Non
             continue
         pin = f" If the kernel fixes it, pin it: where={{{name!r}: ...}}." if name in space.domains else ""
         raise UsageError(f"the function does not take {name}. {space.op.name} needs {', '.join(required)}.{pin}")
-    if not FRAMEWORKS[framework].guarded and {*space.domains["strides"]} - {"contiguous", *FAR}:
+    if not FRAMEWORKS[framework].guarded and {*space.domains["strides"]} - {"contiguous", *LARGE_INDEX_STRIDES}:
         raise UsageError(f"{framework} arrays have no strides, so where cannot ask for them.")
 
 

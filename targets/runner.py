@@ -12,16 +12,16 @@ from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import Array, stored_name
 from tilefuzz.core.layout import Layout
+from tilefuzz.core.op import Specs
 from tilefuzz.core.ops import find_op
-from tilefuzz.core.signature import Specs
 from tilefuzz.core.strides import style_for
-from tilefuzz.targets import wire
-from tilefuzz.targets.arena import Tensor
-from tilefuzz.targets.definition import RemoteDefinition
-from tilefuzz.targets.far import OUT_OF_MEMORY, growth_for, out_of_memory
-from tilefuzz.targets.fresh_memory import give_back_now_and_then
 from tilefuzz.targets.spec import Spec
-from tilefuzz.targets.supervisor import Supervisor, WorkerLost
+from tilefuzz.targets.worker import wire
+from tilefuzz.targets.worker.allocator import give_back_now_and_then
+from tilefuzz.targets.worker.arena import Tensor
+from tilefuzz.targets.worker.large_index import OUT_OF_MEMORY, growth_for, out_of_memory
+from tilefuzz.targets.worker.reference_worker import RemoteDefinition
+from tilefuzz.targets.worker.supervisor import Supervisor, WorkerLost
 
 # A worker is replaced after this many calls, which bounds the history that a finding can depend on.
 _CALLS_PER_WORKER = 10_000
@@ -70,9 +70,9 @@ class Runner:
         self.restart()
         if self.definition:
             self.definition.started()  # now, so that its import does not come out of a run's time
-        self.ran_on: str = supervisor.greeting["ran_on"]
-        self.version: str = supervisor.greeting["version"]
-        profile, precision = supervisor.greeting["profile"], spec.precision
+        self.ran_on: str = supervisor.handshake["ran_on"]
+        self.version: str = supervisor.handshake["version"]
+        profile, precision = supervisor.handshake["profile"], spec.precision
         self.precision = replace(precision, device=profile) if profile and precision.device == "cpu" else precision
         self.wants_listing = False
         self._simplest = dict(spec.space.simplest())

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import Space
-from tilefuzz.strategies.stream import stream
+from tilefuzz.strategies.sampling.stream import stream
 
 KERNELS = Path(__file__).parent / "kernels"
 # Hundreds of processes start here: one thread each, and compiled modules kept.

@@ -12,13 +12,13 @@ import numpy as np
 import tilefuzz
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.corpus.store import Corpus
-from tilefuzz.fuzz.campaign.docket import Docket
-from tilefuzz.fuzz.events import TargetRun
-from tilefuzz.fuzz.examine import examine
-from tilefuzz.fuzz.lab import Lab
-from tilefuzz.fuzz.probe import Prober
-from tilefuzz.fuzz.triage import Triage
-from tilefuzz.strategies.stream import stream
+from tilefuzz.fuzz.campaign.findings import FindingStore
+from tilefuzz.fuzz.execute.cache import CachedExecutor
+from tilefuzz.fuzz.execute.checks import examine
+from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.fuzz.reporting.events import TargetRun
+from tilefuzz.fuzz.triage.loop import Triage
+from tilefuzz.strategies.sampling.stream import stream
 from tilefuzz.targets.declare import DECLARED
 from tilefuzz.targets.devices import Device
 from tilefuzz.targets.runner import Limits, Outcome
@@ -29,7 +29,7 @@ SMALL = {"dtype": ["float16", "float32"], "rows": range(1, 65), "cols": range(1,
 class InProcessRunner:
     def __init__(self, target):
         self.function, self.spec, self.precision = target.function, target.spec, target.spec.precision
-        self.supervisor = SimpleNamespace(greeting={"compiles": False}, device=Device())
+        self.supervisor = SimpleNamespace(handshake={"compiles": False}, device=Device())
         self.limits, self.definition, self.ran_on, self.version = Limits(), None, "cpu", "numpy"
 
     def restart(self):
@@ -68,12 +68,12 @@ def findings_of(kernel, op="softmax", cases=150, where=SMALL):
     tilefuzz.target(op, where=where)(kernel)
     target = DECLARED.pop()
     space = target.spec.space
-    lab, run = Lab(InProcessRunner(target), space), TargetRun(target.spec, space, "")
+    executor, run = Executor(InProcessRunner(target), space), TargetRun(target.spec, space, "")
     with tempfile.TemporaryDirectory() as folder:
-        docket = Docket(run, Corpus(Path(folder)), lambda event: None, builtin=False)
-        triage = Triage(Prober(lab), docket, "", {}, lambda doing: None)
+        docket = FindingStore(run, Corpus(Path(folder)), lambda event: None, builtin=False)
+        triage = Triage(CachedExecutor(executor), docket, "", {}, lambda doing: None)
         for case in islice(stream(space, "in process", compiles=False), cases):
-            subject = lab.subject(case)
-            failures = examine(lab, subject, thorough=False)
+            subject = executor.subject(case)
+            failures = examine(executor, subject, thorough=False)
             triage.file(subject, failures, triage.unexplained(subject, failures), [], is_drawn=True)
     return [bucket.entry.finding for bucket in triage.buckets]

@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from tilefuzz.core.errors import Unsupported, UsageError
     from tilefuzz.core.precision import Precision
     from tilefuzz.core.tensor import Tensor
-    from tilefuzz.fuzz.own_ops import custom_op, op
-    from tilefuzz.fuzz.programs import command
     from tilefuzz.fuzz.smoke import smoke
+    from tilefuzz.fuzz.user_ops import custom_op, op
+    from tilefuzz.fuzz.user_ops.programs import command
     from tilefuzz.targets import target
 
 __version__ = "0.1.0"
@@ -22,8 +22,8 @@ __all__ = [
 # Loaded on first use. A kernel file then does not pay for Hypothesis, nor every run of pytest for numpy.
 _HOMES = {
     "Precision": "core.precision", "Unsupported": "core.errors", "UsageError": "core.errors",
-    "command": "fuzz.programs", "smoke": "fuzz.smoke", "target": "targets",
-    "Tensor": "core.tensor", "op": "fuzz.own_ops", "custom_op": "fuzz.own_ops",
+    "command": "fuzz.user_ops.programs", "smoke": "fuzz.smoke", "target": "targets",
+    "Tensor": "core.tensor", "op": "fuzz.user_ops", "custom_op": "fuzz.user_ops",
 }  # fmt: skip
 
 

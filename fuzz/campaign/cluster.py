@@ -13,16 +13,16 @@ from typing import Any
 
 import tilefuzz
 from tilefuzz.core.errors import UsageError
-from tilefuzz.fuzz.campaign.desk import Desk
-from tilefuzz.fuzz.campaign.lane import Lane
-from tilefuzz.fuzz.campaign.messages import Question
-from tilefuzz.fuzz.campaign.parcel import Parcel
+from tilefuzz.fuzz.campaign.bundle import SourceBundle
+from tilefuzz.fuzz.campaign.coordinator import Coordinator
+from tilefuzz.fuzz.campaign.job import Job
 from tilefuzz.fuzz.campaign.plan import Plan
-from tilefuzz.fuzz.selection import Selected, Selection
+from tilefuzz.fuzz.campaign.protocol import Question
+from tilefuzz.fuzz.execute.hosts import Hosts, Selected
 from tilefuzz.targets.devices import Device, wanted_kinds
 from tilefuzz.targets.frameworks.base import first_line, last_line
-from tilefuzz.targets.fresh_memory import keep_freed_memory
 from tilefuzz.targets.spec import Spec
+from tilefuzz.targets.worker.allocator import keep_freed_memory
 
 _RESOURCES = {"tpu": "TPU", "cuda": "GPU", "npu": "NPU"}
 _INTERVAL = 0.5
@@ -71,14 +71,14 @@ def _demand(kinds: Sequence[str], device: Device) -> tuple[dict[str, Any], int]:
     return {"num_cpus": 1}, max(1, int(total.get("CPU", 0)))
 
 
-class ClusterSelection(Selection):
+class ClusterHosts(Hosts):
     """Imports kernels on a node, since this machine may lack their framework."""
 
     def specs(self, source: str) -> list[Spec]:
         import ray
 
         demand, _ = _demand(wanted_kinds(self.device, [()]), self.device)
-        actor: Any = ray.remote(_Actor).options(**demand).remote(tilefuzz.__version__, Parcel.of([source]))
+        actor: Any = ray.remote(_Actor).options(**demand).remote(tilefuzz.__version__, SourceBundle.of([source]))
         try:
             found = ray.get(actor.specs.remote(source, self.device), timeout=2 * _PLACEMENT_SECONDS)
         except ray.exceptions.RayTaskError as error:
@@ -91,13 +91,13 @@ class ClusterSelection(Selection):
         """Only a lane can tell."""
 
 
-def run_on_cluster(desk: Desk, device: Device, jobs: int | None) -> None:
+def run_on_cluster(coordinator: Coordinator, device: Device, jobs: int | None) -> None:
     import ray
 
-    sides = [side.selected for task in desk.plan.tasks for side in task.sides]
+    sides = [side.selected for task in coordinator.plan.tasks for side in task.sides]
     demand, room = _demand(wanted_kinds(device, [each.spec.devices for each in sides]), device)
-    desk.lanes = jobs or room
-    parcel = ray.put(Parcel.of([each.source for each in sides if not each.builtin]))
+    coordinator.lanes = jobs or room
+    parcel = ray.put(SourceBundle.of([each.source for each in sides if not each.builtin]))
     template: Any = ray.remote(_Actor).options(**demand, scheduling_strategy="SPREAD")
     waiting: dict[Any, tuple[int, Any]] = {}
     placed: set[int] = set()
@@ -105,13 +105,13 @@ def run_on_cluster(desk: Desk, device: Device, jobs: int | None) -> None:
     def start(number: int) -> None:
         """Ray places it once there is room, so a node that joins later takes over from one that was lost."""
         actor = template.remote(tilefuzz.__version__, parcel)
-        waiting[actor.start.remote(number, desk.plan)] = number, actor
+        waiting[actor.start.remote(number, coordinator.plan)] = number, actor
 
-    for number in range(desk.lanes):
+    for number in range(coordinator.lanes):
         start(number)
     last_heard = time.monotonic()
-    while not desk.is_done:
-        desk.tick()
+    while not coordinator.is_done:
+        coordinator.tick()
         ready, _ = ray.wait(list(waiting), timeout=0.1)
         if placed:
             last_heard = time.monotonic()
@@ -126,26 +126,26 @@ def run_on_cluster(desk: Desk, device: Device, jobs: int | None) -> None:
                     raise UsageError(f"a node cannot run tilefuzz: {cause}") from None
                 ray.kill(actor)
                 placed.discard(number)
-                desk.lose(number, f"was lost ({first_line(cause or error).rstrip('.')})")
+                coordinator.lose(number, f"was lost ({first_line(cause or error).rstrip('.')})")
                 start(number)
                 continue
             placed.add(number)
             if question is not None:
-                waiting[actor.step.remote(desk.answer(question))] = number, actor
+                waiting[actor.step.remote(coordinator.answer(question))] = number, actor
 
 
 class _Actor:
     """Runs a lane in a thread. Each call takes the desk's last answer, and returns the lane's next question."""
 
-    def __init__(self, version: str, parcel: Parcel) -> None:
+    def __init__(self, version: str, parcel: SourceBundle) -> None:
         self._version, self._parcel = version, parcel
         self._questions: queue.Queue[Question | BaseException | None] = queue.Queue()
         self._answers: queue.Queue[Any] = queue.Queue()
 
-    def _selections(self) -> tuple[Selection, Selection]:
+    def _selections(self) -> tuple[Hosts, Hosts]:
         if self._version != tilefuzz.__version__:
             raise UsageError(f"{socket.gethostname()} has tilefuzz {tilefuzz.__version__}. Install {self._version}.")
-        own, others = Selection(), Selection()
+        own, others = Hosts(), Hosts()
         own.copies = others.copies = self._parcel.unpack(tempfile.gettempdir())
         return own, others
 
@@ -156,7 +156,7 @@ class _Actor:
 
     def start(self, number: int, plan: Plan) -> Question | None:
         keep_freed_memory()
-        lane = Lane(number, plan, self._ask, self._selections(), _INTERVAL)
+        lane = Job(number, plan, self._ask, self._selections(), _INTERVAL)
 
         def work() -> None:
             try:

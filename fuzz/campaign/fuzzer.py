@@ -10,17 +10,17 @@ from typing import Protocol
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure
-from tilefuzz.fuzz.campaign.adoption import adopt_all
-from tilefuzz.fuzz.campaign.docket import Docket
-from tilefuzz.fuzz.campaign.messages import Fate, Result
+from tilefuzz.fuzz.campaign.findings import FindingStore
 from tilefuzz.fuzz.campaign.plan import Side
-from tilefuzz.fuzz.examine import examine
-from tilefuzz.fuzz.isolate import OnlySlow
-from tilefuzz.fuzz.lab import Lab, Subject
-from tilefuzz.fuzz.probe import Prober
-from tilefuzz.fuzz.triage import Triage
-from tilefuzz.strategies.coverage import Coverage
-from tilefuzz.strategies.structure import CEILING
+from tilefuzz.fuzz.campaign.protocol import CaseStatus, Result
+from tilefuzz.fuzz.campaign.recheck_saved import adopt_all
+from tilefuzz.fuzz.execute.cache import CachedExecutor
+from tilefuzz.fuzz.execute.checks import examine
+from tilefuzz.fuzz.execute.executor import Executor, PreparedCase
+from tilefuzz.fuzz.triage.loop import Triage
+from tilefuzz.fuzz.triage.minimise import OnlySlow
+from tilefuzz.strategies.sampling.cases import CEILING
+from tilefuzz.strategies.sampling.coverage import Coverage
 
 # Another run's shrinking takes a few minutes at most, unless that run is suspended.
 _LONGEST_WAIT = 600.0
@@ -40,10 +40,10 @@ class Tell(Protocol):
 
 
 class Fuzzer:
-    def __init__(self, lane: int, side: Side, lab: Lab, docket: Docket, tell: Tell) -> None:
-        self.lab, self.source = lab, side.selected.address
+    def __init__(self, lane: int, side: Side, executor: Executor, docket: FindingStore, tell: Tell) -> None:
+        self.executor, self.source = executor, side.selected.address
         self._lane, self._docket, self._tell = lane, docket, tell
-        self._triage = Triage(Prober(lab), docket, self.source, side.forced, tell)
+        self._triage = Triage(CachedExecutor(executor), docket, self.source, side.forced, tell)
         self._coverage = Coverage(side.space)
         self._revision = 0
         self._most_work = math.inf  # falls if large cases prove too slow for the timeout
@@ -76,39 +76,39 @@ class Fuzzer:
         yield
         self._revision = self._docket.close(self._lane, self._triage.buckets, folders)
 
-    def try_case(self, case: Case, position: int, subject: Subject | None = None) -> Result:
-        lab, triage = self.lab, self._triage
-        lab.runner.recycle_if_worn()
-        if not lab.accepts(case):
-            return Result(Fate.REJECTED)
-        if lab.space.op.work(case) >= self._most_work:
-            return Result(Fate.TOO_SLOW)
+    def try_case(self, case: Case, position: int, subject: PreparedCase | None = None) -> Result:
+        executor, triage = self.executor, self._triage
+        executor.runner.recycle_if_worn()
+        if not executor.accepts(case):
+            return Result(CaseStatus.REJECTED)
+        if executor.space.op.cost(case) >= self._most_work:
+            return Result(CaseStatus.TOO_SLOW)
         suspect = triage.costly_suspect(case)
         # Where most such cases do hang, only the odd one is run, in case the pattern has gaps.
         if suspect and suspect.seen > 4 + suspect.suspects_passed and case["seed"] % 16 != 1:
-            return Result(Fate.AVOIDED)
-        history, calls = lab.runner.history, len(lab.runner.history)
-        lab.timeout = lab.short_timeout if suspect else None
+            return Result(CaseStatus.AVOIDED)
+        history, calls = executor.runner.history, len(executor.runner.history)
+        executor.timeout = executor.short_timeout if suspect else None
         try:
-            subject = subject or lab.subject(case)
-            failures = examine(lab, subject, thorough=_is_rerun(position, lab.space.op.work(case)))
+            subject = subject or executor.subject(case)
+            failures = examine(executor, subject, thorough=_is_rerun(position, executor.space.op.cost(case)))
         except Unsupported as reason:
-            return Result(Fate.DECLINED, str(reason))
+            return Result(CaseStatus.DECLINED, str(reason))
         finally:
-            lab.timeout = None
-        if suspect and not any(each.costly for each in failures):
+            executor.timeout = None
+        if suspect and not any(each.slow_to_repeat for each in failures):
             suspect.suspects_passed += 1
-        result = Result(Fate.PASSED, cells=self._coverage.of(case))
+        result = Result(CaseStatus.PASSED, cells=self._coverage.of(case))
         if not failures:
             result = replace(result, vacuous=subject.judge.vacuous, closest=subject.judge.closest)
         elif self._is_a_fault(subject, failures, history[:calls]):
-            result = replace(result, fate=Fate.FAILED, findings=tuple(triage.counted))
+            result = replace(result, fate=CaseStatus.FAILED, findings=tuple(triage.counted))
         else:
-            self._most_work = lab.space.op.work(case) / 4
-            return Result(Fate.TOO_SLOW)
+            self._most_work = executor.space.op.cost(case) / 4
+            return Result(CaseStatus.TOO_SLOW)
         return result
 
-    def _is_a_fault(self, subject: Subject, failures: list[Failure], history: list[Case]) -> bool:
+    def _is_a_fault(self, subject: PreparedCase, failures: list[Failure], history: list[Case]) -> bool:
         """Counts, or files, each failure of a case. A timeout may prove to be mere slowness."""
         triage, revision = self._triage, self._revision
         triage.counted.clear()

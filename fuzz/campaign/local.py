@@ -13,14 +13,14 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from tilefuzz.core.errors import UsageError
-from tilefuzz.fuzz.campaign.desk import Desk
-from tilefuzz.fuzz.campaign.lane import Lane
-from tilefuzz.fuzz.campaign.messages import Question
+from tilefuzz.fuzz.campaign.coordinator import Coordinator
+from tilefuzz.fuzz.campaign.job import Job
 from tilefuzz.fuzz.campaign.plan import Plan
-from tilefuzz.fuzz.selection import Selection
+from tilefuzz.fuzz.campaign.protocol import Question
+from tilefuzz.fuzz.execute.hosts import Hosts
 from tilefuzz.targets.devices import Device, Pin, accelerators, wanted_kinds
-from tilefuzz.targets.orphans import when_parent_dies
-from tilefuzz.targets.supervisor import ending
+from tilefuzz.targets.worker.pdeathsig import when_parent_dies
+from tilefuzz.targets.worker.supervisor import ending
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _INTERVAL = 0.1
@@ -35,21 +35,21 @@ def pins_for(plan: Plan, device: Device, jobs: int) -> Sequence[Pin | None]:
     return [pins[lane % len(pins)] if pins and jobs > 1 and not device.index else None for lane in range(jobs)]
 
 
-def run_here(desk: Desk, selections: Sequence[Selection]) -> None:
+def run_here(coordinator: Coordinator, selections: Sequence[Hosts]) -> None:
     """One lane, in this process, which keeps the hosts that are up already."""
-    Lane(0, desk.plan, desk.answer, selections, _INTERVAL).work()
+    Job(0, coordinator.plan, coordinator.answer, selections, _INTERVAL).work()
 
 
-def run_forked(desk: Desk, pins: Sequence[Pin | None]) -> None:
+def run_forked(coordinator: Coordinator, pins: Sequence[Pin | None]) -> None:
     lanes: dict[Any, tuple[int, BaseProcess]] = {}
-    desk.lanes = len(pins)
+    coordinator.lanes = len(pins)
     threads = max(1, len(os.sched_getaffinity(0)) // len(pins))
-    for run in desk.runs:
+    for run in coordinator.runs:
         run.spec.load_dtypes()  # once for all lanes
 
     def start(number: int) -> None:
         ours, theirs = multiprocessing.Pipe()
-        arguments = (number, desk.plan, pins[number], threads, theirs, os.getpid())
+        arguments = (number, coordinator.plan, pins[number], threads, theirs, os.getpid())
         # This process has no threads, and forking spares each lane the imports.
         process = multiprocessing.get_context("fork").Process(target=_lane, args=arguments)
         # Until the lane has set handlers of its own, a signal would run the desk's there.
@@ -64,25 +64,25 @@ def run_forked(desk: Desk, pins: Sequence[Pin | None]) -> None:
     try:
         for number in range(len(pins)):
             start(number)
-        while not desk.is_done:
-            desk.tick()
+        while not coordinator.is_done:
+            coordinator.tick()
             for pipe in wait(list(lanes), _INTERVAL):
-                if not _answer(desk, pipe):
+                if not _answer(coordinator, pipe):
                     number, process = lanes.pop(pipe)
                     process.join()
-                    desk.lose(number, ending(process.exitcode))
+                    coordinator.lose(number, ending(process.exitcode))
                     start(number)
     finally:
         _end([process for _, process in lanes.values()])
 
 
-def _answer(desk: Desk, pipe: Any) -> bool:
+def _answer(coordinator: Coordinator, pipe: Any) -> bool:
     """Returns whether the lane is still there."""
     try:
         question = pipe.recv()
     except (EOFError, OSError):
         return False
-    answer = desk.answer(question)
+    answer = coordinator.answer(question)
     with contextlib.suppress(OSError):  # which the next read shows too
         pipe.send(answer)
     return True
@@ -115,7 +115,7 @@ def _lane(number: int, plan: Plan, pin: Pin | None, threads: int, pipe: "Connect
     os.setpgid(0, 0)  # Ctrl-C is for the desk
     for each in STOPPING:
         signal.signal(each, leave)
-    with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError), Selection() as own, Selection() as others:
+    with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError), Hosts() as own, Hosts() as others:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
         own.environment = others.environment = pin.environment() if pin else {}
         # Left alone, each lane's oracle and each CPU kernel would start a thread on every core.
@@ -123,6 +123,6 @@ def _lane(number: int, plan: Plan, pin: Pin | None, threads: int, pipe: "Connect
             os.environ["OMP_NUM_THREADS"] = str(threads)
             threadpool_limits(threads)
         try:
-            Lane(number, plan, ask, (own, others), _INTERVAL).work()
+            Job(number, plan, ask, (own, others), _INTERVAL).work()
         finally:
             stay_until_closed()

@@ -7,8 +7,8 @@ from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz import pair
-from tilefuzz.fuzz.selection import Selected
+from tilefuzz.fuzz.execute import pair
+from tilefuzz.fuzz.execute.hosts import Selected
 from tilefuzz.targets.runner import Limits
 
 Where = dict[str, Any]

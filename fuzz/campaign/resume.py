@@ -7,8 +7,8 @@ from dataclasses import fields, replace
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import dtype_name
 from tilefuzz.corpus.state import Campaign, Record, State
-from tilefuzz.fuzz.parsing import parse_time
 from tilefuzz.fuzz.settings import Settings
+from tilefuzz.fuzz.settings.parsing import parse_time
 
 # These decide which cases a campaign has, so its counts would mean nothing under others.
 _DEFINING = ("targets", "seed", "where", "force_where", "against", "exact")

@@ -12,22 +12,22 @@ import pytest
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.corpus.store import SHIPPED, Entry
-from tilefuzz.fuzz import render
-from tilefuzz.fuzz.campaign.desk import Desk
+from tilefuzz.fuzz.campaign.coordinator import Coordinator
 from tilefuzz.fuzz.campaign.local import run_here
 from tilefuzz.fuzz.campaign.plan import Plan, check_on_some_space, every_space, task_for
-from tilefuzz.fuzz.events import Sighting, TargetRun
-from tilefuzz.fuzz.lab import Lab
-from tilefuzz.fuzz.parsing import parse_where
-from tilefuzz.fuzz.replay import Status, replay, space_for
-from tilefuzz.fuzz.selection import Selected, distinct
+from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.fuzz.execute.hosts import Selected, distinct
+from tilefuzz.fuzz.reporting import text
+from tilefuzz.fuzz.reporting.events import FindingStats, TargetRun
+from tilefuzz.fuzz.reporting.terminal import lines, printable
 from tilefuzz.fuzz.settings import Settings, settings_from
+from tilefuzz.fuzz.settings.parsing import parse_where
 from tilefuzz.fuzz.smoke.session import Session, current_session
-from tilefuzz.fuzz.text import lines, printable
+from tilefuzz.fuzz.triage.replay import Status, replay, space_for
 from tilefuzz.targets.declare import DECLARED
 from tilefuzz.targets.devices import Unavailable
 from tilefuzz.targets.runner import Runner
-from tilefuzz.targets.sources import is_file
+from tilefuzz.targets.worker.loader import is_file
 
 # Each item has a stream of its own, so how a budget is cut up must not depend on the number of workers.
 _FEWEST_PARTS, _MOST_PARTS, _CASES_IN_A_PART = 4, 16, 100
@@ -132,17 +132,17 @@ def _replay(session: Session, settings: Settings, item: Saved) -> None:
     if finding.case.op != selected.spec.op:
         pytest.skip(f"{finding.id} is a case of {finding.case.op}, and {selected.spec.name} is now {selected.spec.op}")
     runner = Runner(session.selection.supervisor(selected), selected.spec, settings.limits)
-    result = replay(Lab(runner, space_for(selected.spec, finding)), entry)
-    command = render.command_text("replay", finding, selected.address, session.corpus_option)
-    text = lines(render.replayed_text(result), [("replay", command)])
+    result = replay(Executor(runner, space_for(selected.spec, finding)), entry)
+    command = text.command_text("replay", finding, selected.address, session.corpus_option)
+    report = lines(text.replayed_text(result), [("replay", command)])
     if result.status is Status.COULD_NOT_RUN:
         pytest.skip(f"{finding.id} could not run: {result.note}")
     if result.known:
         pytest.xfail(printable(f"known: {finding.known}"))
     if result.failure:
-        _fail(text)
+        _fail(report)
     if result.has_stale_mark:
-        warnings.warn(printable(f"{finding.id} of {finding.target}: {render.stale_text(finding)}"), stacklevel=1)
+        warnings.warn(printable(f"{finding.id} of {finding.target}: {text.stale_text(finding)}"), stacklevel=1)
 
 
 def _fuzz(session: Session, settings: Settings, part: Part, request: pytest.FixtureRequest) -> None:
@@ -157,20 +157,20 @@ def _fuzz(session: Session, settings: Settings, part: Part, request: pytest.Fixt
     seconds = settings.seconds and settings.seconds / part.of
     # The first part has the cases that `tilefuzz run` starts with.
     seed = f"{settings.seed or 0}" + f"/{part.number}" * bool(part.number)
-    desk = Desk(Plan([task], seed, seconds, cases, settings.limits), session.corpus)
+    coordinator = Coordinator(Plan([task], seed, seconds, cases, settings.limits), session.corpus)
     try:
-        run_here(desk, [session.selection])
+        run_here(coordinator, [session.selection])
     finally:
-        desk.finish()
-    (run,) = desk.runs
-    summary = render.summary_text(run)
+        coordinator.finish()
+    (run,) = coordinator.runs
+    summary = text.summary_text(run)
     request.node.add_report_section("call", "tilefuzz", printable(summary))
     request.node.user_properties += [("cases", run.cases), ("ran_on", run.ran_on)]
     if run.skipped:
         raise Unavailable(run.skipped)
     found = [each for each in run.findings.values() if not each.entry.finding.known]
     if own := [each for each in found if _is_mine(session, run, each, request)]:
-        _fail("\n\n".join(render.sighting_text(run, each, session.corpus_option) for each in own))
+        _fail("\n\n".join(text.sighting_text(run, each, session.corpus_option) for each in own))
     if run.problems:
         raise UsageError("\n".join(run.problems))
     if repeats := [each.entry.finding.id for each in found if each.seen]:
@@ -179,14 +179,14 @@ def _fuzz(session: Session, settings: Settings, part: Part, request: pytest.Fixt
         _fail(f"error: no case ran on {run.spec.name}, so nothing was tested.\n{summary}")
 
 
-def _is_mine(session: Session, run: TargetRun, sighting: Sighting, request: pytest.FixtureRequest) -> bool:
+def _is_mine(session: Session, run: TargetRun, sighting: FindingStats, request: pytest.FixtureRequest) -> bool:
     """One fault fails one item: that of its saved case, or else the first to meet it."""
     finding = sighting.entry.finding
     others = (getattr(each, "callspec", None) for each in request.session.items)
     saved = (each.params.get("tilefuzz_item") for each in others if each)
     has_an_item = any(isinstance(each, Saved) and each.folder == sighting.entry.folder for each in saved)
     # A flaky finding may pass as its own item, and a case that the target no longer takes is skipped there.
-    is_sure = not finding.flaky and run.spec.space.settle(finding.case) == finding.case
+    is_sure = not finding.flaky and run.spec.space.nearest_valid(finding.case) == finding.case
     if has_an_item and (is_sure or not sighting.seen):
         return False
     item: str = request.node.nodeid

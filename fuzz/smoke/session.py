@@ -14,8 +14,8 @@ import pytest
 
 from tilefuzz.corpus.files import Lock
 from tilefuzz.corpus.store import Corpus
+from tilefuzz.fuzz.execute.hosts import Hosts, Selected, Setup
 from tilefuzz.fuzz.pytest_plugin import CONFIGS
-from tilefuzz.fuzz.selection import Selected, Selection, Setup
 from tilefuzz.fuzz.settings import DEFAULT_CORPUS, Settings, read_settings, settings_from
 from tilefuzz.targets.devices import Pin, accelerators, wanted_kinds
 
@@ -36,7 +36,7 @@ class Session(contextlib.ExitStack):
         is_default = self.corpus.root == Path(self.project.corpus or start / DEFAULT_CORPUS)
         self.corpus_option = None if is_default else Path(os.path.relpath(self.corpus.root, start))
         self.start = start
-        self.selection = self.enter_context(Selection(Setup.of(settings).device))
+        self.selection = self.enter_context(Hosts(Setup.of(settings).device))
         # pytest-xdist gives each worker a folder inside one that it clears for each run.
         own = config.getoption("basetemp", None) if hasattr(config, "workerinput") else None
         self._shared = Path(own).parent if own else Path(self.enter_context(tempfile.TemporaryDirectory()))
@@ -54,7 +54,7 @@ class Session(contextlib.ExitStack):
             os.link(draft.name, path)
         return os.fsdecode(path.read_bytes())
 
-    def selection_for_imports(self) -> Selection:
+    def selection_for_imports(self) -> Hosts:
         """Its hosts find what this process would, with the folders that pytest has added."""
         self.selection.environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         return self.selection

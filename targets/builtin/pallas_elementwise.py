@@ -6,7 +6,7 @@ from typing import Any
 from tilefuzz.core.ops.elementwise import BINARY, UNARY
 from tilefuzz.targets.builtin.jax_rows import function_named
 from tilefuzz.targets.builtin.pallas import pallas_tpu
-from tilefuzz.targets.harness import elementwise
+from tilefuzz.targets.frameworks.pallas.elementwise import elementwise
 
 # float16 does not compile for a TPU, and three whole tensors must fit VMEM.
 _LIMITS = {"dtype": ["bfloat16", "float32"], "rows": range(1, 257), "cols": range(1, 1025)}

@@ -10,10 +10,10 @@ from typing import Any
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import Array
-from tilefuzz.targets import fresh_memory
-from tilefuzz.targets.arena import Slot
 from tilefuzz.targets.devices import Device, Unavailable
-from tilefuzz.targets.far import end_of, grown_shape, lazy_zeros
+from tilefuzz.targets.worker import allocator
+from tilefuzz.targets.worker.arena import TensorSlot
+from tilefuzz.targets.worker.large_index import end_of, grown_shape, lazy_zeros
 
 _NO_GPU = re.compile(
     r"0 active drivers|/torch/cuda/|assert .*(is_cuda|.cuda\b[\"'])"
@@ -33,7 +33,7 @@ class Fault(Exception):
 @dataclass(frozen=True)
 class Call:
     kernel: Callable[..., Any]  # takes the tensors by name
-    slots: list[Slot]
+    slots: list[TensorSlot]
     memory: Array
     fresh: int  # the byte that memory which the kernel allocates should start as
     result: tuple[list[int], str]  # the shape and dtype that a buffer for it would have
@@ -67,7 +67,7 @@ class Framework:
 
     def call(self, call: Call) -> Any:
         """Returns once the device has finished, with all that it wrote to the staged tensors back in `memory`."""
-        with fresh_memory.filled_with(call.fresh):
+        with allocator.filled_with(call.fresh):
             return call.kernel(**{slot.name: slot.view(call.memory) for slot in call.slots})
 
     def grown(self, tensor: Any, axis: int, skipped: int) -> Any:

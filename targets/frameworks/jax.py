@@ -50,13 +50,13 @@ class Jax(Framework):
 
     @classmethod
     def preload(cls) -> None:
-        importlib.import_module("tilefuzz.targets.frameworks.pallas_checks")
+        importlib.import_module("tilefuzz.targets.frameworks.pallas.checks")
 
     def __init__(self, device: Device, allowed: Sequence[str]) -> None:
         import jax
 
-        from tilefuzz.targets.frameworks import pallas_private
-        from tilefuzz.targets.frameworks.pallas_checks import Interpreter
+        from tilefuzz.targets.frameworks.pallas import private
+        from tilefuzz.targets.frameworks.pallas.checks import Interpreter
 
         super().__init__(device, allowed)
         self.kind = self._choose(device, allowed, _why_not)
@@ -73,7 +73,7 @@ class Jax(Framework):
             self._interpreter = Interpreter(device.compile_for)
             self.checks["Pallas TPU interpreter"] = self._interpreter.state
         else:  # a forgotten interpret=True must not pass for a run on the hardware
-            pallas_private.when_interpreting(lambda: setattr(self, "mode", "Pallas interpreter"))
+            private.when_interpreting(lambda: setattr(self, "mode", "Pallas interpreter"))
 
     def call(self, call: Call) -> Any:
         if self._interpreter is None:

@@ -10,11 +10,11 @@ import numpy as np
 
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Kind
-from tilefuzz.targets import fresh_memory
-from tilefuzz.targets.arena import Slot
 from tilefuzz.targets.devices import Device, Unavailable, installed
-from tilefuzz.targets.far import end_of, grown_shape, lazy_zeros
 from tilefuzz.targets.frameworks.base import Call, Fault, Framework, asks_for_a_gpu, first_line
+from tilefuzz.targets.worker import allocator
+from tilefuzz.targets.worker.arena import TensorSlot
+from tilefuzz.targets.worker.large_index import end_of, grown_shape, lazy_zeros
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED|error code is 207001", re.IGNORECASE)
 # Ascend's codes for a core that faulted or timed out. The process may answer afterwards, but cannot be trusted.
@@ -61,9 +61,9 @@ class Torch(Framework):
 
     def _prepare_triton(self) -> None:
         if "triton.runtime.interpreter" in sys.modules:
-            from tilefuzz.targets.frameworks import triton_private
+            from tilefuzz.targets.frameworks.triton import private
 
-            triton_private.refuse_launches()
+            private.refuse_launches()
 
     def call(self, call: Call) -> Any:
         import torch
@@ -74,14 +74,14 @@ class Torch(Framework):
                 slot.name: _tensor(slot, torch.frombuffer(slot.following(call.memory), dtype=torch.uint8))
                 for slot in call.slots
             }
-            with fresh_memory.filled_with(call.fresh):
+            with allocator.filled_with(call.fresh):
                 return call.kernel(**tensors)
         # One copy of all that was staged, so that guards and poison lie on the device as they do here.
         begin, end = call.slots[0].begin, call.slots[-1].end
         staged = torch.frombuffer(call.memory[begin:end], dtype=torch.uint8)
         copy = staged.to(self._address)
         tensors = {slot.name: _tensor(slot, copy[slot.first - begin : slot.end - begin]) for slot in call.slots}
-        with fresh_memory.on_device(call.fresh):
+        with allocator.on_device(call.fresh):
             result = call.kernel(**tensors)
         self._driver.synchronize()
         staged.copy_(copy)
@@ -119,7 +119,7 @@ class Torch(Framework):
         return True
 
 
-def _tensor(slot: Slot, data: Any) -> Any:
+def _tensor(slot: TensorSlot, data: Any) -> Any:
     import torch
 
     return data.view(getattr(torch, slot.dtype.name)).as_strided(slot.placement.shape, slot.placement.strides)

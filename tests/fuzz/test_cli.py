@@ -172,5 +172,7 @@ def test_json_never_overwrites_a_source_file(project):
 
 
 def test_the_reference_page_is_current():
-    generated = subprocess.run([sys.executable, "-m", "tilefuzz.fuzz.reference"], capture_output=True, text=True).stdout
+    generated = subprocess.run(
+        [sys.executable, "-m", "tilefuzz.fuzz.reporting.op_reference"], capture_output=True, text=True
+    ).stdout
     assert generated == (README.parent / "docs" / "reference.md").read_text(), "run `make docs`"

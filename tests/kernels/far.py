@@ -6,7 +6,7 @@ from .attention import paged
 from .labels import UNWRITTEN, VALUE, variants
 from .softmaxes import F32, two_pass
 
-FAR = {"strides": ["contiguous", "past_int32", "past_uint32"]}
+LARGE_INDEX_STRIDES = {"strides": ["contiguous", "past_int32", "past_uint32"]}
 
 
 def offsets(indices, stride, bug):
@@ -15,7 +15,9 @@ def offsets(indices, stride, bug):
     )
 
 
-@variants("paged_attention", [("int32", "index width", VALUE), ("uint32", "index width", VALUE)], where=FAR)
+@variants(
+    "paged_attention", [("int32", "index width", VALUE), ("uint32", "index width", VALUE)], where=LARGE_INDEX_STRIDES
+)
 def far_pages(q, k_cache, v_cache, block_table, seq_lens, scale, bug):
     used, table = np.unique(block_table, return_inverse=True)
     at = offsets(used, k_cache[0].size, bug)[:, None] + np.arange(k_cache[0].size)
@@ -23,7 +25,7 @@ def far_pages(q, k_cache, v_cache, block_table, seq_lens, scale, bug):
     return paged(two_pass, q, k, v, table.reshape(block_table.shape), seq_lens, scale)
 
 
-@variants("grouped_matmul", [("int32", "index width", VALUE)], where=FAR)
+@variants("grouped_matmul", [("int32", "index width", VALUE)], where=LARGE_INDEX_STRIDES)
 def far_experts(x, w, group_sizes, out, bug):
     ends = np.cumsum(group_sizes)
     for group in np.flatnonzero(group_sizes):
@@ -32,7 +34,9 @@ def far_experts(x, w, group_sizes, out, bug):
         out[rows] = x[rows].astype(F32) @ weights.astype(F32)
 
 
-@variants("slice_copy", [("int32", "index width", VALUE | UNWRITTEN)], where=FAR | {"stop": range(1, 5)})
+@variants(
+    "slice_copy", [("int32", "index width", VALUE | UNWRITTEN)], where=LARGE_INDEX_STRIDES | {"stop": range(1, 5)}
+)
 def far_rows(x, start, stop, out, bug):
     for first in range(0, len(x), 2**20):
         rows = np.arange(first, min(first + 2**20, len(x)))

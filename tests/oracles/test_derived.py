@@ -12,7 +12,7 @@ import tilefuzz
 from tilefuzz import Tensor, oracles, strategies
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.space import Space
-from tilefuzz.strategies.stream import stream
+from tilefuzz.strategies.sampling.stream import stream
 
 X, XY, NORM = {"x": "m n"}, {"x": "m n", "y": "m n"}, {"x": "m n", "w": "n"}
 QKV = {"q": "h s d", "k": "h t d", "v": "h t d"}
@@ -123,7 +123,7 @@ REFERENCES = {
 
 def some_inputs(op, count):
     space = Space.of(find_op(op))
-    small = (case for case in stream(space, "tests", compiles=False) if space.op.work(case) < 100_000)
+    small = (case for case in stream(space, "tests", compiles=False) if space.op.cost(case) < 100_000)
     return map(strategies.materialise, itertools.islice(small, count))
 
 

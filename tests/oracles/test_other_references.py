@@ -14,9 +14,9 @@ from tilefuzz import Precision, UsageError
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.ops.elementwise import BINARY, UNARY
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz.goldens import golden_outputs
+from tilefuzz.fuzz.export.golden import golden_outputs
 from tilefuzz.oracles import assert_correct
-from tilefuzz.oracles.judge import Judge
+from tilefuzz.oracles.verdict import Judge
 from tilefuzz.strategies.inputs import build
 
 F16, F32 = np.float16, np.float32
@@ -170,14 +170,16 @@ def test_senseless_inputs_are_refused(op, change, message):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_the_full_configuration_notices_a_wrong_selection(dtype):
-    inputs = build(Space.of(OPS["nsa"]).settle({**OPS["nsa"].presets["4k1"], "values": "normal", "dtype": dtype}))
+    inputs = build(
+        Space.of(OPS["nsa"]).nearest_valid({**OPS["nsa"].presets["4k1"], "values": "normal", "dtype": dtype})
+    )
     with np.errstate(all="ignore"):
         results = [nsa.whole(**inputs, bug=bug) for bug in (None, "last_blocks_not_forced")]
     assert [passes("nsa", inputs, each, conventions={"block_scores": "paper"}) for each in results] == [True, False]
 
 
 def test_zeros_are_not_excused_as_precision():
-    inputs = build(Space.of(OPS["nsa_gate"]).settle({**OPS["nsa_gate"].presets["mini"], "values": "normal"}))
+    inputs = build(Space.of(OPS["nsa_gate"]).nearest_valid({**OPS["nsa_gate"].presets["mini"], "values": "normal"}))
     with pytest.raises(AssertionError, match="wrong-value"):
         assert_correct("nsa_gate", inputs, np.zeros((32, 128, 3), F32))
 

@@ -9,7 +9,7 @@ import pytest
 from kernels.labels import DEAD, FAULTS, ROUNDING, UNWRITTEN
 from tilefuzz.oracles import assert_correct
 from tilefuzz.strategies import materialise
-from tilefuzz.strategies.stream import stream
+from tilefuzz.strategies.sampling.stream import stream
 from tilefuzz.targets.declare import DECLARED
 
 for module in ("sound", "faulty", "matmul", "rows", "nsa", "reported_attention", "reported_others"):

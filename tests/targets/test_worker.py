@@ -119,7 +119,7 @@ def test_torch_sees_guards_strides_and_poisoned_allocations(project):
 def test_compiling_does_not_count_towards_the_timeout(project):
     project.write("""
         import torch, torch._dynamo
-        from tilefuzz.targets.fresh_memory import on_device
+        from tilefuzz.targets.worker.allocator import on_device
 
         def slow_compiler(graph, inputs):
             time.sleep(5)

@@ -6,8 +6,8 @@ import pytest
 
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz.explain.condition import Condition
-from tilefuzz.fuzz.trigger import find_condition, study
+from tilefuzz.fuzz.triage.neighbours import find_condition, study
+from tilefuzz.fuzz.triage.rule import Condition
 
 
 def fitted(condition, smallest, op="softmax"):
@@ -17,7 +17,7 @@ def fitted(condition, smallest, op="softmax"):
         return bool(eval(condition, {**case, "zlib": zlib}))
 
     space = Space.of(OPS[op])
-    case = space.settle(smallest)
+    case = space.nearest_valid(smallest)
     assert fails(case)
     trigger = study(space, case, fails)
     return trigger, find_condition(space, case, trigger, fails)

@@ -4,8 +4,8 @@ import pytest
 
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz.probe import OutOfBudget
-from tilefuzz.fuzz.reduce import reduce
+from tilefuzz.fuzz.execute.cache import OutOfBudget
+from tilefuzz.fuzz.triage.shrink import reduce
 
 MATRIX = {"dtype": "float32", "rows": 300, "cols": 4099, "values": "wild", "seed": 12345}
 PAGED = {
@@ -18,10 +18,10 @@ GROUPED = {"m": 100, "k": 64, "n": 48, "groups": 4, "group_size": [10, 0, 70, 20
 def shrunk(op, start, fails, where=None):
     """The fields of the shrunk case that are not at their simplest, and the number of cases that were tried."""
     space, tried = Space.of(OPS[op]).where(where), set()
-    case = space.settle(start)
+    case = space.nearest_valid(start)
     assert fails(case)
     smallest, is_complete = reduce(space, case, lambda other: tried.add(other) or fails(other))
-    assert is_complete and all(space.settle(other) == other for other in tried)
+    assert is_complete and all(space.nearest_valid(other) == other for other in tried)
     return {name: value for name, value in smallest.items() if value != space.simplest()[name]}, len(tried)
 
 
@@ -78,5 +78,5 @@ def test_the_best_case_so_far_is_kept_when_time_runs_out():
         tried.append(case)
         return case["cols"] > 1024
 
-    best, is_complete = reduce(space, space.settle(MATRIX), fails)
-    assert not is_complete and best["cols"] > 1024 and space.rank(best) < space.rank(space.settle(MATRIX))
+    best, is_complete = reduce(space, space.nearest_valid(MATRIX), fails)
+    assert not is_complete and best["cols"] > 1024 and space.rank(best) < space.rank(space.nearest_valid(MATRIX))

@@ -32,7 +32,7 @@ class Declaration:
     where: Mapping[str, Domain]  # default domains, where they are not the usual ones
     recipes: tuple[str, ...] = ()  # all of them, if it takes the user's code to make inputs
     results: Mapping[str, Tensor] = field(default_factory=dict)
-    # The terms of `Op.work`, each a factor and the powers of the sizes that multiply it.
+    # The terms of `Op.cost`, each a factor and the powers of the sizes that multiply it.
     work: tuple[tuple[float, Mapping[str, int]], ...] = ()
 
     @property

@@ -33,10 +33,10 @@ class Failure:
     # kinds: reading the wrong page is `reads-dead-memory` if that page is dead, else `wrong-value`.
     wrong_result: bool = False
     non_finite: bool = False
-    ruined: bool = False  # some error is as large as the results themselves
+    is_gross: bool = False  # some error is as large as the results themselves
     index: tuple[int, ...] = ()  # of the worst element
     metrics: dict[str, float] = field(default_factory=dict, compare=False)
-    costly: bool = False  # every repeat takes a timeout, or gigabytes
+    slow_to_repeat: bool = False  # every repeat takes a timeout, or gigabytes
 
     @property
     def signature(self) -> tuple[str, str]:

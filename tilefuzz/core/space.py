@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilefuzz.core.case import Case
+from tilefuzz.core.constraints import Constraint
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError, unknown
-from tilefuzz.core.far import FAR
 from tilefuzz.core.field import Field, Role, knob
-from tilefuzz.core.rules import Rule
-from tilefuzz.core.signature import Op
+from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
+from tilefuzz.core.op import Op
 
 # The most work that one case may take; the oracle then needs a few gigabytes.
 WORK_LIMIT = 2**29
@@ -90,7 +90,7 @@ class Space:
                 domains[name] = inside or self.domains[name]
         space = replace(self, domains={**self.domains, **domains})
         space.simplest()
-        for strides in FAR.keys() & space.domains["strides"]:  # or it would be passed over in silence
+        for strides in LARGE_INDEX_STRIDES.keys() & space.domains["strides"]:  # or it would be passed over in silence
             replace(space, domains={**space.domains, "strides": Domain((strides,))}).simplest()
         return space
 
@@ -102,21 +102,21 @@ class Space:
                 raise UsageError(f"the field {name} exists only if the kernel takes the argument {field.needs}.")
         raise unknown(f"{self.op.name} field", name, self.fields)
 
-    def settle(self, wanted: Mapping[str, Any]) -> Case | None:
+    def nearest_valid(self, wanted: Mapping[str, Any]) -> Case | None:
         """The valid case closest to these values. Missing fields take their simplest value."""
         values = self._clamped(wanted)
         return None if self._repair(values) else Case(self.op.name, values, self.optional)
 
-    def _repair(self, values: dict[str, Any]) -> Rule | None:
+    def _repair(self, values: dict[str, Any]) -> Constraint | None:
         """Returns a rule that cannot be made to hold. One rule's repair may undo another's, hence the rounds."""
         unsettled = None
         for _ in range(3):
             unsettled = None
-            for rule in self.op.rules:
+            for constraint in self.op.constraints:
                 before = dict(values)
-                if not rule.repair(values, self.domains):
-                    return rule
-                unsettled = rule if values != before else unsettled
+                if not constraint.repair(values, self.domains):
+                    return constraint
+                unsettled = constraint if values != before else unsettled
             if not unsettled:
                 break
         return unsettled
@@ -137,20 +137,20 @@ class Space:
 
     def simplest(self) -> Case:
         values = self._clamped({})
-        if rule := self._repair(values):
-            raise UsageError(f"no case fits these domains, because {rule.text}. Widen one of them.")
+        if constraint := self._repair(values):
+            raise UsageError(f"no case fits these domains, because {constraint.text}. Widen one of them.")
         case = Case(self.op.name, values, self.optional)
         refuse_if_too_large(self.op, case, "the smallest case in these domains")
         return case
 
-    def holding(self, values: Mapping[str, Any]) -> "Space":
+    def pinned_to(self, values: Mapping[str, Any]) -> "Space":
         """This space, cut down to one case's values. They need be valid only, not inside its domains."""
         given = {name: values[name] if field.per else [values[name]] for name, field in self.fields.items()}
         return replace(self, domains={name: self.fields[name].domain(each) for name, each in given.items()})
 
     def outside(self, case: Mapping[str, Any]) -> list[str]:
         """The fields on which a case leaves this space."""
-        settled: Mapping[str, Any] = self.settle(case) or {}
+        settled: Mapping[str, Any] = self.nearest_valid(case) or {}
         return [name for name in self.fields if name in case and settled.get(name) != case[name]]
 
     def rank(self, case: Case) -> tuple[int, ...]:
@@ -171,7 +171,7 @@ class Space:
 
 
 def refuse_if_too_large(op: Op, case: Case, what: str) -> None:
-    work = op.work(case)
+    work = op.cost(case)
     if work > WORK_LIMIT:
         raise UsageError(
             f"{what} would touch about {work:.1e} elements, past the limit of {WORK_LIMIT:.1e}. Choose smaller sizes."

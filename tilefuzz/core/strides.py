@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tilefuzz.core.case import Case
-from tilefuzz.core.far import FAR
 from tilefuzz.core.formats import Array
+from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
 
 STYLES = ("contiguous", "misaligned", "padded_rows", "every_other", "transposed")
 
@@ -30,7 +30,7 @@ class Placement:
 
 def style_for(case: Case, name: str) -> str:
     """Seed 0 strides every tensor. Other seeds leave a third contiguous, so that strides differ."""
-    style: str = "contiguous" if case["strides"] in FAR else case["strides"]
+    style: str = "contiguous" if case["strides"] in LARGE_INDEX_STRIDES else case["strides"]
     if style != "contiguous" and case["seed"] and zlib.crc32(f"{case['seed']} {name}".encode()) % 3 == 0:
         return "contiguous"
     return style

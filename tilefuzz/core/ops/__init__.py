@@ -3,6 +3,7 @@
 from typing import cast
 
 from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.op import Op
 from tilefuzz.core.ops.attention import ATTENTION
 from tilefuzz.core.ops.declared import OpName
 from tilefuzz.core.ops.elementwise import ELEMENTWISE_OPS
@@ -10,7 +11,6 @@ from tilefuzz.core.ops.matmul import ADD_QUANT_GMM, GROUPED_MATMUL
 from tilefuzz.core.ops.nsa import NSA_OPS
 from tilefuzz.core.ops.paged import PAGED_ATTENTION, PAGED_MLA
 from tilefuzz.core.ops.rows import ROW_OPS
-from tilefuzz.core.signature import Op
 
 FAMILIES = {
     "Attention": (PAGED_ATTENTION, PAGED_MLA, ATTENTION),

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tilefuzz.core.constraints import AllowedPairs, AtMost
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.field import Field, Role, choice, size
+from tilefuzz.core.op import Argument, Op, Output, only_float32
 from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, SEED, STRIDES, values
-from tilefuzz.core.rules import AtMost, Together
-from tilefuzz.core.signature import Argument, Op, Output, only_float32
 
 RECIPES = (
     "ones", "normal", "spike", "marked", "negative", "offset", "rising", "falling", "peaked", "flat", "ties",
@@ -38,7 +38,7 @@ BIAS = choice(
 EMPTY_LSE = {"empty_lse": ("either_inf", "-inf", "+inf", "zero", "any")}
 
 
-def _work(case: Mapping[str, Any]) -> float:
+def _cost(case: Mapping[str, Any]) -> float:
     keys, queries, dim = case["seq_len"][0], case["q_len"][0], case["head_dim"]
     rows = case["group"] * queries
     per_kv_head = (2 * keys + 4 * rows) * dim + rows * (keys * (8 + dim / 16) + LOOP_TURN)
@@ -91,8 +91,8 @@ ATTENTION = Op(
         VALUES,
         SEED,
     ),
-    rules=(
-        Together("window", "causal", lambda window, causal: causal or window is None, "a window needs causal"),
+    constraints=(
+        AllowedPairs("window", "causal", lambda window, causal: causal or window is None, "a window needs causal"),
         AtMost(
             "q_len", "seq_len", "causal queries may not outnumber keys (q_len ≤ seq_len)",
             when=lambda case: bool(case.get("causal") and not case["extra_queries"] and case["seq_len"][0]),
@@ -100,5 +100,5 @@ ATTENTION = Op(
         ),
     ),
     conventions={"causal_alignment": ("end", "start"), **EMPTY_ROWS, **EMPTY_LSE},
-    work=_work,
+    cost=_cost,
 )  # fmt: skip

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from tilefuzz.core.domain import Domain
-from tilefuzz.core.far import FAR, Far
 from tilefuzz.core.field import Field, Role, choice, size
 from tilefuzz.core.formats import WIDE_FLOATS
-from tilefuzz.core.signature import Fields
+from tilefuzz.core.large_index import LARGE_INDEX_STRIDES, LargeIndex
+from tilefuzz.core.op import Fields
 from tilefuzz.core.strides import STYLES
 
 DTYPE = choice("dtype", "the input dtype", WIDE_FLOATS, Role.SETTING, type="dtype", headline=True)
@@ -15,20 +15,20 @@ POISON = choice(
     favour=("nan", "nan", "nan", "huge"),
 )  # fmt: skip
 STRIDES = choice("strides", "how tensors lie in memory", STYLES[:1], Role.SETTING, opt_in=STYLES[1:], feature=True)
-STRIDES_OR_FAR = replace(STRIDES, opt_in=(*STRIDES.opt_in, *FAR))
+STRIDES_OR_LARGE_INDEX = replace(STRIDES, opt_in=(*STRIDES.opt_in, *LARGE_INDEX_STRIDES))
 # With these there are at most 2²⁴ rows before those past 2³¹ elements.
-FAR_ROWS = Far("row", ("cols",), 128)
+LARGE_ROW_INDEX = LargeIndex("row", ("cols",), 128)
 SEED = Field(name="seed", about="seeds the values", default=Domain.of(range(2**31)), role=Role.CONTENT, type="size")
 
 ROWS = size("rows", "the number of rows", 70_000, usual=5, popular=(8, 16, 32, 128), headline=True)
 COLS = size("cols", "the length of a row", 262_144, usual=72, popular=(64, 128, 768, 1024, 4096), headline=True)
 
-# What one turn of a kernel's innermost loop counts for in `Op.work`. Interpreters and Python models
+# What one turn of a kernel's innermost loop counts for in `Op.cost`. Interpreters and Python models
 # pay by the tile, not by the element.
 LOOP_TURN = 150
 
 
-def matrix_work(case: Fields) -> float:
+def matrix_cost(case: Fields) -> float:
     return float(case["rows"] * (case["cols"] * 8 + LOOP_TURN))
 
 

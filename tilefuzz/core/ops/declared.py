@@ -11,8 +11,8 @@ from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.field import Field, Role, size
 from tilefuzz.core.formats import FLOAT8S, FLOAT32, FORMATS, WIDE_FLOATS
+from tilefuzz.core.op import Argument, Dtypes, Fields, Op, Output, like_input
 from tilefuzz.core.ops.common import DTYPE, SEED, STRIDES, values
-from tilefuzz.core.signature import Argument, Dtypes, Fields, Op, Output, like_input
 from tilefuzz.core.tensor import Tensor
 
 RECIPES = (
@@ -55,7 +55,7 @@ def op_of(declaration: Declaration, definition: Definition | None = None) -> Op:
         return sum(factor * math.prod(case[key] ** power for key, power in powers.items()) for factor, powers in terms)
 
     name.op = Op(
-        name=name, about=declaration.about, input=input, work=work, declaration=declaration, definition=definition,
+        name=name, about=declaration.about, input=input, cost=work, declaration=declaration, definition=definition,
         arguments=tuple(
             Argument(key, tensors[key].axes, integer=tensors[key].dtype not in (None, *FORMATS))
             if key in tensors else Argument(key)

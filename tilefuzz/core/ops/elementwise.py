@@ -8,8 +8,17 @@ from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import unknown
 from tilefuzz.core.field import Role, choice
 from tilefuzz.core.formats import E8M0, FLOAT8S, INT8, RARE_FLOAT8S, WIDE_FLOATS, Format
-from tilefuzz.core.ops.common import COLS, DTYPE, FAR_ROWS, ROWS, SEED, STRIDES_OR_FAR, matrix_work, values
-from tilefuzz.core.signature import Argument, Fields, Op, Output, like_input
+from tilefuzz.core.op import Argument, Fields, Op, Output, like_input
+from tilefuzz.core.ops.common import (
+    COLS,
+    DTYPE,
+    LARGE_ROW_INDEX,
+    ROWS,
+    SEED,
+    STRIDES_OR_LARGE_INDEX,
+    matrix_cost,
+    values,
+)
 
 UNARY = {
     "exp": "eˣ", "log": "ln x", "sqrt": "√x", "rsqrt": "1 / √x", "sin": "sin x", "tanh": "tanh x",
@@ -28,6 +37,7 @@ KEYS = 2**31
 _RECIPES = ("ones", "normal", "specials", "integers", "moderate", "landmarks", "tiny", "bits")
 _OVERFLOW = {"float8_overflow": ("either", "nan", "saturate")}
 _ROWS, _COLS = replace(ROWS, usual=10, popular=(8, 8, 16, 32)), replace(COLS, usual=140, popular=(128, 128, 256, 1024))
+_DTYPE = replace(DTYPE, opt_in=FLOAT8S + RARE_FLOAT8S)
 _X, _Y = Argument("x", "row col"), Argument("y", "row col")
 
 
@@ -46,8 +56,8 @@ def _like_x(input: Format, inputs: Inputs) -> tuple[str, ...]:
 def _op(name: str, about: str, arguments: tuple[Argument, ...], recipes: tuple[str, ...], **conventions: Any) -> Op:
     return Op(
         name=name, about=about, arguments=arguments, outputs=(Output("out", "row col", dtypes=_like_x),),
-        fields=(replace(DTYPE, opt_in=FLOAT8S + RARE_FLOAT8S), _ROWS, _COLS, STRIDES_OR_FAR, values(recipes), SEED),
-        conventions=_OVERFLOW | conventions, focus=focus_on_element, work=matrix_work, rules=(FAR_ROWS,),
+        fields=(_DTYPE, _ROWS, _COLS, STRIDES_OR_LARGE_INDEX, values(recipes), SEED),
+        conventions=_OVERFLOW | conventions, focus=focus_on_element, cost=matrix_cost, constraints=(LARGE_ROW_INDEX,),
     )  # fmt: skip
 
 
@@ -70,9 +80,9 @@ _CAST = Op(
     outputs=(Output("out", "row col", "in the dtype `to`", _only_to),),
     fields=(
         replace(_TO, name="dtype", about=DTYPE.about, opt_in=(*_TO.opt_in, E8M0.name)), _TO, _ROWS, _COLS,
-        STRIDES_OR_FAR, values((*_RECIPES, "midpoints", "every_pattern")), SEED,
+        STRIDES_OR_LARGE_INDEX, values((*_RECIPES, "midpoints", "every_pattern")), SEED,
     ),
-    conventions=_OVERFLOW, focus=focus_on_element, work=matrix_work, rules=(FAR_ROWS,),
+    conventions=_OVERFLOW, focus=focus_on_element, cost=matrix_cost, constraints=(LARGE_ROW_INDEX,),
 )  # fmt: skip
 
 _PAIRS = (*_RECIPES, "midpoints", "close")

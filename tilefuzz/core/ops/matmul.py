@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from tilefuzz.core.case import Inputs
+from tilefuzz.core.constraints import AllowedPairs, SumsTo, Within
 from tilefuzz.core.domain import Domain
-from tilefuzz.core.far import Far
 from tilefuzz.core.field import Field, Role, choice, size
 from tilefuzz.core.formats import FLOAT8S, INT8, RARE_FLOAT8S, WIDE_FLOATS, Array
-from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES, STRIDES_OR_FAR, values
-from tilefuzz.core.rules import AddsUp, Together, Within
-from tilefuzz.core.signature import Argument, Fields, Op, Output, need, only_float32
+from tilefuzz.core.large_index import LargeIndex
+from tilefuzz.core.op import Argument, Fields, Op, Output, need, only_float32
+from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES, STRIDES_OR_LARGE_INDEX, values
 
 # One MX scale covers this many consecutive k, and scales come in pairs.
 MX_BLOCK = 32
@@ -56,7 +56,7 @@ def _grouped_sizes(inputs: Inputs) -> dict[str, int]:
     return {}
 
 
-def _grouped_work(case: Fields) -> float:
+def _grouped_cost(case: Fields) -> float:
     m, k, n = case["m"], case["k"], case["n"]
     return float(4 * m * k + case["groups"] * (3 * k * n + 20 * LOOP_TURN) + m * n * (6 + k / 32))
 
@@ -82,14 +82,14 @@ GROUPED_MATMUL = Op(
         replace(DTYPE, opt_in=_QUANTISED + RARE_FLOAT8S), _second_dtype("w_dtype", "w"),
         size("m", "the rows of x", 70_000, usual=24, popular=(16, 128, 256, 1024), headline=True),
         size("k", "the length of each sum", 32_768, usual=40, popular=(64, 128, 256, 1024, 7168), headline=True),
-        _N, _GROUPS, _group_size("m"), STRIDES_OR_FAR, VALUES, SEED,
+        _N, _GROUPS, _group_size("m"), STRIDES_OR_LARGE_INDEX, VALUES, SEED,
     ),
     widens=(("x_scale", "dtype", _QUANTISED), ("w_scale", "dtype", _QUANTISED)),
     # Kernels limit their groups, so each matrix is large enough for 4,096 empty ones to reach 2³¹ elements.
-    rules=(AddsUp("group_size", "m", "group_size must add up to m"), Far("group", ("n", "k"), 2**19)),
+    constraints=(SumsTo("group_size", "m", "group_size must add up to m"), LargeIndex("group", ("n", "k"), 2**19)),
     sizes=_grouped_sizes,
     focus=_focus_on_row,
-    work=_grouped_work,
+    cost=_grouped_cost,
 )  # fmt: skip
 
 
@@ -131,7 +131,7 @@ def _dead(inputs: Inputs) -> dict[str, Array]:
     return {name: mask for name, mask in dead.items() if mask.any()}
 
 
-def _add_work(case: Fields) -> float:
+def _add_cost(case: Fields) -> float:
     m, k, n = case["m"], case["k"], case["n"]
     return float(6 * k * (m + n) + case["groups"] * (8 * m * n + 20 * LOOP_TURN) + m * n * k / 32)
 
@@ -171,13 +171,13 @@ ADD_QUANT_GMM = Op(
         choice("group_list_type", "0 for ends, 1 for sizes", (0, 1), Role.SETTING, feature=True),
         STRIDES, VALUES, POISON, SEED,
     ),
-    rules=(
-        Together("dtype", "scaling", lambda dtype, scaling: (dtype, scaling) != ("int8", "mx"), "MX takes no int8"),
+    constraints=(
+        AllowedPairs("dtype", "scaling", lambda dtype, scaling: (dtype, scaling) != ("int8", "mx"), "MX takes no int8"),
         Within(("unused_k",), "k", "unused_k may not exceed k"),
-        AddsUp("group_size", "k", "group_size and unused_k must add up to k", rest="unused_k"),
+        SumsTo("group_size", "k", "group_size and unused_k must add up to k", rest="unused_k"),
     ),
     sizes=_add_sizes,
     focus=lambda case, index: _keeping(case, index[0], "k"),
     dead=_dead,
-    work=_add_work,
+    cost=_add_cost,
 )  # fmt: skip

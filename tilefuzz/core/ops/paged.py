@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.far import Far
+from tilefuzz.core.constraints import AllowedPairs, AtMost
 from tilefuzz.core.field import Field, Role, choice, size
 from tilefuzz.core.formats import FLOAT8S, INT8, RARE_FLOAT8S, WIDE_FLOATS, Array
+from tilefuzz.core.large_index import LargeIndex
+from tilefuzz.core.op import Argument, Op, Output, only_float32
 from tilefuzz.core.ops.attention import (
     EMPTY_LSE,
     EMPTY_ROWS,
@@ -20,9 +22,7 @@ from tilefuzz.core.ops.attention import (
     VALUES,
     WINDOW,
 )
-from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES_OR_FAR
-from tilefuzz.core.rules import AtMost, Together
-from tilefuzz.core.signature import Argument, Op, Output, only_float32
+from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES_OR_LARGE_INDEX
 
 # "high" leaves page 0 dead. It comes first so that a kernel which ignores its table fails on the very
 # simplest case, and not in several ways that would each look like a fault of their own.
@@ -75,7 +75,7 @@ def _dead(inputs: Inputs) -> dict[str, Array]:
     return dict.fromkeys(caches, dead) if dead.any() else {}
 
 
-def _work(case: Mapping[str, Any]) -> float:
+def _cost(case: Mapping[str, Any]) -> float:
     kv_heads, group = case.get("kv_heads", 1), case.get("group") or case["heads"]
     dim, block_size = 2 * case["head_dim"] + case.get("rope_dim", 0), case["block_size"]
     # Poisoning a pool is cheap, but some kernels gather the whole width of the table.
@@ -117,7 +117,7 @@ _PAGING = (
     SCALE,
 )  # fmt: skip
 _RULES = (
-    Together(
+    AllowedPairs(
         "kv_dtype", "dtype", lambda cache, query: cache == query or cache not in WIDE_FLOATS,
         "kv_dtype must be the same as dtype, or an 8-bit format",
     ),
@@ -154,14 +154,14 @@ PAGED_ATTENTION = Op(
             "softcap", "None, or c in c·tanh(score / c)", (None, 2.0, 30.0, 50.0), Role.SETTING, type="real",
             needs="softcap", favour=(None, None), feature=True,
         ),
-        _cache_scale("k_scale"), _cache_scale("v_scale"), STRIDES_OR_FAR, VALUES, POISON, SEED,
+        _cache_scale("k_scale"), _cache_scale("v_scale"), STRIDES_OR_LARGE_INDEX, VALUES, POISON, SEED,
     ),
     widens=(("k_scale", "kv_dtype", FLOAT8S), ("v_scale", "kv_dtype", FLOAT8S)),
-    rules=(*_RULES, Far("page", ("block_size", "head_dim", "kv_heads"), 128, "block_table")),
+    constraints=(*_RULES, LargeIndex("page", ("block_size", "head_dim", "kv_heads"), 128, "block_table")),
     conventions=EMPTY_ROWS | EMPTY_LSE,
     dead=_dead,
     keep_shapes=keep_shapes,
-    work=_work,
+    cost=_cost,
 )  # fmt: skip
 
 PAGED_MLA = Op(
@@ -185,9 +185,9 @@ PAGED_MLA = Op(
         size("heads", "the number of query heads", 128, usual=6, popular=(16, 32, 128, 128)),
         size("head_dim", "the size of the latent part", 576, usual=20, popular=(128, 256, 512, 512, 512)),
         size("rope_dim", "the size of the rotary part", 128, usual=8, popular=(32, 64, 64, 64)),
-        *_PAGING, STRIDES_OR_FAR, VALUES, POISON, SEED,
+        *_PAGING, STRIDES_OR_LARGE_INDEX, VALUES, POISON, SEED,
     ),
-    rules=(*_RULES, Far("page", ("block_size", "head_dim"), 128, "block_table")),
+    constraints=(*_RULES, LargeIndex("page", ("block_size", "head_dim"), 128, "block_table")),
     conventions=EMPTY_ROWS,
     presets={"pypto": {
         "dtype": "bfloat16", "batch": 4, "heads": 32, "head_dim": 512, "rope_dim": 64, "block_size": 128,
@@ -195,5 +195,5 @@ PAGED_MLA = Op(
     }},
     dead=_dead,
     keep_shapes=keep_shapes,
-    work=_work,
+    cost=_cost,
 )  # fmt: skip

@@ -3,11 +3,20 @@
 from typing import Any
 
 from tilefuzz.core.case import Inputs
+from tilefuzz.core.constraints import Within
 from tilefuzz.core.field import Field, Role, choice, size
-from tilefuzz.core.ops.common import COLS, DTYPE, FAR_ROWS, ROWS, SEED, STRIDES_OR_FAR, matrix_work, values
+from tilefuzz.core.op import Argument, Op, Output, indices, need
+from tilefuzz.core.ops.common import (
+    COLS,
+    DTYPE,
+    LARGE_ROW_INDEX,
+    ROWS,
+    SEED,
+    STRIDES_OR_LARGE_INDEX,
+    matrix_cost,
+    values,
+)
 from tilefuzz.core.ops.elementwise import focus_on_element
-from tilefuzz.core.rules import Within
-from tilefuzz.core.signature import Argument, Op, Output, indices, need
 
 _LOGITS = (
     "ones", "normal", "spike", "negative", "offset", "rising", "falling", "peaked", "ties", "huge", "tiny",
@@ -28,8 +37,8 @@ def _op(
 ) -> Op:  # fmt: skip
     return Op(
         name=name, about=about, arguments=(Argument("x", "row col"), *arguments), outputs=(out,),
-        fields=(DTYPE, ROWS, COLS, *fields, STRIDES_OR_FAR, recipes, SEED), work=matrix_work,
-        presets=more.pop("presets", _VOCABULARY), rules=(FAR_ROWS, *more.pop("rules", ())), **more,
+        fields=(DTYPE, ROWS, COLS, *fields, STRIDES_OR_LARGE_INDEX, recipes, SEED), cost=matrix_cost,
+        presets=more.pop("presets", _VOCABULARY), constraints=(LARGE_ROW_INDEX, *more.pop("constraints", ())), **more,
     )  # fmt: skip
 
 
@@ -56,7 +65,7 @@ ROW_OPS = (
         (size("k", "how many to select", 8192, usual=8, popular=(1, 2, 8, 64, 2048), within="cols", headline=True),),
         values(SELECTION_RECIPES, ("minus_inf",)),
         Output("out", "row k", "integers, in any order, with any choice among ties", indices),
-        sizes=_topk_sizes, rules=(Within(("k",), "cols", "k may not exceed cols"),),
+        sizes=_topk_sizes, constraints=(Within(("k",), "cols", "k may not exceed cols"),),
         presets={"vocabulary": _VOCABULARY["vocabulary"] | {"k": 50}},
     ),
     _op(
@@ -68,7 +77,7 @@ ROW_OPS = (
         ),
         values(("counting", "normal", "tiny", "bits"), ("specials",)), Output("out", "row taken"), sizes=_slice_sizes,
         focus=lambda case, index: focus_on_element(case, (index[0], case["start"] + index[1])),
-        rules=(
+        constraints=(
             Within(("start",), "cols", "start must be below cols", gap=1),
             Within(("stop",), "cols", "stop may not exceed cols"),
             Within(("start",), "stop", "start must be below stop", gap=1),

@@ -1,0 +1,84 @@
+"""A user's kernel files, on their way to a host that does not share this one's disk."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilefuzz.core.errors import UsageError
+from tilefuzz.targets.worker.loader import import_root, is_file
+
+# Code, and what it compiles or loads. Data and whatever else lies beside a kernel stay at home.
+_SUFFIXES = {".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".so", ".ptx", ".cubin"}
+_MOST_FILES, _MOST_BYTES = 20_000, 2**27
+
+
+@dataclass(frozen=True)
+class SourceBundle:
+    files: dict[str, tuple[bytes, bool]]  # by relative path, with whether each is executable
+    sources: dict[str, str]  # the path in the parcel of each source that is in it
+
+    @staticmethod
+    def of(sources: list[str]) -> "SourceBundle":
+        """Each source with the code in and below its folder. A module that is not in this folder must be installed."""
+        paths = {source: path for source in sources if (path := _file_of(source))}
+        roots = list(dict.fromkeys(import_root(path) for path in paths.values()))
+        files, size = {}, 0
+        for number, root in enumerate(roots):
+            for path in _code_in(root):
+                size += path.stat().st_size
+                if size > _MOST_BYTES:
+                    raise _too_much(root)
+                files[f"{number}/{path.relative_to(root)}"] = path.read_bytes(), os.access(path, os.X_OK)
+        inside = {source: (roots.index(import_root(path)), path) for source, path in paths.items()}
+        return SourceBundle(
+            files, {source: f"{at}/{path.relative_to(roots[at])}" for source, (at, path) in inside.items()}
+        )
+
+    def unpack(self, parent: str) -> dict[str, str]:
+        """Returns where each source now lies. A lane may be killed at any time, so lanes share one lasting copy."""
+        digest = hashlib.sha256()
+        for name, (data, _) in sorted(self.files.items()):
+            digest.update(os.fsencode(name) + hashlib.sha256(data).digest())
+        folder = Path(parent, f"tilefuzz-kernels-{os.getuid()}-{digest.hexdigest()[:16]}")
+        if self.files and not folder.exists():
+            staging = Path(tempfile.mkdtemp(dir=parent))
+            for name, (data, is_executable) in self.files.items():
+                (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                (staging / name).write_bytes(data)
+                (staging / name).chmod(0o700 if is_executable else 0o600)
+            try:
+                staging.rename(folder)
+            except OSError:  # another lane was quicker
+                shutil.rmtree(staging)
+        if self.files and folder.stat().st_uid != os.getuid():
+            raise UsageError(f"{folder} belongs to another user. Remove it, or set TMPDIR on that node.")
+        return {source: str(folder / name) for source, name in self.sources.items()}
+
+
+def _file_of(source: str) -> Path | None:
+    module = Path(*source.split("."))
+    candidates = [Path(source)] if is_file(source) else [module.with_suffix(".py"), module / "__init__.py"]
+    return next((each.resolve() for each in candidates if each.is_file()), None)
+
+
+def _code_in(root: Path) -> Iterator[Path]:
+    met = 0
+    for folder, children, names in os.walk(root):
+        children[:] = [each for each in children if each[0] != "." and not Path(folder, each, "pyvenv.cfg").exists()]
+        if (met := met + len(names)) > _MOST_FILES:
+            raise _too_much(root)
+        for path in (Path(folder, name) for name in names if name[0] != "."):
+            is_program = not path.suffix and os.access(path, os.X_OK)
+            if (path.suffix in _SUFFIXES or is_program) and path.is_file() and os.access(path, os.R_OK):
+                yield path
+
+
+def _too_much(root: Path) -> UsageError:
+    return UsageError(
+        f"{root} holds too much to ship: the limits are {_MOST_FILES:,} files and {_MOST_BYTES // 2**20} MiB of code. "
+        "Move the kernel file to a folder of its own, and install what it imports on the nodes."
+    )

@@ -1,0 +1,64 @@
+"""`tilefuzz status`."""
+
+import os
+import time
+from pathlib import Path
+
+from tilefuzz.core.errors import UsageError
+from tilefuzz.corpus.files import reading
+from tilefuzz.corpus.state import REMEDY, Campaign, Record, State
+from tilefuzz.corpus.store import Corpus
+from tilefuzz.fuzz.campaign.resume import settings_of
+from tilefuzz.fuzz.cli.commands import CLEAN
+from tilefuzz.fuzz.reporting import json_records, status_table, text
+from tilefuzz.fuzz.reporting.terminal import count, duration, lines, say
+
+_ONLY_FOR_RESUMING = ("drawn", "owed", "last_news")
+
+
+def show_status(corpus: Corpus, corpus_option: Path | None, json_path: Path | None, *, everything: bool) -> int:
+    """Every running campaign, or else the one that ran last."""
+    json_records.check_writable(json_path)
+    with State(corpus) as state:
+        campaigns = state.campaigns()
+        if not campaigns:
+            raise UsageError(f"no campaign has run in {corpus.root}. Name another corpus with --corpus.")
+        running = [each for each in campaigns if not each.finished and state.is_running(each.id)]
+        shown = campaigns if everything else running or [max(campaigns, key=lambda each: each.updated)]
+        with reading(state.path, REMEDY):
+            results = [
+                _show(each, list(state.targets(each.id).values()), each in running, corpus_option) for each in shown
+            ]
+    if len(campaigns) > len(shown):
+        say(f"--all shows {count(len(campaigns) - len(shown), 'more campaign')}.")
+    json_records.write(json_path, {"campaigns": results})
+    return CLEAN
+
+
+def _show(campaign: Campaign, targets: list[Record], is_running: bool, corpus_option: Path | None) -> Record:
+    settings = settings_of(campaign).with_paths(os.path.relpath)
+    status = "running" if is_running else "finished" if campaign.finished else "stopped"
+    budget = f" of {duration(settings.seconds)}" if settings.seconds else ""
+    heading = [
+        f"Campaign {campaign.id}", f"{status} on {campaign.host}", f"{duration(campaign.elapsed)}{budget}",
+        f"seed {settings.seed}", f"updated {duration(max(0.0, time.time() - campaign.updated))} ago",
+    ]  # fmt: skip
+    targets = [each | {"doing": each["doing"] * is_running} for each in targets]
+    parts = [" · ".join(heading), *status_table.table(targets)]
+    for target in targets:
+        coverage = target["coverage"]
+        rows = [
+            (f"  {each['id']}", f"{each['kind']}{' (known)' * bool(each['known'])} · {each['smallest']}")
+            for each in target["findings"]
+        ]
+        rows.append(("  unreached", text.gaps_text(coverage.get("never_reached", []), coverage.get("gaps", 0))))
+        if any(text for _, text in rows):
+            parts.append(lines(target["name"], rows))
+    if status == "stopped":
+        parts.append(f"`{text.resume_text(corpus_option, settings.targets)}` goes on with it.")
+    say("\n".join([*parts, ""]))
+    return {
+        "id": campaign.id, "status": status, "host": campaign.host, "started": campaign.started,
+        "updated": campaign.updated, "seconds": campaign.elapsed, "seed": settings.seed,
+        "targets": [{key: each[key] for key in each if key not in _ONLY_FOR_RESUMING} for each in targets],
+    }  # fmt: skip

@@ -1,0 +1,1 @@
+"""Calling a kernel on a case, and judging the result."""

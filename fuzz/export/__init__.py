@@ -1,0 +1,1 @@
+"""Cases as files for other programs: golden files and reproducers."""

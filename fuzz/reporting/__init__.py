@@ -1,0 +1,1 @@
+"""Results as text, JSON, JUnit and HTML. It sees only data, and runs nothing."""

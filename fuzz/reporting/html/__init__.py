@@ -1,0 +1,56 @@
+"""One self-contained HTML page. It has no script, and the template escapes every text."""
+
+import time
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from tilefuzz import __version__
+from tilefuzz.corpus.state import Campaign, Record
+from tilefuzz.corpus.store import Entry
+from tilefuzz.fuzz.reporting import text
+from tilefuzz.fuzz.reporting.html import block_table, charts
+from tilefuzz.fuzz.reporting.terminal import count, duration, printable, share
+
+
+def finding_view(entry: Entry, seen: tuple[int, int] | None, corpus_option: Path | None) -> dict[str, Any]:
+    """`seen` is how often in how many cases. Raises UsageError if its inputs are damaged."""
+    finding = entry.finding
+    heading, rows = text.finding_parts(finding, *(seen or (finding.seen, finding.cases)), finding.source, corpus_option)
+    return {
+        "finding": finding, "seen": heading[-1], "name": heading[0].partition(" ")[2],
+        "rows": [(label, text) for label, text in rows if text],
+        "heat": finding.heat and charts.heat_map(finding.heat), "pages": block_table.block_table(entry),
+    }  # fmt: skip
+
+
+def target_view(campaign: Campaign, record: Record) -> dict[str, Any]:
+    """A campaign that an earlier release ran has no timeline and no margins."""
+    coverage, gaps = record["coverage"], record["coverage"].get("never_reached", [])
+    counts = {
+        "failing": record["failing"], "undecided": record["vacuous"], "rejected by requires": record["rejected"],
+        "declined": sum(record["declined"].values()), "avoided as likely hangs": record["avoided"],
+        "too slow": record["too_slow"],
+    }  # fmt: skip
+    return {
+        "record": record, "campaign": campaign, "counts": {name: f"{each:,}" for name, each in counts.items() if each},
+        "cases": f"{count(record['cases'], 'case')} in {duration(record['seconds'])}",
+        "started": time.strftime("%Y-%m-%d %H:%M", time.gmtime(campaign.started)),
+        "timeline": charts.timeline(record.get("timeline", [])), "margins": charts.margins(record.get("margins", [])),
+        "closest": f"{record['closest']:.3g}", "share": share(coverage["reached"], coverage["cells"] or 1),
+        "gaps": gaps, "more_gaps": coverage.get("gaps", 0) - len(gaps),
+    }  # fmt: skip
+
+
+def page(title: str, findings: list[dict[str, Any]], targets: list[dict[str, Any]], problems: list[str]) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )  # fmt: skip
+    template = environment.from_string(files(__name__).joinpath("page.html.in").read_text(encoding="utf-8"))
+    return template.render(
+        title=title, findings=findings, targets=targets, problems=problems, version=__version__, count=count,
+        levels=charts.LEVELS,
+    )  # fmt: skip

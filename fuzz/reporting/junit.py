@@ -1,0 +1,89 @@
+"""Results as JUnit XML, which CI services display."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+from xml.etree import ElementTree
+
+from tilefuzz.core.errors import UsageError
+from tilefuzz.fuzz.reporting import json_records, text
+from tilefuzz.fuzz.reporting.events import TargetRun
+from tilefuzz.fuzz.reporting.terminal import printable
+from tilefuzz.fuzz.triage.replay import Replayed, Status
+
+Verdict = Literal["failure", "error", "skipped"] | None
+
+
+@dataclass(frozen=True)
+class Item:
+    group: str
+    name: str
+    verdict: Verdict
+    message: str
+    text: str
+    seconds: float = 0.0
+
+
+def of_runs(runs: list[TargetRun], problems: list[str], corpus: Path | None) -> list[Item]:
+    """One item for each target, and one for each problem."""
+    items = []
+    for run in runs:
+        summary = text.summary_text(run)
+        body = "\n\n".join([*(text.sighting_text(run, each, corpus) for each in run.findings.values()), summary])
+        findings = [each.entry.finding for each in run.findings.values() if not each.entry.finding.known]
+        message = "; ".join(f"{each.kind} {each.id}: {each.report.smallest}" for each in findings)
+        verdict: Verdict = "failure" if findings else "skipped" if run.skipped or not run.cases else None
+        name = run.spec.name + f" against {run.against}" * bool(run.against)
+        items.append(Item(run.spec.op, name, verdict, message or run.skipped or "no case ran", body, run.seconds))
+    return items + [of_problem(f"problem {at}", each) for at, each in enumerate(dict.fromkeys(problems), 1)]
+
+
+def of_problem(name: str, problem: str) -> Item:
+    return Item("set-up", name, "error", problem, problem)
+
+
+def of_replay(result: Replayed) -> Item:
+    verdict: Verdict = "error" if result.status is Status.COULD_NOT_RUN else None
+    if result.failure:
+        verdict = "skipped" if result.known else "failure"
+    message = f"known: {result.finding.known}" if result.known else f"{result.status} {result.note}".strip()
+    return Item(result.target, result.finding.id, verdict, message, text.replayed_text(result))
+
+
+@contextlib.contextmanager
+def reporting_refusals(path: Path | None, title: str) -> Iterator[None]:
+    """A broken set-up must not leave an earlier run's report standing."""
+    json_records.check_writable(path, "--junit")
+    try:
+        yield
+    except UsageError as problem:
+        with contextlib.suppress(UsageError):
+            write(path, title, [of_problem("problem 1", str(problem))])
+        raise
+
+
+def _legal(text: str) -> str:
+    return re.sub("[\ufffe\uffff]", "", printable(text))
+
+
+def write(path: Path | None, title: str, items: list[Item]) -> None:
+    if path is None:
+        return
+    verdicts = [each.verdict for each in items]
+    totals = {key: str(verdicts.count(each)) for key, each in _TOTALS.items()}
+    totals |= {"name": title, "tests": str(len(items)), "time": f"{sum(each.seconds for each in items):.3f}"}
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", totals)
+    for item in items:
+        names = {"classname": f"tilefuzz.{_legal(item.group)}", "name": _legal(item.name)}
+        case = ElementTree.SubElement(suite, "testcase", names, time=f"{item.seconds:.3f}")
+        details = {"message": _legal(item.message)} if item.verdict else {}
+        ElementTree.SubElement(case, item.verdict or "system-out", details).text = _legal(item.text)
+    ElementTree.indent(root)
+    json_records.write_text(path, ElementTree.tostring(root, "unicode", xml_declaration=True), "--junit")
+
+
+_TOTALS: dict[str, Verdict] = {"failures": "failure", "errors": "error", "skipped": "skipped"}

@@ -1,0 +1,168 @@
+"""What users ask for: on the command line, or in `[tool.tilefuzz]` of pyproject.toml."""
+
+import json
+import os
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.fuzz.settings.parsing import parse_memory, parse_time, parse_where
+from tilefuzz.targets.devices import Device
+from tilefuzz.targets.runner import Limits
+from tilefuzz.targets.worker.loader import is_file
+
+DEFAULT_CORPUS = "tilefuzz-corpus"
+MOST_JOBS = 1024
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Options as they were written. Whatever is None, or empty, was not given."""
+
+    targets: list[str] = field(default_factory=list)
+    corpus: str | None = None
+    time: str | None = None
+    cases: int | None = None
+    seed: int | None = None
+    jobs: int | None = None
+    cluster: str | None = None
+    device: str | None = None
+    timeout: str | None = None
+    memory: str | None = None
+    where: list[str] = field(default_factory=list)
+    require_device: bool | None = None
+    # These come from the command line only.
+    force_where: list[str] = field(default_factory=list)
+    compile_for: str | None = None
+    against: str | None = None
+    against_device: str | None = None
+    exact: bool | None = None
+    time_from: float | None = None  # the seconds that a resumed campaign had run when it was given its `time`
+
+    def given(self) -> dict[str, Any]:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: value for name, value in values.items() if value is not None and value != []}
+
+    def over(self, weaker: "Settings") -> "Settings":
+        """Time and cases are one budget, so naming either sets both of the weaker's aside."""
+        if self.time is not None or self.cases is not None:
+            weaker = replace(weaker, time=None, cases=None)
+        named = {text.partition("=")[0].strip() for text in (*self.where, *self.force_where)}
+        where = [text for text in weaker.where if text.partition("=")[0].strip() not in named] + self.where
+        return replace(replace(weaker, **self.given()), where=where)
+
+    def with_paths(self, change: Callable[[str], str]) -> "Settings":
+        def changed(target: str) -> str:
+            source, separator, name = target.partition("::")
+            return change(source) + separator + name if is_file(source) else target
+
+        targets, against = [changed(each) for each in self.targets], self.against and changed(self.against)
+        return replace(self, targets=targets, against=against, corpus=self.corpus and change(self.corpus))
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.time is None else parse_time(self.time, "--time") + (self.time_from or 0.0)
+
+    @property
+    def limits(self) -> Limits:
+        limits = Limits() if self.timeout is None else Limits(parse_time(self.timeout, "--timeout"))
+        return limits if self.memory is None else replace(limits, memory=parse_memory(self.memory, "--memory"))
+
+
+def read_settings(start: Path | None = None) -> Settings:
+    """From the nearest pyproject.toml at or above a folder. Its paths are relative to it."""
+    here = start or Path.cwd()
+    path = next((each for folder in (here, *here.parents) if (each := folder / "pyproject.toml").is_file()), None)
+    if path is None:
+        return Settings()
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+        tools = tomllib.loads(text).get("tool", {}) if "tilefuzz" in text else {}
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise UsageError(f"cannot read {path}: {error}. Text, such as a time with a unit, needs quotes.") from None
+    table = tools.get("tilefuzz", {}) if isinstance(tools, dict) else {}
+    if not isinstance(table, dict):
+        raise UsageError(f"{path}: tool.tilefuzz must be a table, written [tool.tilefuzz].")
+    try:
+        settings = settings_from(table, "")
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return settings.with_paths(lambda each: os.path.relpath(path.parent / os.path.expanduser(each)))
+
+
+def settings_from(table: dict[str, Any], prefix: str) -> Settings:
+    """Errors name each key with the prefix that its user wrote."""
+    values = {}
+    for key, value in table.items():
+        if (name := key.replace("_", "-")) not in _READERS:
+            raise unknown("key in [tool.tilefuzz]", key, _READERS)
+        if value is not None:
+            values[name.replace("-", "_")] = _READERS[name](prefix + name, value)
+    return Settings(**values)
+
+
+def _text(key: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise UsageError(f"{key} must be text in quotes, not {value!r}.")
+    return value
+
+
+def _texts(key: str, value: object) -> list[str]:
+    return [_text(key, each) for each in (value if isinstance(value, list) else [value])]
+
+
+def _checked(parse: Callable[[str, str], object]) -> Callable[[str, object], str]:
+    def read(key: str, value: object) -> str:
+        parse(str(value), key)
+        return str(value)
+
+    return read
+
+
+def _whole(least: int, most: int) -> Callable[[str, object], int]:
+    def read(key: str, value: object) -> int:
+        written = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+        if not (written.removeprefix("-").isdecimal() and len(written) < 20 and least <= int(written) <= most):
+            raise UsageError(f"{key} must be a whole number from {least} to {most}, not {value!r}.")
+        return int(written)
+
+    return read
+
+
+def _flag(key: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{key} must be true or false, not {value!r}.")
+    return value
+
+
+def _where(key: str, table: object) -> list[str]:
+    """As --where options, so that the two take the same values."""
+
+    def written(value: object) -> str:
+        return json.dumps(value, default=str) if isinstance(value, list) else str(value)
+
+    if isinstance(table, dict):
+        listed = {name: value if isinstance(value, list) else [value] for name, value in table.items()}
+        table = [f"{name}={','.join(map(written, values))}" for name, values in listed.items()]
+    parse_where(_texts(key, table), key)
+    return _texts(key, table)
+
+
+_READERS: dict[str, Callable[[str, object], Any]] = {
+    "targets": _texts,
+    "corpus": _text,
+    "time": _checked(parse_time),
+    "cases": _whole(1, 10**15),
+    "seed": _whole(-(2**63), 2**63 - 1),
+    "jobs": _whole(1, MOST_JOBS),
+    "cluster": _text,
+    "device": _checked(lambda text, _: Device.parse(text)),
+    "timeout": _checked(parse_time),
+    "memory": _checked(parse_memory),
+    "where": _where,
+    "require-device": _flag,
+}

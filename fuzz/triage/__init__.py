@@ -1,0 +1,1 @@
+"""From failures to findings: reproducing, shrinking, explaining and deduplicating."""

@@ -1,0 +1,146 @@
+"""Declaring an op of one's own."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, TypeVar
+
+from tilefuzz.core.declaration import Declaration
+from tilefuzz.core.domain import Domain
+from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.op import Op
+from tilefuzz.core.ops import OPS
+from tilefuzz.core.ops.declared import RECIPES, op_of, scalar_field
+from tilefuzz.core.tensor import Tensor
+from tilefuzz.fuzz.user_ops.definitions import Custom, Derived, MakeInputs, Own
+from tilefuzz.fuzz.user_ops.shape_inference import surveyed
+
+__all__ = ["custom_op", "op"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Results = str | Tensor | Mapping[str, str | Tensor]
+
+
+def op(
+    arguments: Mapping[str, Any],
+    *,
+    name: str | None = None,
+    where: Mapping[str, Any] | None = None,
+    results: Results | None = None,
+    inputs: MakeInputs | None = None,
+    recipes: Sequence[str] = (),
+) -> Callable[[Function], Function]:
+    """Declares a plain PyTorch function as the reference for a new op, and returns it unchanged.
+
+    Its float64 result is the truth, and a bound is derived from the calls that it makes.
+
+    Args:
+        arguments: for each parameter, its axes ("m n"), a `Tensor`, or a scalar's values as a list or a range.
+            Each axis and each scalar is a field.
+        name: replaces the function's name.
+        where: replaces the default domains of fields, for every kernel of the op.
+        results: the axes, or the `Tensor`, of the result, or a dict of them by name. Otherwise they are worked out.
+        inputs: `inputs(case, rng)` returns arrays by name, for tensors that need more than a range. The other
+            tensors are made as usual.
+        recipes: more values of the field `values`, for `inputs` to act on.
+    """
+    return _decorator(Derived, arguments, name, where, results, inputs, recipes)
+
+
+def custom_op(
+    arguments: Mapping[str, Any],
+    *,
+    results: Results,
+    name: str | None = None,
+    where: Mapping[str, Any] | None = None,
+    inputs: MakeInputs | None = None,
+    recipes: Sequence[str] = (),
+) -> Callable[[Function], Function]:
+    """Declares a numpy function as the oracle of a new op, and returns it unchanged. The options are those of `op`.
+
+    The function gets floats as float64. It returns `(exact, bound)`, or a dict of such pairs for several results.
+    The bound leaves out the rounding of the result. If it names `precision`, it gets the kernel's `Precision`.
+    """
+    return _decorator(Custom, arguments, name, where, results, inputs, recipes)
+
+
+def _decorator(
+    sort: type[Own], arguments: Mapping[str, Any], name: str | None, where: Mapping[str, Any] | None,
+    results: Results | None, inputs: MakeInputs | None, recipes: Sequence[str],
+) -> Callable[[Function], Function]:  # fmt: skip
+    if not isinstance(arguments, Mapping):
+        raise UsageError('describe the arguments, as in @tilefuzz.op({"x": "m n", "eps": [1e-6, 1e-5]}).')
+
+    def declare(function: Function) -> Function:
+        if not inspect.isfunction(function):
+            raise UsageError(f"an op is declared on a Python function, not on {function!r}. Wrap it in one.")
+        title = str(name or getattr(function, "__name__", "op"))
+        about = (inspect.getdoc(function) or "").partition("\n")[0]
+
+        @cache
+        def resolved() -> Op:
+            """Only once a kernel asks for it, since the reference may call what its file defines further down."""
+            try:
+                declaration = surveyed(draft, definition)
+                return op_of(declaration, replace(definition, declaration=declaration))
+            except UsageError as error:
+                raise UsageError(f"op {title}: {error}") from None
+
+        try:
+            if inputs is not None and not callable(inputs):
+                raise UsageError(f"inputs must be a function of the case and a random generator, not {inputs!r}.")
+            if recipes and (inputs is None or isinstance(recipes, str)):
+                raise UsageError("recipes is a list of names for an `inputs` function to read from case['values'].")
+            draft = Declaration(
+                f"user.{title}" if title in OPS else title, about, _arguments(function, arguments, sort), {},
+                tuple(dict.fromkeys([*RECIPES, *map(str, recipes)])) if inputs else (), _results(results, arguments),
+            )  # fmt: skip
+            draft = replace(draft, where=_where(draft, where))
+            op_of(draft)
+        except UsageError as error:
+            raise UsageError(f"op {title}: {error}") from None
+        definition = sort(function, draft, inputs)
+        function.tilefuzz_op = resolved  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
+def _arguments(function: Callable[..., Any], given: Mapping[str, Any], sort: type[Own]) -> dict[str, Tensor | Domain]:
+    parameters = inspect.signature(function).parameters.values()
+    named = {each.name: each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
+    for name in given:
+        if not (isinstance(name, str) and name.isidentifier()) or (
+            name not in named and not any(each.kind is each.VAR_KEYWORD for each in parameters)
+        ):
+            raise unknown("parameter of the function", name, named)
+    for name, each in named.items():
+        if name not in given and each.default is each.empty and name not in sort.extras:
+            raise UsageError(f'its parameter {name} is not described. Add "{name}": "AXES", or a list of its values.')
+    return {name: _argument(name, each) for name, each in given.items()}
+
+
+def _argument(name: str, given: object) -> Tensor | Domain:
+    if isinstance(given, str | Tensor):
+        return given if isinstance(given, Tensor) else Tensor(given)
+    if isinstance(given, Collection) and not len(given):
+        raise UsageError(f"{name} has no values.")
+    return scalar_field(name, Domain()).domain(given)
+
+
+def _results(given: Results | None, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    named = given if isinstance(given, Mapping) else {} if given is None else {"out": given}
+    for name in (*named, "out"):
+        if name in arguments or not (isinstance(name, str) and name.isidentifier()):
+            raise UsageError(f"{name!r} cannot name a result, or else an argument. Rename one.")
+    return {name: each if isinstance(each, Tensor) else Tensor(each) for name, each in named.items()}
+
+
+def _where(draft: Declaration, given: Mapping[str, Any] | None) -> dict[str, Domain]:
+    if given is not None and not isinstance(given, Mapping):
+        raise UsageError(f"where must be a dict of field names and their values, not {given!r}.")
+    fields = {each.name: each for each in op_of(draft).fields}
+    for name in (given or {}).keys() - fields.keys():
+        raise unknown("field in where", name, fields)
+    return {name: fields[name].domain(values) for name, values in (given or {}).items()}

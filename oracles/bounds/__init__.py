@@ -1,0 +1,1 @@
+"""Error bounds that several ops share. docs/bounds.md derives them."""

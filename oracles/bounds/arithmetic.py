@@ -1,0 +1,88 @@
+"""A declared `Precision`, turned into the error terms that bounds are built from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilefuzz.core.formats import COMPUTE_FORMATS, FLOAT8S, FLOAT32, Array, Format
+from tilefuzz.core.precision import DEVICE_ULPS, FLOAT8_SUMS, MATRIX_OPERANDS, Precision
+from tilefuzz.oracles.expected import EPSILON
+
+# What "weaker arithmetic would explain it" means: everything in one 16-bit format, with crude functions.
+WEAK = tuple(Precision(scores=name, operands=name, partials=name, ulps=2.0**15) for name in ("bfloat16", "float16"))
+
+
+def extra_roundoff(format: Format) -> float:
+    """The relative error of rounding a float32 to this format."""
+    return 0.0 if format is FLOAT32 else format.roundoff
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    input: Format
+    scores: Format
+    operands: Format
+    accumulator: Format
+    partials: Format
+    precision: Precision
+
+    @staticmethod
+    def of(precision: Precision, input: Format, *, matrix_unit: bool = False) -> "Arithmetic":
+        names = (precision.scores, precision.operands, precision.accumulator, precision.partials)
+        scores, operands, accumulator, partials = (COMPUTE_FORMATS.get(name, input) for name in names)
+        if matrix_unit and operands is FLOAT32:
+            operands = MATRIX_OPERANDS.get(precision.device, FLOAT32)
+        if matrix_unit and accumulator is FLOAT32 and input.name in FLOAT8S:
+            accumulator = FLOAT8_SUMS.get(precision.device, FLOAT32)
+        return Arithmetic(input, scores, operands, accumulator, partials, precision)
+
+    def error_of(self, *functions: str) -> float:
+        """The relative error of the worst of these float32 functions."""
+        published = DEVICE_ULPS[self.precision.device]
+        return 2 * EPSILON * max(self.precision.ulps, *(published[name] for name in functions))
+
+    @property
+    def function_error(self) -> float:
+        """Of the functions in a softmax."""
+        return self.error_of("exp", "reciprocal")
+
+    @property
+    def _declared(self) -> tuple[Format, ...]:
+        return self.scores, self.operands, self.accumulator, self.partials
+
+    @property
+    def narrow_sums(self) -> list[Format]:
+        return [each for each in dict.fromkeys([self.accumulator, self.partials]) if each is not FLOAT32]
+
+    @property
+    def roundoff(self) -> float:
+        """What the coarsest of the declared formats adds to a float32 rounding."""
+        return max(map(extra_roundoff, self._declared))
+
+    @property
+    def underflow(self) -> float:
+        """The absolute error of a weight that passes through any of the declared formats."""
+        return max(each.underflow for each in self._declared)
+
+    @property
+    def largest(self) -> float:
+        return min(each.largest for each in self._declared)
+
+    def sum_error(self, terms: Array | int) -> Array:
+        """Of a sum in any order, relative to the sum of its terms' magnitudes."""
+        roundoff = EPSILON + sum(each.roundoff for each in self.narrow_sums)
+        error: Array = np.expm1(np.minimum(terms * roundoff, 30.0))
+        return error
+
+
+def narrow_sum_error(format: Format, terms: Array, total: Array, rest: Array) -> Array:
+    """The error of a sum that is kept in a narrow format, in any order.
+
+    Each addition is off by a roundoff of the total at most, but also by no more than its smaller side, and
+    a term is on the smaller side at most log₂(terms) times. So one dominant term keeps a long sum sharp.
+    `rest` is the sum without that term, over the term's share of the weight.
+    """
+    growth = np.expm1(np.minimum(terms * format.roundoff, 30.0))
+    sharp = 2 * format.roundoff * total + (2 + np.minimum(growth, np.log2(terms + 1))) * rest
+    error: Array = np.minimum(growth * total, sharp)
+    return error

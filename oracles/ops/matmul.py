@@ -1,0 +1,55 @@
+"""Oracles for the grouped matrix products: each scales its operands, and hands one group at a time on."""
+
+import numpy as np
+
+from tilefuzz.core.case import Inputs
+from tilefuzz.core.formats import E8M0, Array, decoded
+from tilefuzz.core.op import Conventions
+from tilefuzz.core.ops.matmul import group_spans, mx_places
+from tilefuzz.oracles.bounds.arithmetic import Arithmetic
+from tilefuzz.oracles.bounds.dot import product
+from tilefuzz.oracles.expected import Expected
+
+
+def _scaled_product(
+    into: Expected, at: int | slice, a: Array, a_scale: Array, b: Array, b_scale: Array, arithmetic: Arithmetic,
+    start: Array | None = None,
+) -> None:  # fmt: skip
+    a, b = decoded(a), decoded(b)
+    a_gain, b_gain = (
+        1.0 if (scale == 1).all() else max(1.0, np.abs(scale).max(), np.abs(data).max(initial=0.0))
+        for data, scale in ((a, a_scale), (b, b_scale))
+    )
+    part = product(a * a_scale, b * b_scale, arithmetic, start=start, gains=(a_gain, b_gain))
+    for destination, array in zip(into.arrays, part.arrays, strict=True):
+        destination[at] = array
+
+
+def grouped(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    x, w, sizes = inputs["x"], inputs["w"], inputs["group_sizes"].astype(np.int64)
+    x_scale = decoded(inputs.get("x_scale", np.ones(len(x))))[:, None]
+    w_scale = decoded(inputs.get("w_scale", np.ones((len(w), 1))))
+    out, ends = Expected.zeros((len(x), w.shape[2])), np.cumsum(sizes)
+    for group in np.flatnonzero(sizes):
+        rows = slice(ends[group] - sizes[group], ends[group])
+        _scaled_product(out, rows, x[rows], x_scale[rows], w[group], w_scale[group], arithmetic)
+    return {"out": out}
+
+
+def add_quant(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    y = decoded(inputs["y"])
+    is_mx = inputs["x1_scale"].ndim == 3
+    # Frameworks without an e8m0 dtype hold its codes as uint8.
+    x1_scale, x2_scale = (
+        decoded(scale.view(E8M0.dtype) if is_mx and scale.dtype == np.uint8 else scale)
+        for scale in (inputs["x1_scale"], inputs["x2_scale"])
+    )
+    out = Expected(y.copy(), np.zeros_like(y), np.abs(y))
+    for group, (start, end) in enumerate(zip(*group_spans(inputs), strict=True)):
+        if start == end:
+            continue
+        row, half = mx_places(group, start, end)
+        left, right = (x1_scale[:, row, half], x2_scale[row, :, half]) if is_mx else (x1_scale[group], x2_scale[group])
+        x1, x2 = inputs["x1"][:, start:end], inputs["x2"][start:end]
+        _scaled_product(out, group, x1, left, x2, right, arithmetic, y[group])
+    return {"out": out}

@@ -1,0 +1,173 @@
+"""Oracles for the stages of Native Sparse Attention."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tilefuzz.core.case import Inputs
+from tilefuzz.core.formats import Array, decoded, nan_to_num
+from tilefuzz.core.op import Conventions, need
+from tilefuzz.core.ops.nsa import blocks
+from tilefuzz.oracles.bounds.arithmetic import Arithmetic, extra_roundoff
+from tilefuzz.oracles.bounds.attention import Attention, Operand
+from tilefuzz.oracles.bounds.dot import layer, mlp, product, sigmoid_bound
+from tilefuzz.oracles.expected import EPSILON, Expected
+from tilefuzz.oracles.selection import Selection
+
+
+def only(mask: Array, array: Array) -> Array:
+    """`array` in float64, with zeros outside a mask over its leading axes."""
+    return np.where(mask.reshape(mask.shape + (1,) * (array.ndim - mask.ndim)), decoded(array), 0.0)
+
+
+def _windows(x: Array, inputs: Inputs) -> Array:
+    """From [batch kv_head key dim] to [batch kv_head block dim position]."""
+    block, count = inputs["compress_block"], blocks.compressed_count(inputs, x.shape[2])
+    live = only(blocks.first(inputs["seq_lens"], x.shape[2]), x)
+    padded = np.pad(live, ((0, 0), (0, 0), (0, max(block - x.shape[2], 0)), (0, 0)))
+    return sliding_window_view(padded, block, axis=2)[:, :, :: inputs["compress_stride"]][:, :, :count]
+
+
+def _whole_blocks(expected: Expected, inputs: Inputs) -> Expected:
+    value, bound, size = (only(blocks.compressed(inputs, each.shape[2]), each) for each in expected.arrays)
+    return Expected(value, bound, size)
+
+
+def averaged(x: Array, weight: Array, inputs: Inputs, arithmetic: Arithmetic) -> Expected:
+    block, weight = inputs["compress_block"], decoded(weight)
+    value, size = (_windows(each, inputs).mean(-1) for each in (x, np.abs(decoded(x))))
+    # Adding zero rounds nothing. The others: the weight, 1 / block, and multiplying by it.
+    terms = _windows(decoded(x) != 0, inputs).sum(-1) + 3 if arithmetic.narrow_sums else block + 3
+    bound = (arithmetic.sum_error(terms) + 3 * extra_roundoff(arithmetic.operands)) * size * np.abs(weight)
+    bound += arithmetic.underflow * (block + 2) * (1 + np.abs(weight) + size)
+    bound[~(size * block <= arithmetic.accumulator.largest)] = np.inf
+    return _whole_blocks(Expected(value * weight, bound, size * np.abs(weight)), inputs)
+
+
+def compress(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    return {"out": averaged(inputs["x"], inputs["weight"], inputs, arithmetic)}
+
+
+def compress_mlp(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    x, error = _windows(inputs["x"], inputs).mT.copy(), None
+    if "cos" in inputs:
+        cos, sin = decoded(inputs["cos"]), decoded(inputs["sin"])
+        rope = np.s_[..., x.shape[-1] - cos.shape[1] :]
+        even, odd = x[rope][..., ::2], x[rope][..., 1::2]
+        straight, turned = np.concatenate([even, odd], -1) * cos, np.concatenate([-odd, even], -1) * sin
+        size = np.abs(straight) + np.abs(turned)
+        own = (3 * EPSILON + 3 * extra_roundoff(arithmetic.operands)) * size + 4 * arithmetic.operands.underflow
+        rotated, error = Expected(straight + turned, own, size).rounded_to(arithmetic.input), np.zeros_like(x)
+        x[rope], error[rope] = rotated.value, rotated.bound
+    flat = (-1, x.shape[-2] * x.shape[-1])
+    w1 = inputs["w1"].reshape(flat[1], -1)
+    out = mlp(x.reshape(flat), None if error is None else error.reshape(flat), w1, inputs["w2"], arithmetic)
+    return {"out": _whole_blocks(out.reshaped((*x.shape[:3], x.shape[-1])), inputs)}
+
+
+def by_group(q: Array, kv_heads: int) -> Array:
+    """From [batch head dim] to [batch kv_head group dim]."""
+    need(
+        kv_heads and q.shape[1] % kv_heads == 0, f"{q.shape[1]} query heads are not a multiple of {kv_heads} KV heads."
+    )
+    return decoded(q).reshape(len(q), kv_heads, -1, q.shape[-1])
+
+
+def attention_for(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> Attention:
+    return Attention(inputs["scale"], None, arithmetic, {"empty_rows": "zero", **conventions})
+
+
+def _attend(
+    inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions, live: Array, names: tuple[str, str] = ("k", "v")
+) -> tuple[Attention, Array, Operand, Expected]:
+    need(live.shape[-1], f"{names[0]} must have room for at least one key.")
+    attention, q = attention_for(inputs, arithmetic, conventions), by_group(inputs["q"], inputs[names[0]].shape[1])
+    k, v = (Operand(only(live, inputs[name])) for name in names)
+    out, _ = attention(q, k, v, live[:, :, None], None)
+    return attention, q, k, out.reshaped((*inputs["q"].shape[:2], -1))
+
+
+def compressed_attention(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    live = blocks.compressed(inputs, inputs["k_compressed"].shape[2])
+    attention, q, k, out = _attend(inputs, arithmetic, conventions, live, ("k_compressed", "v_compressed"))
+    return {"out": out, "probs": attention.probabilities(q, k, live[:, :, None]).reshaped((*out.value.shape[:2], -1))}
+
+
+def selected_attention(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    return {"out": _attend(inputs, arithmetic, conventions, blocks.selected(inputs))[-1]}
+
+
+def window_attention(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    return {"out": _attend(inputs, arithmetic, conventions, blocks.in_window(inputs))[-1]}
+
+
+def spread_over_blocks(probs: Array, inputs: Inputs, convention: str, width: int) -> Array:
+    """score[j] = Σ probs[r·j + shift + a + b] over a < r and b < c, along the last axis."""
+    r, c = (inputs[name] // inputs["compress_stride"] for name in ("select_block", "compress_block"))
+    shift = {"pypto": 0, "torch_npu": 2 - c, "paper": 2 - r - c, "overlap": 1 - c}[convention]
+    margin = r + c
+    padded = np.pad(probs, [(0, 0)] * (probs.ndim - 1) + [(margin, margin + max(r * width - probs.shape[-1], 0))])
+    windows = sliding_window_view(padded[..., margin + shift :], r + c - 1, axis=-1)[..., ::r, :][..., :width, :]
+    scores: Array = windows @ np.convolve(np.ones(r), np.ones(c))
+    return scores
+
+
+def scores_of(
+    probs: Expected, inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions, length: int
+) -> Expected:
+    """From weights [batch kv_head group block], which are zero where dead."""
+    width = blocks.select_count(inputs, length)
+    live = blocks.first(blocks.select_count(inputs, inputs["seq_lens"]), width)
+    value, carried, size, terms = (
+        spread_over_blocks(each.sum(2), inputs, conventions["block_scores"], width) * live
+        for each in (probs.value, probs.bound, np.abs(probs.value), (probs.value != 0) + probs.bound > 0)
+    )
+    own = (arithmetic.sum_error(terms + 1) + extra_roundoff(arithmetic.operands)) * (size + carried)
+    return Expected(value, carried + own + terms * arithmetic.underflow, size)
+
+
+def block_scores(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    need(inputs["max_len"] >= inputs["seq_lens"].max(initial=0), "max_len must be at least the longest of seq_lens.")
+    probs = only(blocks.compressed(inputs, inputs["probs"].shape[3])[:, None], inputs["probs"])
+    exact = Expected(probs, np.zeros_like(probs), probs)
+    return {"out": scores_of(exact, inputs, arithmetic, conventions, inputs["max_len"])}
+
+
+def choice_of(scores: Array, inputs: Inputs, arithmetic: Arithmetic) -> Selection:
+    counts, width = blocks.select_count(inputs, inputs["seq_lens"]), scores.shape[-1]
+    live = blocks.first(counts, width)
+    return Selection.among(only(live, scores), inputs["top_k"], arithmetic, live, blocks.forced(inputs, counts, width))
+
+
+def select(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Selection]:
+    return {"out": choice_of(inputs["scores"], inputs, arithmetic)}
+
+
+def gate(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    x = decoded(inputs["x"])
+    if "w" in inputs:
+        return {"out": sigmoid_bound(layer(x, None, inputs["w"], arithmetic), arithmetic).reshaped((len(x), -1, 3))}
+    by_branch = mlp(x, None, inputs["w1"], inputs["w2"], arithmetic).reshaped((len(x), 3, -1))
+    value, bound, size = (each.mT for each in by_branch.arrays)
+    return {"out": Expected(value, bound, size)}
+
+
+def gated_sum(branches: list[Expected], gates: Expected, arithmetic: Arithmetic) -> Expected:
+    """For branches [token head dim] and gates [token head branch], each with its own error."""
+    value, error = (np.stack([getattr(each, name) for each in branches], -1) for name in ("value", "bound"))
+    undecided = np.isinf(error).any(-1)
+    error = nan_to_num(error, posinf=0.0)
+    exact = not error.any() and not gates.bound.any()
+    out = product(value, gates.value[..., None], arithmetic, a_error=None if exact else error)
+    carried = (np.abs(value) + error) @ gates.bound[..., None]
+    size = np.stack([each.size for each in branches], -1) @ gates.size[..., None]
+    out = replace(out, bound=out.bound + carried * (1 + arithmetic.sum_error(8)), size=size).reshaped(value.shape[:-1])
+    out.bound[undecided | np.isnan(out.bound)] = np.inf
+    return out
+
+
+def combine(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    arrays = (decoded(inputs[name]) for name in ("compressed", "selected", "windowed", "gates"))
+    *branches, gates = (Expected(each, np.zeros_like(each), np.abs(each)) for each in arrays)
+    return {"out": gated_sum(branches, gates, arithmetic)}

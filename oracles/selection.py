@@ -1,0 +1,106 @@
+"""Selections, which are judged by whether they are valid and not against one right answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilefuzz.core.formats import FLUSH, Array, nan_to_num
+from tilefuzz.oracles.bounds.arithmetic import Arithmetic
+from tilefuzz.oracles.compare import Mismatch, describe_elements
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The best `k` of each row, as indices in any order. A row with fewer candidates fills up with -1.
+
+    Attributes:
+        scores: [... candidate], with `error`, how far the kernel's own may be off.
+        available: which candidates exist.
+        forced: those to take whatever their scores.
+    """
+
+    scores: Array
+    error: Array
+    available: Array
+    forced: Array
+    k: int
+
+    @staticmethod
+    def among(scores: Array, k: int, arithmetic: Arithmetic, available: Array, forced: Array) -> "Selection":
+        """For scores that are inputs: exact, unless flushed or compared in a narrow format."""
+        size = nan_to_num(np.abs(scores), posinf=0.0)
+        error = np.where(size < FLUSH, size, 0.0)
+        if arithmetic.roundoff:
+            error = np.where(size > arithmetic.largest, size, arithmetic.roundoff * size + arithmetic.underflow)
+        available, forced = (np.broadcast_to(each, scores.shape) for each in (available, forced))
+        return Selection(scores, error, available, forced, k)
+
+    @property
+    def _range(self) -> tuple[Array, Array]:
+        """The least and the most that each score may be. Kernels differ on where NaN ranks."""
+        unknown = np.isnan(self.scores) | np.isnan(self.error)
+        with np.errstate(invalid="ignore"):
+            least, most = self.scores - self.error, self.scores + self.error
+        return np.where(unknown, -np.inf, least), np.where(unknown, np.inf, most)
+
+    def example(self) -> Array:
+        """One valid answer, in ascending order."""
+        order = np.lexsort((-self.scores, ~self.forced, ~self.available))[..., : self.k]
+        beyond = self.scores.shape[-1]
+        chosen = np.sort(np.where(np.take_along_axis(self.available, order, -1), order, beyond))
+        padding = [(0, 0)] * (chosen.ndim - 1) + [(0, self.k - chosen.shape[-1])]
+        return np.pad(np.where(chosen == beyond, -1, chosen), padding, constant_values=-1)
+
+    def certain_and_possible(self) -> tuple[Array, Array]:
+        """The candidates that every valid answer has, and those that some valid answer may have."""
+        least, most = self._range
+        free = self.available & ~self.forced
+        slots = self.k - self.forced.sum(-1, keepdims=True)
+
+        def ranked(scores: Array, place: Array) -> Array:
+            """The free score at this place from the top: +inf before the first, -inf after the last."""
+            ends = np.full((*scores.shape[:-1], 1), np.inf)
+            ordered = np.concatenate([ends, -np.sort(np.where(free, -scores, np.inf)), -ends], -1)
+            return np.take_along_axis(ordered, np.minimum(place, ordered.shape[-1] - 1), -1)
+
+        fits = free.sum(-1, keepdims=True) <= slots
+        certain = self.forced | free & (fits | (least > ranked(most, slots + 1)))
+        return certain, certain | free & (slots > 0) & (most >= ranked(least, slots))
+
+    def mismatch(self, name: str, axes: Sequence[str], got: Array) -> Mismatch | None:
+        got, width = got.astype(np.int64), self.scores.shape[-1]
+        spots = np.where((got >= 0) & (got < width), got, width)
+
+        def at_picks(array: Array, elsewhere: object) -> Array:
+            return np.take_along_axis(np.concatenate([array, np.full_like(array[..., :1], elsewhere)], -1), spots, -1)
+
+        real = at_picks(self.available, False)
+        taken = np.zeros((*got.shape[:-1], width + 1), bool)
+        np.put_along_axis(taken, spots, True, -1)
+        left_out = self.available & ~taken[..., :-1]
+        order = np.argsort(spots, kind="stable")
+        repeated = np.zeros_like(real)
+        np.put_along_axis(repeated, order, np.diff(np.take_along_axis(spots, order, -1), prepend=-1) == 0, -1)
+        least, most = self._range
+        rivals = np.where(left_out, np.where(self.forced, np.inf, least), -np.inf)
+        unforced = real & ~at_picks(self.forced, False)
+        lacks_forced = (left_out & self.forced).any(-1, keepdims=True)
+        beaten = unforced & (lacks_forced | (at_picks(most, 0.0) < rivals.max(-1, keepdims=True)))
+        stray = ~real & ((got != -1) | left_out.any(-1, keepdims=True))
+        wrong = next((each for each in (stray, real & repeated, beaten) if each.any()), None)
+        if wrong is None:
+            return None
+        index = tuple(int(each) for each in np.unravel_index(wrong.argmax(), wrong.shape))
+        row, pick = index[:-1], int(got[index])
+        rival = int(rivals[row].argmax())
+        if wrong is stray:
+            worst = f"got index {pick}, but the candidates are 0..{int(self.available[row].sum()) - 1}"
+        elif wrong is not beaten:
+            worst = f"got index {pick} more than once"
+        elif self.forced[row][rival]:
+            worst = f"left out index {rival}, which is always selected"
+        else:
+            scores = self.scores[row]
+            worst = f"took index {pick} with score {scores[pick]:.9g}, but left out {rival} with {scores[rival]:.9g}"
+        return Mismatch(describe_elements(name, axes, stray | real & repeated | beaten), worst, index)

@@ -1,0 +1,1 @@
+"""The inputs of each family of ops. The files are named as in `core/ops`."""

@@ -1,0 +1,125 @@
+"""Inputs for a user's op, whose meaning is unknown: each recipe is loud for some sort of computation.
+
+In most recipes one tensor is the odd one out, and the others are ordinary or positive. That is what gives a sum of
+products one dominant term, or a softmax only very negative scores.
+"""
+
+import math
+
+import numpy as np
+
+from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.declaration import Declaration
+from tilefuzz.core.errors import UsageError
+from tilefuzz.core.formats import FLOAT16, FORMATS, Array, Format
+from tilefuzz.core.tensor import Tensor, axis_size
+from tilefuzz.strategies.values.logits import Tokens, edges
+from tilefuzz.strategies.values.noise import Noise
+
+_ON_ONE_TENSOR = ("spike", "negative", "offset", "rising", "falling", "flat", "peaked")
+
+
+def declared_inputs(declaration: Declaration, case: Case) -> Inputs:
+    noise, tensors, recipe = Noise(case["seed"]), declaration.tensors, case["values"]
+    floats = [name for name, each in tensors.items() if not each.is_whole] or [""]
+    odd_one = noise.option("odd one", floats)
+    everywhere = recipe not in _ON_ONE_TENSOR and noise.option("everywhere", (True, False))
+    inputs = {}
+    for name, tensor in tensors.items():
+        shape = tensor.shape(case)
+        if tensor.is_whole:
+            inputs[name] = _whole(name, tensor, case, shape)
+            continue
+        format, x = FORMATS[tensor.dtype or case["dtype"]], noise.normal(name, *shape).astype(np.float64)
+        if name == odd_one or everywhere or recipe in ("ones", "integers", "positive"):
+            x = _shaped(recipe, name, x, noise, format)
+        elif recipe in _ON_ONE_TENSOR and noise.option(f"sign of {name}", (True, True, False)):
+            x = np.abs(x)
+        inputs[name] = _restricted(name, x, tensor, format)
+    return inputs
+
+
+def _shaped(recipe: str, name: str, x: Array, noise: Noise, format: Format) -> Array:
+    """`x` is normal noise, and stays so in a recipe of the user's own."""
+    axis = noise.option("axis", (-1, -1, -2, -2, 0)) % x.ndim
+    along = [size if at == axis else 1 for at, size in enumerate(x.shape)]
+    rows, position = (*x.shape[:-1], 1), np.arange(x.shape[axis]).reshape(along)
+    match recipe:
+        case "ones":
+            x = np.ones_like(x)
+        case "integers":
+            x = noise.below(name, 5, *x.shape) - 2.0
+        case "positive":
+            x = np.abs(x)
+        case "spike":
+            lines = math.prod(rows) if axis == x.ndim - 1 else 1
+            at = edges(noise, Tokens.of([x.shape[axis]] * lines), None, noise.option("tile", (8, 32, 128)))
+            height = noise.option("height", (16 << x.shape[axis].bit_length() // 2, 8, 24))
+            x = np.where(position == (at.reshape(rows) if lines > 1 else at[0]), height, x)
+        case "negative":
+            x = x - noise.option("level", (128.0, 20.0, 20.0, 96.0, 1024.0, 16384.0, 4.0))
+        case "offset":
+            # Past where exp overflows, or so far above the spread that E[x²] − E[x]² cancels.
+            x = x + noise.option("level", (128.0, 20.0, *(2.0 ** (min(format.bits, 19) - less) for less in (3, 5, 8))))
+        case "rising" | "falling":
+            distance = x.shape[axis] - 1 - position if recipe == "rising" else position
+            x = x - distance * min(noise.option("slope", (4.0, 1.0, 0.125)), 2048 / x.shape[axis])
+        case "flat":
+            x = np.broadcast_to(x.take([0], axis), x.shape) * noise.option("level", (1.0, 100.0, 0.0))
+        case "sparse":
+            x = x * (noise.below(f"zero {name}", 2, *x.shape) > 0) * (noise.below(f"row {name}", 3, *rows) > 0)
+        case "small":  # where an epsilon matters as much as the values
+            x = np.ldexp(x, noise.option("scale", (-9, -10, -4, -20)))
+        case "peaked":
+            x = x * noise.option("spread", (8.0, 4.0, 32.0, 3.0))
+        case "huge":
+            x = np.ldexp(x, noise.option("scale", (13, 7) if format.largest <= FLOAT16.largest else (20, 40, 7)))
+        case "tiny":
+            x = np.ldexp(x, max(format.min_exponent - 2, -40))
+        case "wild":  # rows on very different scales, so that anything shared between rows shows
+            x = np.ldexp(x + noise.normal(f"base {name}", *rows), noise.below(f"row {name}", 19, *rows) - 9)
+    return x
+
+
+def _restricted(name: str, x: Array, tensor: Tensor, format: Format) -> Array:
+    """Values outside the tensor's range are folded into it, and then stay inside as they are rounded."""
+    low = -math.inf if tensor.low is None else tensor.low
+    high = math.inf if tensor.high is None else float(tensor.high)
+    if tensor.positive:
+        x, low = np.where(x == 0, 1.0, np.abs(x)), max(low, min(high, 2.0 ** max(format.min_exponent, -40)))
+    if (low, high) == (-math.inf, math.inf):
+        return format.encode(x)
+    least, most = _inwards(low, 1, format), _inwards(high, -1, format)
+    if least > most or (tensor.positive and most <= 0):
+        raise UsageError(f"{format.name} has no value between the low and high of {name}. Leave it out with where.")
+    folded = low + np.abs(x) if high == math.inf else high - np.abs(x)
+    if 0 < high - low < math.inf:
+        folded = low + np.mod(x - low, high - low)
+    return format.encode(np.clip(np.where((x < low) | (x > high), folded, x), least, most))
+
+
+def _inwards(limit: float, direction: int, format: Format) -> float:
+    """The nearest number of the format, on the side that `direction` points to."""
+    value = np.array(max(limit * direction, -format.largest))
+    return float(np.ceil(value / format.step(value)) * format.step(value) * direction)
+
+
+def _whole(name: str, tensor: Tensor, case: Case, shape: tuple[int, ...]) -> Array:
+    noise, recipe = Noise(case["seed"]), case["values"]
+    low, high = {"bool": (0, 1), "int8": (-128, 127)}.get(str(tensor.dtype), (0, 255))
+    if limit := tensor.below or tensor.high if isinstance(tensor.below or tensor.high, str) else None:
+        high = axis_size(str(limit), case) - bool(tensor.below)
+    elif tensor.high is not None:
+        high = math.floor(float(tensor.high))
+        low = min(low, high)
+    low = max(low if tensor.low is None else math.ceil(tensor.low), 1 if tensor.positive else -(2**63))
+    high = max(low, high) if limit or tensor.high is not None else max(high, low + 255 * (low > high))
+    wide = noise.below(name, 2**24, *shape) << 24 | noise.below(f"more {name}", 2**24, *shape)
+    x = low + wide % min(high - low + 1, 2**48)
+    if recipe == "ones":
+        x = np.full(shape, min(max(1, low), high))
+    elif recipe == "flat":
+        x = np.full(shape, noise.option(name, (high, low)))
+    elif recipe != "normal":
+        x = np.choose(noise.below(f"edge {name}", 6, *shape), [low, high, x, x, x, x])
+    return np.asarray(x).astype(tensor.dtype)

@@ -1,0 +1,1 @@
+"""Choosing cases: their sizes, dtypes and options."""

@@ -1,0 +1,1 @@
+"""Tensor values that several ops share."""

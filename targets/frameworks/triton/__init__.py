@@ -1,0 +1,78 @@
+"""Triton kernels: on a GPU, or else in Triton's interpreter with its arithmetic repaired and its accesses checked."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.failure import Kind
+from tilefuzz.targets.devices import Device, Unavailable
+from tilefuzz.targets.frameworks.base import Call, Fault, last_line
+from tilefuzz.targets.frameworks.torch import Torch
+
+# What the stock interpreter says of autotuning, of libdevice, and of a float argument.
+_STOCK_GAPS = re.compile(r"0 active drivers|cannot convert None|'(float|NoneType)' object has no attribute")
+_COMPILER_ONLY = "`_semantic` argument must be provided"
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+class Triton(Torch):
+    modules = ("triton", "torch")
+    kinds = ("cuda", "cpu")
+
+    def __init__(self, device: Device, allowed: Sequence[str]) -> None:
+        # The host chose between the two before the kernels were imported, and @triton.jit holds to that.
+        kind = "cpu" if _interpreting() else "cuda"
+        if kind not in allowed:
+            raise Unavailable(f"it runs on {' or '.join(allowed)}, and Triton is set up for {kind}. See --device.")
+        self._broken: dict[str, str] = {}
+        self._unrepaired = False
+        super().__init__(device, [kind] if device.kind is None else allowed)
+        if self.kind == "cuda":
+            self.profile = "cuda_tf32"  # tl.dot's default for float32
+            self.compiles = True
+
+    def _prepare_triton(self) -> None:
+        if not _interpreting():
+            return
+        from tilefuzz.targets.frameworks.triton import private, selftest
+
+        self._unrepaired = not private.install()
+        self.mode = "Triton interpreter" + ", unrepaired and without bounds checks" * self._unrepaired
+        self._broken = selftest.failures()
+        self.checks = {f"self-test in {name}": self._broken.get(name, "ok") for name in selftest.DTYPES}
+
+    def call(self, call: Call) -> Any:
+        if not _interpreting():
+            return super().call(call)
+        from tilefuzz.targets.frameworks.triton import private
+
+        # Every kernel computes in float32, and `cast` names its result's dtype in a scalar.
+        scalars = map(str, getattr(call.kernel, "keywords", {}).values())
+        for name in self._broken.keys() & {"float32", *scalars, *(slot.dtype.name for slot in call.slots)}:
+            raise Unsupported(f"Triton's interpreter fails its self-test in {name} ({self._broken[name]})")
+        with private.staged(call.slots, call.memory):
+            return super().call(call)
+
+    def explain(self, error: BaseException) -> BaseException:
+        from triton.compiler.errors import CompilationError
+        from triton.runtime.errors import InterpreterError, OutOfResources
+
+        if isinstance(error, CompilationError | OutOfResources):
+            return Fault(Kind.COMPILE_ERROR, type(error).__name__, f"{type(error).__name__}: {last_line(error)}")
+        if self._unrepaired and _STOCK_GAPS.search(str(error)):
+            return Unsupported(f"Triton's interpreter cannot run it: {last_line(error)}")
+        if not isinstance(error, InterpreterError):
+            return super().explain(error)
+        cause: BaseException = error
+        while isinstance(cause, InterpreterError) and cause.__cause__:
+            cause = cause.__cause__
+        if _COMPILER_ONLY in str(cause):
+            return Unsupported("Triton's interpreter cannot run it: it calls a back end's own function")
+        if isinstance(cause, NotImplementedError):
+            return Unsupported(f"Triton's interpreter cannot run it: {cause}")
+        return cause

@@ -1,0 +1,310 @@
+"""PRIVATE API: every patch to Triton's interpreter is in this module.
+
+The interpreter holds bfloat16 and float8 as integers, computes on those integers, and rounds conversions wrongly.
+The repair widens to float32, computes, and rounds once. It also checks no address, so checks are added.
+On a version that is not listed nothing is patched, and the self-test then declines the dtypes that are wrong.
+"""
+
+import gc
+import importlib
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import autotuner, interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from tilefuzz.core.errors import UsageError
+from tilefuzz.core.failure import Kind
+from tilefuzz.core.formats import FORMATS, Array, numpy_dtype
+from tilefuzz.targets.frameworks.base import Fault
+from tilefuzz.targets.worker.arena import TensorSlot
+
+KNOWN_VERSIONS = ("3.7.", "3.8.", "3.9.")
+_HELD_AS_INTEGERS = {
+    "bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2", "fp8e4b8": "float8_e4m3fnuz",
+    "fp8e5b16": "float8_e5m2fnuz",
+}  # fmt: skip
+
+
+def install() -> bool:
+    """Returns whether this version of Triton is one that can be patched."""
+    if not triton.__version__.startswith(KNOWN_VERSIONS):
+        return False
+    _repair_arithmetic()
+    _fill_gaps()
+    _check_accesses()
+    return True
+
+
+def refuse_launches() -> None:
+    """For a target of another framework, which would meet the unrepaired interpreter and be blamed for it."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise UsageError('it launches a Triton kernel in the interpreter. Declare it with framework="triton".')
+
+    if hasattr(interpreter, "GridExecutor"):
+        setattr(interpreter.GridExecutor, "__call__", refuse)  # noqa: B010
+
+
+def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """`replacement` gets the original first."""
+    if original := getattr(owner, name, None):
+        setattr(owner, name, wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs)))
+
+
+# Arithmetic
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, TensorHandle) and value.dtype.scalar.name in _HELD_AS_INTEGERS
+
+
+def _widened(value: Any) -> Any:
+    if not _is_narrow(value):
+        return value
+    stored = numpy_dtype(_HELD_AS_INTEGERS[value.dtype.scalar.name])
+    return TensorHandle(value.data.view(stored).astype(np.float32), tl.float32)
+
+
+def _converted(data: Array, to: Any, toward_zero: bool = False) -> Any:
+    name = _HELD_AS_INTEGERS.get(to.name)
+    if name is None and not toward_zero:
+        return TensorHandle(data.astype(interpreter._get_np_dtype(to)), to)
+    format, values = FORMATS[name or f"float{to.primitive_bitwidth}"], data.astype(np.float64)
+    rounded = np.trunc(values / format.step(values)) * format.step(values) if toward_zero else format.round(values)
+    if format.dtype.itemsize == 1:  # GPUs saturate to float8
+        rounded = np.clip(rounded, -format.largest, format.largest)
+    stored = format.encode(rounded) if toward_zero else rounded.astype(np.float32).astype(format.dtype)
+    return TensorHandle(stored.view(interpreter._get_np_dtype(to)), to)
+
+
+def _convert(builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
+    return _converted(_widened(source).data, to.scalar, getattr(rounding, "name", "") == "RTZ")
+
+
+def _in_float32(original: Callable[..., Any], builder: Any, *arguments: Any) -> Any:
+    narrow = next(filter(_is_narrow, arguments), None)
+    result = original(builder, *map(_widened, arguments))
+    if narrow is None:
+        return result
+    return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else _converted(result.data, narrow.dtype)
+
+
+def _dot(original: Callable[..., Any], builder: Any, a: Any, b: Any, start: Any, *options: Any) -> Any:
+    return _converted(original(builder, *map(_widened, (a, b, start)), *options).data, start.dtype.scalar)
+
+
+def _reduce(original: Callable[..., Any], operation: Any, tensors: tuple[Any, ...]) -> Any:
+    """Reductions and scans. One with a user's own function goes through the repaired builder anyway."""
+    first = tensors[0]
+    if operation.combine_fn.fn.__module__ != tl.standard.__name__ or not _is_narrow(first.handle):
+        return original(operation, tensors)
+    wide = tl.tensor(_widened(first.handle), tl.block_type(tl.float32, list(first.handle.data.shape)))
+    results = original(operation, (wide, *tensors[1:]))
+    value, *rest = results if isinstance(results, list | tuple) else [results]
+    narrow_type = tl.block_type(first.dtype, value.shape) if value.shape else first.dtype
+    return [tl.tensor(_converted(value.handle.data, first.dtype), narrow_type), *rest]
+
+
+def _atomic(original: Callable[..., Any], builder: Any, operation: Any, pointers: Any, value: Any, *rest: Any) -> Any:
+    _check("updates", pointers, rest[0])
+    if operation.name == "FADD" and value.data.itemsize == 2:  # its own raises where float16 overflows
+        return _atomic_add(pointers.data, value, rest[0].data)
+    if _is_narrow(value):
+        raise NotImplementedError(f"atomic {operation.name} in {value.dtype}")
+    return original(builder, operation, pointers, value, *rest)
+
+
+def _atomic_add(addresses: Array, value: Any, mask: Array) -> Any:
+    """Lanes that share an address take turns."""
+    dtype, memory = value.dtype.scalar, interpreter._interpreter
+    waiting, old = np.broadcast_to(mask, addresses.shape).astype(bool), np.zeros_like(value.data)
+    while (lanes := np.flatnonzero(waiting)).size:
+        turn = np.zeros(waiting.shape, bool)
+        turn.flat[lanes[np.unique(addresses.flat[lanes], return_index=True)[1]]] = True
+        old = memory.load(addresses, turn, old, old.dtype)
+        total = _widened(TensorHandle(old, dtype)).data + _widened(value).data
+        memory.store(addresses, _converted(total, dtype).data, turn)
+        waiting &= ~turn
+    return TensorHandle(old, dtype)
+
+
+def _repair_arithmetic() -> None:
+    for name in ("binary_op", "unary_op", "create_fma", "create_clampf"):
+        _wrap(InterpreterBuilder, name, _in_float32)
+    _wrap(InterpreterBuilder, "create_dot", _dot)
+    _wrap(InterpreterBuilder, "create_atomic_rmw", _atomic)
+    for operations in (interpreter.ReduceOps, interpreter.ScanOps):
+        _wrap(operations, "apply_impl", _reduce)
+    for name, method in {
+        "cast_impl": _convert,
+        "create_fp_to_fp": _convert,
+        "get_bf16": lambda builder, value: _converted(np.array([value]), tl.bfloat16),
+    }.items():
+        setattr(InterpreterBuilder, name, method)
+
+
+# What a GPU can do and the interpreter cannot
+
+_LIBDEVICE_MODULES = [f"triton.language.extra.{each}libdevice" for each in ("", "cuda.", "hip.")]
+_AS_IN_NUMPY = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "sin", "cos", "tanh", "floor", "ceil", "rint")
+_LIBDEVICE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY},
+    "rsqrt": lambda x: 1 / np.sqrt(x), "erf": np.vectorize(math.erf), "pow": np.power, "fast_expf": np.exp,
+    "fast_logf": np.log, "fast_dividef": np.divide,
+}  # fmt: skip
+
+
+def _libdevice(name: str, *arguments: Any) -> Any:
+    if name not in _LIBDEVICE:
+        raise NotImplementedError(f"libdevice.{name}")
+    tensors = [interpreter.interpreter_semantic.to_tensor(each) for each in arguments]
+    result = _LIBDEVICE[name](*(_widened(each.handle).data.astype(np.float64) for each in tensors))
+    widest = max(tensors, key=lambda each: len(each.shape))
+    dtype = tl.float64 if widest.dtype == tl.float64 else tl.float32
+    return tl.tensor(_converted(result, dtype), tl.block_type(dtype, widest.shape) if widest.shape else dtype)
+
+
+def _replace_libdevice(names: dict[str, Any]) -> None:
+    """Its functions do nothing without a compiler. Each back end has a copy, and kernels import from them by name."""
+    for name, value in list(names.items()):
+        if inspect.isfunction(value) and value.__module__ in _LIBDEVICE_MODULES:
+            names[name] = partial(_libdevice, value.__name__)
+
+
+def _argument(original: Callable[..., Any], value: Any) -> Any:
+    if isinstance(value, float):
+        return tl.tensor(TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
+    return original(value)
+
+
+_prepared: set[str] = set()  # the modules whose functions the current launch has called
+
+
+def _prepare_once(original: Callable[..., Any], function: Any) -> Any:
+    """It walks all of triton.language at each call of a helper, which can be half of the time."""
+    if function.__module__ in _prepared:
+        return None
+    _prepared.add(function.__module__)
+    _replace_libdevice(function.__globals__)
+    return original(function)
+
+
+def _fill_gaps() -> None:
+    _wrap(interpreter, "_patch_lang", _prepare_once)
+    _wrap(interpreter, "_implicit_cvt", _argument)
+    # There is nothing to time, so the first configuration wins.
+    setattr(autotuner.Autotuner, "_bench", lambda *_, **__: [1.0, 1.0, 1.0])  # noqa: B010
+    for module in _LIBDEVICE_MODULES:
+        with suppress(ImportError):
+            _replace_libdevice(vars(importlib.import_module(module)))
+
+
+# Addresses
+
+_Extent = tuple[int, int, str]  # the first address, the one past the last, and a name
+_staged: dict[int, _Extent] = {}  # by the address of the storage, which goes on into the guard
+_extents: list[_Extent] = []
+_kernel_name = ""
+_makes_pointers = _mixes_pointers = False
+
+
+@contextmanager
+def staged(slots: list[TensorSlot], memory: Array) -> Iterator[None]:
+    base = memory.ctypes.data
+    for slot in slots:
+        elements = slot.placement.span - slot.placement.offset if all(slot.placement.shape) else 0
+        _staged[base + slot.first] = (base + slot.first, base + slot.first + elements * slot.dtype.itemsize, slot.name)
+    try:
+        with np.errstate(all="ignore"):  # a GPU does not warn
+            yield
+    finally:
+        _staged.clear()
+
+
+def _extents_of(value: Any, name: str) -> Iterator[_Extent]:
+    if isinstance(value, tuple):
+        for each in value:
+            yield from _extents_of(each, name)
+    elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):  # descriptors and reinterpreted tensors
+        storage = tensor.untyped_storage()
+        yield _staged.get(storage.data_ptr(), (storage.data_ptr(), storage.data_ptr() + storage.nbytes(), name))
+
+
+def _launch(original: Callable[..., Any], executor: Any, *arguments: Any, **named: Any) -> Any:
+    global _kernel_name, _makes_pointers, _mixes_pointers
+    given = dict(zip(executor.arg_names, arguments, strict=False)) | named
+    _extents[:] = [extent for name, value in given.items() for extent in _extents_of(value, name)]
+    _kernel_name, _makes_pointers, _mixes_pointers = executor.fn.__name__, False, False
+    _prepared.clear()
+    return original(executor, *arguments, **named)
+
+
+def _make_pointer(original: Callable[..., Any], *arguments: Any) -> Any:
+    global _makes_pointers
+    if not _makes_pointers:  # a table of pointers can name any tensor, not only an argument
+        tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+        _extents.extend(extent for each in tensors for extent in _extents_of(each, "a tensor"))
+    _makes_pointers = True
+    return original(*arguments)
+
+
+def _select(original: Callable[..., Any], builder: Any, condition: Any, chosen: Any, other: Any) -> Any:
+    global _mixes_pointers
+    _mixes_pointers |= chosen.dtype.scalar.is_ptr()
+    return original(builder, condition, chosen, other)
+
+
+def _check(verb: str, pointers: Any, mask: Any = None) -> None:
+    addresses = pointers.data.astype(np.int64)
+    if mask is not None:
+        addresses, active = np.broadcast_arrays(addresses, mask.data)
+        addresses = addresses[active.astype(bool)]
+    if not addresses.size:
+        return
+    size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+    lowest, highest = int(addresses.min()), int(addresses.max()) + size
+    if any(start <= lowest and highest <= end for start, end, _ in _extents):
+        return
+    # Lanes that start in one tensor must not run on into its neighbour.
+    first = [each for each in _extents if each[0] <= lowest < each[1]][:1]
+    allowed = _extents if _makes_pointers or _mixes_pointers else first
+    inside = np.logical_or.reduce([(start <= addresses) & (addresses + size <= end) for start, end, _ in allowed])
+    if np.all(inside) and allowed:
+        return
+    start, end, name = min(_extents, key=lambda each: max(each[0] - highest, lowest - each[1]), default=(0, 0, "null"))
+    stray = addresses[(addresses < start) | (addresses + size > end)]
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals["__name__"].startswith(("triton.", __name__)):
+        frame = frame.f_back
+    line = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    cause = (
+        f"program {interpreter.interpreter_builder.grid_idx} of {_kernel_name} {verb} outside {name} at {line}: "
+        f"{stray.size} of {addresses.size} lanes, first element {(int(stray.flat[0]) - start) // size} "
+        f"of {(end - start) // size}"
+    )
+    raise Fault(Kind.OUT_OF_BOUNDS, line, cause)
+
+
+def _checked(verb: str, mask_at: int | None, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    _check(verb, arguments[1], None if mask_at is None else arguments[mask_at])
+    return original(*arguments, **named)
+
+
+def _check_accesses() -> None:
+    _wrap(interpreter.GridExecutor, "__call__", _launch)
+    _wrap(InterpreterBuilder, "create_int_to_ptr", _make_pointer)
+    _wrap(InterpreterBuilder, "create_select", _select)
+    _wrap(InterpreterBuilder, "create_masked_load", partial(_checked, "loads", 2))
+    _wrap(InterpreterBuilder, "create_masked_store", partial(_checked, "stores", 3))
+    _wrap(InterpreterBuilder, "create_atomic_cas", partial(_checked, "updates", None))

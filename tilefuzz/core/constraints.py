@@ -1,0 +1,147 @@
+"""Rules across fields. They repair a case in place, so that nothing drawn is thrown away."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from tilefuzz.core.domain import Domain
+from tilefuzz.core.large_index import LargeIndex
+
+Values = dict[str, Any]
+Domains = Mapping[str, Domain]
+
+# How many of a domain's values a repair tries, in each direction.
+_SEARCH = 1024
+
+
+def _outwards(domain: Domain, size: int) -> Iterator[int]:
+    """A domain's sizes from this one downwards, and then upwards."""
+    at = domain.index(domain.clamp(size))
+    return chain(domain.numbers[at::-1][:_SEARCH], domain.numbers[at + 1 :][:_SEARCH])
+
+
+@dataclass(frozen=True)
+class AllowedPairs:
+    """Only some pairs of values go together. `dependent` gives way first."""
+
+    dependent: str
+    other: str
+    allowed: Callable[[Any, Any], bool]
+    text: str
+
+    def repair(self, values: Values, domains: Domains) -> bool:
+        if self.dependent not in values or self.allowed(values[self.dependent], values[self.other]):
+            return True
+        domain = domains[self.dependent]
+        for other in (values[self.other], *domains[self.other]):
+            for dependent in (*domain.named, *domain.numbers[:1]):
+                if self.allowed(dependent, other):
+                    values[self.dependent], values[self.other] = dependent, other
+                    return True
+        return False
+
+
+@dataclass(frozen=True)
+class AtMost:
+    """Each length in `small` is at most its partner in `large`, and is 0 where that is 0."""
+
+    small: str
+    large: str
+    text: str
+    when: Callable[[Values], bool] = lambda values: True
+    # The values that lift the rule, for domains in which it cannot hold.
+    escape: tuple[str, Any] | None = None
+
+    def repair(self, values: Values, domains: Domains) -> bool:
+        if self.small not in values or not self.when(values):
+            return True
+        pairs = []
+        for small, large in zip(values[self.small], values[self.large], strict=True):
+            if small > large:
+                lower = domains[self.small].floor(large) if large else 0
+                small = domains[self.small][0] if lower is None else lower
+                large = domains[self.large].ceil(small) if small > large else large
+            if large is None:
+                return self._escape(values, domains)
+            pairs.append((small, large))
+        values[self.small], values[self.large] = map(list, zip(*pairs, strict=True))
+        return True
+
+    def _escape(self, values: Values, domains: Domains) -> bool:
+        if self.escape is None or self.escape[1] not in domains[self.escape[0]]:
+            return False
+        values[self.escape[0]] = self.escape[1]
+        return True
+
+
+@dataclass(frozen=True)
+class Within:
+    """The sizes in `parts`, plus `gap`, add up to at most `total`. Later parts give way first."""
+
+    parts: tuple[str, ...]
+    total: str
+    text: str
+    gap: int = 0
+
+    def repair(self, values: Values, domains: Domains) -> bool:
+        if self.parts[0] not in values:
+            return True
+
+        def needed() -> int:
+            return int(sum(values[name] for name in self.parts) + self.gap)
+
+        for name in reversed(self.parts):
+            if needed() > values[self.total]:
+                values[name] = domains[name].clamp(values[name] + values[self.total] - needed())
+        total = domains[self.total].ceil(max(needed(), values[self.total]))
+        values[self.total] = total or values[self.total]
+        return total is not None
+
+
+@dataclass(frozen=True)
+class Divides:
+    """`unit` divides each of `multiples`, which give way first."""
+
+    unit: str
+    multiples: tuple[str, ...]
+    text: str
+
+    def repair(self, values: Values, domains: Domains) -> bool:
+        names = [name for name in self.multiples if name in values]
+        if all(values[name] % values[self.unit] == 0 for name in names):
+            return True
+        for unit in _outwards(domains[self.unit], values[self.unit]):
+            fitting = {name: domains[name] & Domain.of(range(unit, 2**31, unit)) for name in names}
+            if all(fitting.values()):
+                values |= {self.unit: unit} | {name: fitting[name].clamp(values[name]) for name in names}
+                return True
+        return False
+
+
+@dataclass(frozen=True)
+class SumsTo:
+    """The list `parts`, and `rest` if there is one, add up to `total`. The last part takes up the slack."""
+
+    parts: str
+    total: str
+    text: str
+    rest: str | None = None
+
+    def repair(self, values: Values, domains: Domains) -> bool:
+        domain, rest = domains[self.parts], values[self.rest] if self.rest else 0
+        left, parts = values[self.total] - rest, []
+        for position, part in enumerate(values[self.parts][:-1], 1):
+            reserved = domain[0] * (len(values[self.parts]) - position)
+            parts.append(domain.clamp(min(part, left - reserved)))
+            left -= parts[-1]
+        # Where the parts' domain has gaps or ends, the total has to follow.
+        taken = sum(parts) + rest
+        for last in _outwards(domain, left):
+            if taken + last in domains[self.total]:
+                values[self.parts], values[self.total] = [*parts, last], taken + last
+                return True
+        return False
+
+
+Constraint = AllowedPairs | AtMost | Within | Divides | SumsTo | LargeIndex

@@ -1,0 +1,218 @@
+"""Native Sparse Attention for one query per sequence: an op for each stage, and one for the whole."""
+
+from collections.abc import Callable
+
+from tilefuzz.core.case import Inputs
+from tilefuzz.core.constraints import AllowedPairs, Within
+from tilefuzz.core.field import Role, choice
+from tilefuzz.core.formats import Array
+from tilefuzz.core.op import Argument, Fields, Op, Output, indices, need, only_float32
+from tilefuzz.core.ops.attention import EMPTY_ROWS
+from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, SEED, STRIDES, values
+from tilefuzz.core.ops.nsa import blocks
+from tilefuzz.core.ops.nsa.fields import (
+    ATTENTION_RECIPES,
+    COMPRESSION,
+    GATE_PRESETS,
+    GATED_HEADS,
+    GROUP,
+    HEAD_DIM,
+    HEADS,
+    HIDDEN,
+    INNER,
+    KV_HEADS,
+    PLAIN_RECIPES,
+    ROPE_DIM,
+    SELECT_BLOCK,
+    SELECTION,
+    TOKENS,
+    TOP_K,
+    WINDOW,
+)
+from tilefuzz.core.ops.nsa.stage import stage
+from tilefuzz.core.ops.rows import SELECTION_RECIPES
+
+_Q, _K, _V = (
+    Argument("q", "batch head dim"),
+    Argument("k", "batch kv_head key dim", "query head h reads KV head h // group"),
+    Argument("v", "batch kv_head key value_dim"),
+)
+_X = Argument("x", "batch kv_head key dim", "keys or values")
+_SEQ_LENS = Argument("seq_lens", "batch", "int32, in uncompressed keys", integer=True)
+_ATTENDED = Output("out", "batch head value_dim")
+_COMPRESSED = Output(
+    "out", "batch kv_head block dim", "(key − compress_block) // compress_stride + 1 blocks; 0 past a sequence's own"
+)
+_BLOCK_SCORES = {"block_scores": ("pypto", "torch_npu", "paper", "overlap")}
+
+
+def _up_to_length(*names: str) -> Callable[[Inputs], dict[str, Array]]:
+    return lambda inputs: {name: blocks.first(inputs["seq_lens"], inputs[name].shape[2]) for name in names}
+
+
+def _compressed_sizes(inputs: Inputs) -> dict[str, int]:
+    return {"block": int(blocks.compressed_count(inputs, inputs["x"].shape[2]))}
+
+
+def _mlp_sizes(inputs: Inputs) -> dict[str, int]:
+    rope = inputs["cos"].shape[1] if "cos" in inputs else 0
+    need(("cos" in inputs) == ("sin" in inputs), "cos and sin go together.")
+    need(rope % 2 == 0 and rope <= inputs["x"].shape[3], "cos must have an even number of columns, at most dim.")
+    return _compressed_sizes(inputs) | {"position": inputs["compress_block"]}
+
+
+def _attending(case: Fields) -> float:
+    dims = case["head_dim"] + case["value_dim"]
+    return float(2 * dims + case["group"] * (8 + dims / 32))
+
+
+def _overlap(case: Fields) -> float:
+    return float(case["compress_block"] / case["compress_stride"])
+
+
+def _mlp_cost(case: Fields) -> float:
+    dim, inner = case["head_dim"], case["inner"]
+    weights = 2 * inner * dim * case["compress_block"] / blocks.max_len(case)
+    return float(dim * _overlap(case) * (8 + inner / 64) + 8 * inner / case["compress_stride"] + weights)
+
+
+def _gate_sizes(weight: str) -> Callable[[Inputs], dict[str, int]]:
+    def sizes(inputs: Inputs) -> dict[str, int]:
+        heads, rest = divmod(inputs[weight].shape[1], 3)
+        need(not rest, f"{weight} must have three columns for each head.")
+        return {"head": heads, "branch": 3}
+
+    return sizes
+
+
+def _gate_cost(case: Fields) -> float:
+    columns = 3 * case["heads"]
+    weights = case["hidden"] * columns if "inner" not in case else (case["hidden"] + columns) * case["inner"]
+    per_token = 8 * (case["hidden"] + case.get("inner", 0) + columns) + weights / 128
+    return float(weights + case["tokens"] * per_token)
+
+
+def _whole_sizes(inputs: Inputs) -> dict[str, int]:
+    return {"column": 3 * inputs["q"].shape[1]}
+
+
+_GATES = Output("out", "token head branch", "the branches are compressed, selected and window")
+
+NSA_OPS = (
+    stage(
+        "nsa_compress", "the mean of x · weight over each block of compress_block keys, compress_stride apart",
+        (_X, Argument("weight", "dim"), _SEQ_LENS), (KV_HEADS, HEAD_DIM, *COMPRESSION), PLAIN_RECIPES,
+        outputs=(_COMPRESSED,), sizes=_compressed_sizes, live=_up_to_length("x"),
+        per_key=lambda case: case["head_dim"] * (4 + _overlap(case)),
+    ),
+    stage(
+        "nsa_compress_mlp", "sigmoid(block · w1) · w2 for each flattened block, after RoPE by position in the block",
+        (
+            _X, Argument("w1", "position dim inner"), Argument("w2", "inner dim"), _SEQ_LENS,
+            Argument(
+                "cos", "position rope", "the last `rope` channels r become [r even, r odd]·cos + [−r odd, r even]·sin",
+                optional=True, needs="sin",
+            ),
+            Argument("sin", "position rope", optional=True, needs="cos"),
+        ),
+        (KV_HEADS, HEAD_DIM, ROPE_DIM, INNER, *COMPRESSION), PLAIN_RECIPES, outputs=(_COMPRESSED,),
+        sizes=_mlp_sizes, live=_up_to_length("x"),
+        constraints=(
+            Within(("rope_dim",), "head_dim", "rope_dim may not exceed head_dim"),
+            AllowedPairs("rope_dim", "head_dim", lambda rope, dim: rope % 2 == 0, "rope_dim must be even"),
+        ),
+        per_key=_mlp_cost,
+    ),
+    stage(
+        "nsa_compressed_attention", "attention over each sequence's compressed blocks; 0 if it has none",
+        (
+            _Q, Argument("k_compressed", "batch kv_head block dim"),
+            Argument("v_compressed", "batch kv_head block value_dim"), _SEQ_LENS,
+        ),
+        (*HEADS, *COMPRESSION), ATTENTION_RECIPES, conventions=EMPTY_ROWS,
+        outputs=(
+            _ATTENDED,
+            Output("probs", "batch head block", "the softmax weights; 0 past a sequence's own", only_float32),
+        ),
+        live=lambda inputs: dict.fromkeys(
+            ("k_compressed", "v_compressed"), blocks.compressed(inputs, inputs["k_compressed"].shape[2])
+        ),
+        per_key=lambda case: _attending(case) / case["compress_stride"],
+    ),
+    stage(
+        "nsa_block_scores", "each block's score: the weights of the compressed blocks around it, summed over a group",
+        (
+            Argument("probs", "batch kv_head group block", "the weights of compressed attention"), _SEQ_LENS,
+            Argument("max_len", about="the padded length", integer=True),
+        ),
+        (KV_HEADS, GROUP, *COMPRESSION, SELECT_BLOCK), values(("ones", "normal", "spike", "integers", "tiny")),
+        outputs=(Output("out", "batch kv_head select", "⌈max_len / select_block⌉ blocks; 0 past a sequence's own"),),
+        conventions=_BLOCK_SCORES, sizes=lambda inputs: {"select": blocks.select_count(inputs, inputs["max_len"])},
+        live=lambda inputs: {"probs": blocks.compressed(inputs, inputs["probs"].shape[3])[:, None]},
+        per_key=lambda case: (6 * case["group"] + 4 * _overlap(case)) / case["compress_stride"],
+    ),
+    stage(
+        "nsa_select", "the first and last blocks of each sequence, and those with the best scores among the rest",
+        (Argument("scores", "batch kv_head select", "a sequence has ⌈length / select_block⌉ blocks"), _SEQ_LENS),
+        (KV_HEADS, *SELECTION), values(SELECTION_RECIPES), sizes=lambda inputs: {"pick": inputs["top_k"]},
+        outputs=(Output("out", "batch kv_head pick", "integers in any order; −1 where blocks run out", indices),),
+        live=lambda inputs: {
+            "scores": blocks.first(blocks.select_count(inputs, inputs["seq_lens"]), inputs["scores"].shape[2])
+        },
+        per_key=lambda case: 16 / case["select_block"],
+    ),
+    stage(
+        "nsa_selected_attention", "attention over the keys in the listed blocks",
+        (_Q, _K, _V, Argument("indices", "batch kv_head pick", "int32; −1 names no block", integer=True), _SEQ_LENS),
+        (
+            *HEADS, SELECT_BLOCK, TOP_K,
+            choice(
+                "order", "how indices are listed", ("ascending", "shuffled", "fewer"), Role.ARRANGEMENT,
+                opt_in=("gaps",), feature=True,
+            ),
+        ),
+        ATTENTION_RECIPES, outputs=(_ATTENDED,), conventions=EMPTY_ROWS, per_key=_attending,
+        live=lambda inputs: dict.fromkeys("kv", blocks.selected(inputs)),
+    ),
+    stage(
+        "nsa_window_attention", "attention over each sequence's last `window` keys", (_Q, _K, _V, _SEQ_LENS),
+        (*HEADS, WINDOW), ATTENTION_RECIPES, outputs=(_ATTENDED,), conventions=EMPTY_ROWS, per_key=_attending,
+        live=lambda inputs: dict.fromkeys("kv", blocks.in_window(inputs)),
+    ),
+    Op(
+        name="nsa_gate", about="sigmoid(x · w1) · w2, with no final sigmoid", outputs=(_GATES,),
+        arguments=(
+            Argument("x", "token hidden"), Argument("w1", "hidden inner"),
+            Argument("w2", "inner column", "column = branch · heads + head"),
+        ),
+        fields=(DTYPE, TOKENS, GATED_HEADS, HIDDEN, INNER, STRIDES, PLAIN_RECIPES, SEED),
+        sizes=_gate_sizes("w2"), presets=GATE_PRESETS, cost=_gate_cost,
+    ),
+    Op(
+        name="nsa_gate_simple", about="sigmoid(x · w)", outputs=(_GATES,),
+        arguments=(Argument("x", "token hidden"), Argument("w", "hidden column", "column = head · 3 + branch")),
+        fields=(DTYPE, TOKENS, GATED_HEADS, HIDDEN, STRIDES, PLAIN_RECIPES, SEED),
+        sizes=_gate_sizes("w"), presets=GATE_PRESETS, cost=_gate_cost,
+    ),
+    Op(
+        name="nsa_combine", about="the sum of the three branches, each times its gate",
+        arguments=(
+            *(Argument(name, "token head dim") for name in ("compressed", "selected", "windowed")),
+            Argument("gates", "token head branch"),
+        ),
+        outputs=(Output("out", "token head dim"),), sizes=lambda inputs: {"branch": 3},
+        fields=(DTYPE, TOKENS, GATED_HEADS, HEAD_DIM, STRIDES, PLAIN_RECIPES, SEED),
+        cost=lambda case: case["tokens"] * (case["heads"] * case["head_dim"] * 16 + LOOP_TURN),
+    ),
+    stage(
+        "nsa", "the whole: nsa_compress, the three attentions with selection by block scores, nsa_gate and nsa_combine",
+        (
+            _Q, _K, _V, Argument("k_weight", "dim"), Argument("v_weight", "value_dim"), Argument("x", "batch hidden"),
+            Argument("w1", "hidden inner"), Argument("w2", "inner column", "as in nsa_gate"), _SEQ_LENS,
+        ),
+        (*HEADS, HIDDEN, INNER, *COMPRESSION, *SELECTION, WINDOW), ATTENTION_RECIPES, outputs=(_ATTENDED,),
+        conventions=_BLOCK_SCORES, sizes=_whole_sizes, live=_up_to_length("k", "v"),
+        per_key=lambda case: 2 * _attending(case) + (case["head_dim"] + case["value_dim"]) * _overlap(case)
+        + (case["hidden"] + 3 * case["group"]) * case["inner"] / blocks.max_len(case),
+    ),
+)  # fmt: skip

@@ -1,0 +1,84 @@
+"""What the Native Sparse Attention ops over padded sequences have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.case import Inputs
+from tilefuzz.core.constraints import Divides, Within
+from tilefuzz.core.field import Field, size
+from tilefuzz.core.formats import Array
+from tilefuzz.core.op import Argument, Fields, Op, need
+from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES
+from tilefuzz.core.ops.nsa import blocks
+from tilefuzz.core.ops.nsa.fields import BATCH, LENGTH_PRESETS
+
+# Below these lengths every block is selected, the window holds every key, or nothing is compressed.
+_THRESHOLDS = (("top_k", "select_block"), ("top_k", "select_block"), ("window",), ("compress_block",))
+
+
+def stage(
+    name: str, about: str, tensors: tuple[Argument, ...], fields: tuple[Field, ...], recipes: Field, *,
+    live: Callable[[Inputs], dict[str, Array]], per_key: Callable[[Fields], float],
+    sizes: Callable[[Inputs], dict[str, int]] = lambda inputs: {}, **more: Any,
+) -> Op:  # fmt: skip
+    """A stage over padded sequences. `live` masks each padded argument; `per_key` is work for one KV head."""
+    names = [field.name for field in fields]
+    scalars = [each for each in names if each in ("scale", "window") or each.endswith(("_block", "_stride", "_blocks"))]
+    scalars += ["top_k"] * ("first_blocks" in names)
+    tiles = tuple(each for each in ("select_block", "compress_stride", "window") if each in names)
+    lengths = size(
+        "seq_len", "the length of each sequence", 65_536, usual=56, per="batch", tile=tiles[0], edges=tiles[1:],
+        beyond=tuple(each for each in _THRESHOLDS if set(each) <= set(names)),
+        popular=(1025, 4096, 4097, 4112, 6145), opt_in=(0,), headline=True,
+    )  # fmt: skip
+    spare = size("spare_keys", "padding past the longest sequence", 8192, usual=6, least=0, favour=(0,))
+    constraints: list[Any] = [*more.pop("constraints", ())]
+    if "compress_stride" in names:
+        text = "compress_block and select_block must be multiples of compress_stride"
+        constraints.append(Divides("compress_stride", ("compress_block", "select_block"), text))
+    if "first_blocks" in names:
+        constraints.append(
+            Within(("first_blocks", "last_blocks"), "top_k", "first_blocks + last_blocks may not exceed top_k")
+        )
+
+    def dead(inputs: Inputs) -> dict[str, Array]:
+        masks = {name: np.broadcast_to(~mask, inputs[name].shape[: mask.ndim]) for name, mask in live(inputs).items()}
+        return {name: mask for name, mask in masks.items() if mask.any()}
+
+    def checked_sizes(inputs: Inputs) -> dict[str, int]:
+        _check(inputs)
+        return sizes(inputs)
+
+    return Op(
+        name=name, about=about, constraints=tuple(constraints), dead=dead, sizes=checked_sizes,
+        keep_shapes=_keep_shapes,
+        arguments=(*tensors, *(Argument(each, integer=each != "scale") for each in scalars)),
+        fields=(DTYPE, BATCH, *fields, lengths, spare, STRIDES, recipes, POISON, SEED), presets=LENGTH_PRESETS,
+        cost=lambda case: case["batch"] * case["kv_heads"] * (blocks.max_len(case) * per_key(case) + 40 * LOOP_TURN),
+        **more,
+    )  # fmt: skip
+
+
+def _keep_shapes(case: Fields, changed: Fields) -> dict[str, Any]:
+    return {**changed, "spare_keys": changed["spare_keys"] + blocks.max_len(case) - blocks.max_len(changed)}
+
+
+def _check(inputs: Inputs) -> None:
+    for name in inputs.keys() & {"compress_block", "compress_stride", "select_block", "top_k", "window"}:
+        need(inputs[name] > 0, f"{name} must be at least 1.")
+    for name in inputs.keys() & {"compress_block", "select_block"}:
+        need(inputs[name] % inputs.get("compress_stride", 1) == 0, f"{name} must be a multiple of compress_stride.")
+    if "top_k" in inputs:
+        ends = inputs["first_blocks"], inputs["last_blocks"]
+        need(min(ends) >= 0 and sum(ends) <= inputs["top_k"], "first_blocks and last_blocks must fit in top_k.")
+    needed = inputs["seq_lens"].astype(np.int64)
+    need((needed >= 0).all(), "seq_lens may not be negative.")
+    name = next(each for each in ("k", "k_compressed", "probs", "scores", "x") if each in inputs)
+    if name in ("k_compressed", "probs", "scores"):
+        needed = (blocks.select_count if name == "scores" else blocks.compressed_count)(inputs, needed)
+    need((needed <= inputs[name].shape[3 if name == "probs" else 2]).all(), f"{name} is too short for seq_lens.")
+    if "indices" in inputs:
+        chosen, counts = inputs["indices"], blocks.select_count(inputs, needed)[:, None, None]
+        need(((chosen >= -1) & (chosen < counts)).all(), "indices must name blocks of their sequence, or be -1.")
