@@ -12,7 +12,7 @@ from pathlib import Path
 from common import SOFTMAX, descendants, results, tilefuzz
 
 from tilefuzz.corpus.store import Corpus, Entry
-from tilefuzz.fuzz.execute.executor import RECIPES
+from tilefuzz.fuzz.execute.prepared import RECIPES
 
 KILLS, TARGETS, CASES = 50, 24, 500
 # Many targets, so that findings are being saved and shrunk all along. Each has two faults.

@@ -10,7 +10,7 @@ from tilefuzz import Precision
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import Space
 from tilefuzz.oracles.verdict import Judge
-from tilefuzz.strategies.inputs import build
+from tilefuzz.strategies.inputs import build_inputs
 from tilefuzz.targets.worker.allocator import keep_freed_memory
 
 HEADS = {"kv_heads": 2, "group": 4, "head_dim": 32}
@@ -29,12 +29,12 @@ USUAL = {
 def cost(op: str, fields: dict, tries: int = 9) -> tuple[float, int]:
     """The least seconds, and the peak bytes."""
     case = Space.of(OPS[op]).nearest_valid({"dtype": "bfloat16", "values": "normal", **fields})
-    inputs, seconds = build(case), []
+    inputs, seconds = build_inputs(OPS[op], case), []
     for attempt in range(tries + 1):
         if attempt == tries:
             tracemalloc.start()
         began = time.process_time()
-        Judge(OPS[op], inputs, (), Precision(), OPS[op].resolve_conventions({})).prepare()
+        Judge(OPS[op], inputs, (), Precision(), OPS[op].resolve_conventions({}))
         seconds.append(time.process_time() - began)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -18,7 +18,7 @@ SECONDS, WAIT = 30, 0.02
 TILEFUZZ = [sys.executable, "-m", "tilefuzz"]
 NEW_SHAPES = (
     "from tilefuzz.strategies.sampling import stream\n"
-    "stream._COMPILED_RUNS = [(most, 1) for most, _ in stream._COMPILED_RUNS]\n"
+    "stream._CASES_FOR_A_COMPILED_SHAPE = [(float('inf'), 1)]\n"
     "import tilefuzz.__main__"
 )
 

@@ -18,7 +18,7 @@ class Newer(Exception):
 
 
 class CannotWrite(UsageError):
-    """Unlike a broken target, this ends a run: whatever it found next would be lost."""
+    """The corpus cannot be written. Unlike a broken target, this ends a run, whose next finding would be lost."""
 
 
 @contextlib.contextmanager
@@ -39,10 +39,10 @@ class Lock:
         self._descriptor: int | None = None
 
     def take(self) -> bool:
-        """Does not wait. Raises OSError if the file cannot be made."""
+        """Tries to lock the file or folder, without waiting. Raises OSError if the file cannot be made."""
         import fcntl  # which Windows lacks, where a corpus can still be read
 
-        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(self.path, os.O_RDONLY if self.path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -84,6 +84,7 @@ def read_bytes(path: str | Path) -> bytes:
 
 @contextlib.contextmanager
 def reading(path: str | Path, remedy: str = "Restore it, or delete its folder") -> Iterator[None]:
+    """Turns any error in reading this file into a UsageError that names the file and the remedy."""
     try:
         yield
     except CannotWrite:

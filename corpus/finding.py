@@ -1,28 +1,24 @@
 """A finding, and its form in case.json."""
 
-import math
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError
-from tilefuzz.core.failure import Kind
+from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.layout import Layout
-from tilefuzz.core.ops import find_op
-from tilefuzz.core.ops.declared import op_name_in, op_record
+from tilefuzz.core.ops import find_op, op_in_record, op_record
 from tilefuzz.core.precision import Precision
-from tilefuzz.core.space import Space, refuse_if_too_large
+from tilefuzz.core.ran_on import RanOn
+from tilefuzz.core.space import Space
+from tilefuzz.corpus import legacy
+from tilefuzz.corpus.files import Newer
 from tilefuzz.corpus.heat import Heat
 
 FORMAT = 1
-# Another machine, or a harmless edit, changes a fault's errors a little. This much more is another fault.
-_FAR_WORSE = 16
-
-
-def symptom(kind: str, cause: str) -> str:
-    """What stays the same about a failure when its kernel is edited: the kind, and an exception's type."""
-    return f"{kind} {cause.partition(':')[0]}" if kind == Kind.EXCEPTION else kind
+# Part of the format, and far above any run's budget: no host could hold the oracle's arrays for such a case.
+_LARGEST_COST = 2**38
 
 
 @dataclass
@@ -34,6 +30,7 @@ class Report:
     where: str = ""
     worst: str = ""
     results: str = ""
+    also_wrong: str = ""
     leak: str = ""
     fails_if: str = ""
     passes_if: str = ""
@@ -66,12 +63,12 @@ class Calling:
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "Calling":
-        layout = {
-            name: Layout(list(map(int, each["order"])), bool(each["nz"])) for name, each in record["layout"].items()
-        }
-        for each in layout.values():
-            if sorted(each.order) != list(range(len(each.order))):
-                raise ValueError(f"{each.order} is no order of axes")
+        layout = {}
+        for name, saved in record["layout"].items():
+            order = list(map(int, saved["order"]))
+            if sorted(order) != list(range(len(order))):
+                raise ValueError(f"{order} is no order of axes")
+            layout[name] = Layout(order, bool(saved["nz"]))
         inplace = record["inplace"] and str(record["inplace"])
         names = list(map(str, record["parameters"]))
         return Calling(str(record["name"]), str(record["framework"]), names, layout, inplace, bool(record["atomics"]))
@@ -79,9 +76,16 @@ class Calling:
 
 @dataclass(kw_only=True)
 class Finding:
+    """One bug of one target: its smallest known case, how that fails, and what was learnt about it."""
+
     id: str
     target: str
-    kind: str
+    kind: Kind
+    # These four are as in `Failure`.
+    output: str | None = None
+    exception: str = ""
+    non_finite: bool = False
+    timeout: float | None = None
     case: Case
     knobs: list[str] = field(default_factory=list)  # which of the case's fields are the kernel's own
     before: list[Case] = field(default_factory=list)  # calls that must come first, in a fresh worker
@@ -101,6 +105,7 @@ class Finding:
     metrics: dict[str, float] = field(default_factory=dict)
     device: str = "auto"  # as --device gave it
     compile_for: str | None = None
+    ran_on: RanOn = field(default_factory=RanOn)
     against: Against | None = None
     calling: Calling | None = None
     instructions: dict[str, int] = field(default_factory=dict)  # counted in the listing
@@ -108,78 +113,115 @@ class Finding:
     heat: Heat | None = None
     leaks: dict[str, list[list[int]]] = field(default_factory=dict)  # dead slots on which the result depends
     report: Report = field(default_factory=Report)
-    # Until it is written, if only a user's code can make them.
+    # The inputs, until the finding is written, if only a user's code can make them.
     inputs: Inputs | None = field(default=None, compare=False)
 
     @property
-    def symptom(self) -> str:
-        return symptom(self.kind, self.report.cause)
+    def failure(self) -> Failure:
+        """The failure as it was saved."""
+        return Failure(
+            self.kind,
+            output=self.output,
+            exception=self.exception,
+            non_finite=self.non_finite,
+            timeout=self.timeout,
+            metrics=self.metrics,
+            cause=self.report.cause,
+            where=self.report.where,
+            worst=self.report.worst,
+        )
 
-    def covers(self, kind: str, cause: str, worst: str, metrics: dict[str, float]) -> bool:
-        """Whether a failure of this finding's own case is the one that was saved."""
-        if symptom(kind, cause) != self.symptom:
-            return False
-        if self.flaky or kind not in (Kind.WRONG_VALUE, Kind.PRECISION):
-            return True
-        now, then = (text.startswith(("got nan", "got inf", "got -inf")) for text in (worst, self.report.worst))
-        return now == then and (now or metrics.get("RMSE", 0.0) <= _FAR_WORSE * self.metrics.get("RMSE", math.inf))
+    @property
+    def has_several_outputs(self) -> bool:
+        return len(find_op(self.case.op).output_names(self.case.optional)) > 1
 
     @property
     def is_provisional(self) -> bool:
-        """Saved when first seen, by a run that ended before it could work on it."""
+        """Whether it is as it was first seen. Either a run is shrinking it now, or that run ended too soon."""
         return not (self.shrunk or self.flaky or self.shrink_calls)
 
     def to_json(self) -> dict[str, Any]:
-        record = {
-            each.name: getattr(self, each.name) for each in fields(self) if each.name not in ("listing", "inputs")
-        }
-        return {"format": FORMAT, **op_record(self.case.op), "optional": self.case.optional} | record | {
+        record = {name: getattr(self, name) for name in _AS_THEY_ARE}
+        return {
+            "format": FORMAT,
+            **op_record(self.case.op),
+            "optional": self.case.optional,
+            **record,
+            "failure": {"exception": self.exception, "non_finite": self.non_finite, "timeout": self.timeout},
             "case": dict(self.case),
             "before": [dict(case) for case in self.before],
             "forced": {name: domain.to_json() for name, domain in self.forced.items()},
             "precision": asdict(self.precision),
+            "ran_on": asdict(self.ran_on),
             "against": self.against and asdict(self.against),
             "calling": self.calling and asdict(self.calling),
             "heat": self.heat and asdict(self.heat),
             "report": asdict(self.report),
-        }  # fmt: skip
+        }
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "Finding":
-        """Raises KeyError, TypeError or ValueError if the record is not a valid finding."""
+        """Reads a case.json. Raises KeyError, TypeError or ValueError if it is not a valid finding."""
+        record = with_structured_fields(record)
         plain = {name: record[name] for name in _PLAIN_TYPES}
         for name, value in plain.items():
             if not isinstance(value, _PLAIN_TYPES[name]):
                 raise TypeError(f"{name} is {value!r}")
-        case, *before = (_valid_case(record, each) for each in (record["case"], *record["before"]))
-        forced = {name: Domain.from_json(domain) for name, domain in record["forced"].items()}
-        report = Report(**{each.name: str(record["report"].get(each.name, "")) for each in fields(Report)})
+        if plain["kind"] not in list(Kind):
+            raise Newer(f"the kind {plain['kind']!r}")
+        case, *before = (_valid_case(record, values) for values in (record["case"], *record["before"]))
+        if plain["output"] not in (None, *find_op(case.op).output_names(case.optional)):
+            raise ValueError(f"{case.op} has no output {plain['output']!r}")
         other, generation = record.get("against"), record.get("compile_for")
+        failure, ran_on = record["failure"], record["ran_on"]
+        plain["kind"] = Kind(plain["kind"])
         return Finding(
-            device=str(record.get("device", "auto")), compile_for=generation and str(generation),
-            against=other and Against(*(str(other[each.name]) for each in fields(Against))),
-            calling=Calling.from_json(record["calling"]) if record.get("calling") else None,
-            heat=Heat.from_json(record["heat"]) if record.get("heat") else None,
-            leaks={name: [list(map(int, at)) for at in each] for name, each in record.get("leaks", {}).items()},
-            instructions={name: int(count) for name, count in record.get("instructions", {}).items()},
-            case=case, before=before, forced=forced, report=report, precision=Precision(**record.get("precision", {})),
+            **plain,
+            exception=str(failure["exception"]),
+            non_finite=bool(failure["non_finite"]),
+            timeout=failure["timeout"] and float(failure["timeout"]),
+            case=case,
+            before=before,
+            forced={name: Domain.from_json(domain) for name, domain in record["forced"].items()},
+            precision=Precision(**record.get("precision", {})),
             conventions=find_op(case.op).resolve_conventions(record.get("conventions")),
-            metrics={name: float(value) for name, value in record.get("metrics", {}).items()}, **plain,
-        )  # fmt: skip
+            metrics={name: float(value) for name, value in record.get("metrics", {}).items()},
+            device=str(record.get("device", "auto")),
+            compile_for=generation and str(generation),
+            ran_on=RanOn(
+                str(ran_on["label"]), str(ran_on["version"]), str(ran_on["device"]), bool(ran_on["is_interpreted"])
+            ),
+            against=other and Against(str(other["target"]), str(other["source"]), str(other["device"])),
+            calling=Calling.from_json(record["calling"]) if record.get("calling") else None,
+            instructions={name: int(count) for name, count in record.get("instructions", {}).items()},
+            heat=Heat.from_json(record["heat"]) if record.get("heat") else None,
+            leaks={name: [list(map(int, slot)) for slot in slots] for name, slots in record.get("leaks", {}).items()},
+            report=Report(**{line.name: str(record["report"].get(line.name, "")) for line in fields(Report)}),
+        )
 
 
 _PLAIN_TYPES: dict[str, Any] = {
-    "id": str, "target": str, "kind": str, "knobs": list, "source": str, "known": str | None, "shrunk": bool,
-    "flaky": bool, "seen": int, "cases": int, "found_at_case": int, "shrink_calls": int,
+    "id": str, "target": str, "kind": str, "output": str | None, "knobs": list, "source": str, "known": str | None,
+    "shrunk": bool, "flaky": bool, "seen": int, "cases": int, "found_at_case": int, "shrink_calls": int,
     "neighbours": dict | None,
 }  # fmt: skip
+_AS_THEY_ARE = (*_PLAIN_TYPES, "conventions", "metrics", "device", "compile_for", "instructions", "leaks")
+
+
+def with_structured_fields(record: dict[str, Any]) -> dict[str, Any]:
+    """Returns a case.json with the keys that the first release did not write."""
+    if "failure" in record:
+        return record
+    outputs = op_in_record(record).output_names(record["optional"])
+    return legacy.structured_fields(record["kind"], record["report"], outputs) | record
 
 
 def _valid_case(record: dict[str, Any], values: dict[str, Any]) -> Case:
-    op = find_op(op_name_in(record))
+    op = op_in_record(record)
     space = Space.of(op, record["optional"], {name: Domain.of([values[name]]) for name in record["knobs"]})
     case = Case(op.name, values, space.optional)
     if space.pinned_to(values).nearest_valid(values) != case:
         raise UsageError("its fields do not describe a valid case")
-    refuse_if_too_large(op, case, "its case")
+    if (cost := op.cost(case)) > _LARGEST_COST:
+        raise UsageError(f"its case has about {cost:.1e} elements, past the limit of {_LARGEST_COST:.1e} of the format")
     return case

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
-from tilefuzz.core.declaration import Definition
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import FORMATS, Array, numpy_dtype, stored_name
 from tilefuzz.core.layout import Layout, from_nz, nz_shape, to_nz
-from tilefuzz.core.ops import find_op
-from tilefuzz.core.ops.declared import op_name_in, op_record
+from tilefuzz.core.op import Op
+from tilefuzz.core.ops import op_in_record, op_record
 from tilefuzz.core.precision import Precision
 from tilefuzz.corpus import tensors
 from tilefuzz.corpus.files import Newer, read_bytes, reading, write_atomically
@@ -27,6 +26,7 @@ Record = dict[str, Any]
 
 @dataclass
 class Golden:
+    op: Op
     case: Case
     inputs: Inputs
     precision: Precision
@@ -40,7 +40,6 @@ class Golden:
         default_factory=dict
     )  # results to ask for, whether or not `outputs` has them
     layouts: Mapping[str, Layout] = field(default_factory=dict)  # those that the tensors are in already
-    definition: Definition | None = None  # of a user's op
 
     def write(self, folder: Path) -> Record:
         files: dict[str, Array] = {}
@@ -56,7 +55,7 @@ class Golden:
             layout = self.layouts.get(name, Layout())
             return layout.axes(op.axes(name, optional, rank - 2 * layout.nz))
 
-        op, optional = find_op(self.case.op), self.case.optional
+        op, optional = self.op, self.case.optional
         arrays, scalars = tensors.split(self.inputs)
         inputs = {
             name: describe(name, array, twin=True) | {"axes": axes(name, array.ndim)} for name, array in arrays.items()
@@ -87,7 +86,7 @@ class Golden:
 
     @staticmethod
     def read(folder: Path) -> tuple["Golden", dict[str, "TensorFile"]]:
-        """The case with its inputs, and where each result should be."""
+        """Returns the case with its inputs, and where each result should be."""
         path = folder / MANIFEST
         if not path.is_file():
             raise UsageError(f"there is no {MANIFEST} in {folder}. Name a folder that `tilefuzz export` wrote.")
@@ -95,14 +94,14 @@ class Golden:
             record = json.loads(read_bytes(path))
             if record["format"] > FORMAT:
                 raise Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
-            op = find_op(op_name_in(record))
+            op = op_in_record(record)
             case = Case(op.name, record["case"], [name for name in op.optional if name in record["optional"]])
             slots = {name: (TensorFile.of(folder, each), each["sha256"]) for name, each in record["inputs"].items()}
             results = {
                 name: TensorFile.of(folder, record["outputs"][name]) for name in (*op.results, *record["outputs"])
             }
             conventions = op.resolve_conventions(record["conventions"])
-            golden = Golden(case, dict(record["scalars"]), Precision(**record["precision"]), conventions)
+            golden = Golden(op, case, dict(record["scalars"]), Precision(**record["precision"]), conventions)
         for name, (slot, digest) in slots.items():
             golden.inputs[name] = slot.read()
             if _digest(golden.inputs[name]) != digest:
@@ -132,7 +131,7 @@ class TensorFile:
         return self.path.with_stem(f"{self.path.stem}_nz")
 
     def read_either(self, other_dtypes: tuple[str, ...]) -> Array:
-        """The file, or else its FRACTAL_NZ twin."""
+        """Reads the file, or else its FRACTAL_NZ twin."""
         twin = len(self.shape) > 1 and self.nz_path.exists()
         if twin and self.path.exists():
             raise UsageError(f"both {self.path} and {self.nz_path} exist. Delete the one that is not the result.")
@@ -156,7 +155,7 @@ class TensorFile:
 
 
 def _summary(manifest: Record) -> str:
-    """For a program without a JSON parser."""
+    """Returns the manifest as lines of words, for a program without a JSON parser."""
     lines = [
         f"{part[:-1]} {name} {each['dtype']} {' '.join(map(str, each['shape']))}"
         for part in ("inputs", "outputs")
@@ -176,7 +175,7 @@ def _digest(array: Array) -> str:
 
 
 def _refuse_if_used(folder: Path, manifest: Record) -> None:
-    """Results that lie there already would be judged against other inputs."""
+    """Raises UsageError if the folder holds anything but this case. Old results would be judged on new inputs."""
     if not folder.exists() or not any(folder.iterdir()):
         return
     try:

@@ -1,4 +1,4 @@
-"""Merging corpora, and finding what one holds twice. No kernel runs, so only identical failures count as one."""
+"""Copying findings between corpora, and clearing up after killed runs."""
 
 import json
 import shutil
@@ -13,21 +13,20 @@ from tilefuzz.corpus.store import CASE_FILE, SIDE_FILES, Corpus, Entry, new_id
 _LEFTOVER_SECONDS = 3600
 
 
-def identity(entry: Entry) -> str:
+def inputs_key(entry: Entry) -> str:
+    """Returns a key that two findings share if they give the same kernels the same calls."""
     finding = entry.finding
-    cases = [[each.op, each.optional, dict(each)] for each in (finding.case, *finding.before)]
-    rival = finding.against and finding.against.target
-    failure = [finding.symptom, finding.report.cause, finding.report.where, finding.report.worst]
-    parts = [finding.target, failure, rival, cases, entry.inputs_record["sha256"]]
-    return json.dumps(parts, sort_keys=True)
+    cases = [[case.op, case.optional, dict(case)] for case in (finding.case, *finding.before)]
+    other_kernel = finding.against and finding.against.target
+    return json.dumps([finding.target, other_kernel, cases, entry.inputs_record["sha256"]], sort_keys=True)
 
 
 def copy_into(corpus: Corpus, entry: Entry) -> Entry:
-    """With its own id, unless another finding has that."""
+    """Copies a finding into a corpus. It keeps its id, unless another finding has that."""
     finding, home = entry.finding, corpus.target_folder(entry.finding.target)
     record, name = json.loads(read_bytes(entry.folder / CASE_FILE)), entry.finding.id
     while not (name.isascii() and name.isalnum() and len(name) <= 64) or (home / name / CASE_FILE).exists():
-        name = new_id([name, identity(entry)])
+        name = new_id([name, inputs_key(entry)])
     with writing(home / name):
         (home / name).mkdir(parents=True, exist_ok=True)
         for file in SIDE_FILES:
@@ -41,11 +40,11 @@ def copy_into(corpus: Corpus, entry: Entry) -> Entry:
 
 
 def leftovers(corpus: Corpus) -> Iterator[Path]:
-    """What a killed run was writing: temporary files, and the inputs of a finding that never got its case.json."""
-    for folder in sorted(each for each in corpus.root.glob("[!.]*/*") if each.is_dir() and not each.is_symlink()):
+    """Yields what a killed run was writing: temporary files, and the folders of findings without a case.json."""
+    for folder in sorted(path for path in corpus.root.glob("[!.]*/*") if path.is_dir() and not path.is_symlink()):
         files = list(folder.iterdir())
-        temporary = [each for each in files if each.name.startswith(".") and each.suffix == ".tmp"]
-        is_orphan = len(folder.name) == 8 and all(each in temporary or each.name in SIDE_FILES for each in files)
+        temporary = [file for file in files if file.name.startswith(".") and file.suffix == ".tmp"]
+        is_orphan = len(folder.name) == 8 and all(file in temporary or file.name in SIDE_FILES for file in files)
         for path in [folder] if is_orphan else temporary:
             if time.time() - path.stat().st_mtime > _LEFTOVER_SECONDS:
                 yield path
@@ -53,4 +52,7 @@ def leftovers(corpus: Corpus) -> Iterator[Path]:
 
 def remove_leftover(path: Path) -> None:
     with writing(path):
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)

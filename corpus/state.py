@@ -44,7 +44,7 @@ class Campaign:
 
 
 class State(contextlib.ExitStack):
-    """Each change is one transaction, so a killed run leaves the last whole one."""
+    """The state file of a corpus. Each change is one transaction, so a killed run leaves the last whole one."""
 
     def __init__(self, corpus: Corpus) -> None:
         super().__init__()
@@ -52,9 +52,11 @@ class State(contextlib.ExitStack):
 
     @cached_property
     def _db(self) -> sqlite3.Connection:
-        """Made on first use, so that a run which is refused leaves nothing behind."""
+        """The database. It is made on first use, so that a run which is refused leaves nothing behind."""
         self._corpus.workspace()
-        db = self.enter_context(contextlib.closing(sqlite3.connect(self.path, timeout=60, isolation_level=None)))
+        # A coordinator may use it from a thread of its own, while the thread that opened it runs a job.
+        db = sqlite3.connect(self.path, timeout=60, isolation_level=None, check_same_thread=False)
+        self.callback(db.close)
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:
             raise Newer(f"format {version}, and this tilefuzz reads up to {FORMAT}")
@@ -82,7 +84,7 @@ class State(contextlib.ExitStack):
         return Lock(self.path.with_name(f".{campaign}.running"))
 
     def campaigns(self) -> list[Campaign]:
-        """The latest first."""
+        """Returns every campaign, the latest first."""
         if not self.path.exists():
             return []
         with self._errors():
@@ -109,7 +111,7 @@ class State(contextlib.ExitStack):
         """Makes this process the one that runs it, unless another is."""
         lock = self._lock(campaign)
         self.callback(lock.release)
-        for _ in range(20):  # `status` holds it for a moment, and so do the lanes of a run that was just killed
+        for _ in range(20):  # `status` holds it for a moment, and so do the jobs of a run that was just killed
             with writing(self.path.parent):
                 if lock.take():
                     return True
@@ -117,7 +119,7 @@ class State(contextlib.ExitStack):
         return False
 
     def begin(self, request: Record) -> int:
-        """A new campaign, claimed. Old ones that ran to their end make room."""
+        """Adds a campaign, claims it, and returns its id. Old campaigns that ran to their end make room."""
         with self._transaction():
             old = "SELECT id FROM campaign WHERE finished ORDER BY id DESC LIMIT -1 OFFSET ?"
             for (campaign,) in self._db.execute(old, [_FINISHED_KEPT - 1]).fetchall():

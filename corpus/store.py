@@ -34,12 +34,9 @@ class Recipes:
     version: int
     build: Callable[[Case], Inputs]
 
-    def inputs_of(self, finding: Finding) -> Inputs:
-        return finding.inputs or self.build(finding.case)
-
 
 def load_record(folder: str | Path) -> dict[str, Any]:
-    """A case.json as it stands, unchecked. Call it within `reading`."""
+    """Returns a case.json as it stands, unchecked. Call it within `reading`."""
     record: dict[str, Any] = json.loads(read_bytes(f"{folder}/{CASE_FILE}"))
     if record["format"] > FORMAT:
         raise Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
@@ -63,8 +60,9 @@ class Entry:
             return Entry(folder, Finding.from_json(record), inputs)
 
     @staticmethod
-    def write(folder: Path, finding: Finding, inputs: Inputs, recipes: Recipes) -> "Entry":
+    def write(folder: Path, finding: Finding, recipes: Recipes) -> "Entry":
         """Creates or replaces a finding. Wherever this is interrupted, what is on disk opens."""
+        inputs = finding.inputs or recipes.build(finding.case)
         arrays, scalars = tensors.split(inputs)
         record = {
             "recipe": recipes.version,
@@ -75,7 +73,7 @@ class Entry:
         entry, finding.inputs = Entry(folder, finding, record), None
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            if find_op(finding.case.op).has_own_inputs:
+            if not find_op(finding.case.op).rebuilds_inputs:
                 return entry._write_with_own_inputs(tensors.encode(arrays))
             if (folder / CASE_FILE).exists():
                 entry.update()  # stands on its recipe alone while the tensors change
@@ -91,7 +89,7 @@ class Entry:
         return entry
 
     def _write_with_own_inputs(self, data: bytes) -> "Entry":
-        """A user's code may change, so its tensors are stored whatever their size, and cannot be rebuilt.
+        """Stores tensors whatever their size. A user's code made them and may change, so they cannot be rebuilt.
 
         The new ones wait under another name until case.json has their digest.
         """
@@ -102,9 +100,9 @@ class Entry:
         return self
 
     def rewritten(self, better: Finding, recipes: Recipes) -> "Entry":
-        """Replaces the case with a better one of the same fault. The id, the mark and the counts stay."""
+        """Replaces the saved case with a smaller one. Keeps the mark, the counts and the id, which users may cite."""
         kept = {key: getattr(self.finding, key) for key in ("id", "known", "seen", "cases", "found_at_case")}
-        return Entry.write(self.folder, replace(better, **kept), recipes.inputs_of(better), recipes)
+        return Entry.write(self.folder, replace(better, **kept), recipes)
 
     def update(self) -> None:
         text = json.dumps(self.finding.to_json() | {"inputs": self.inputs_record}, indent=1)
@@ -122,7 +120,7 @@ class Entry:
                 folder.rmdir()
 
     def inputs(self, recipes: Recipes) -> Inputs:
-        """The very bits that the finding was saved with."""
+        """Returns the very bits that the finding was saved with."""
         record = self.inputs_record
         path = self.folder / (INPUTS_FILE if record["stored"] else CASE_FILE)
         with contextlib.suppress(OSError, ValueError):
@@ -132,10 +130,12 @@ class Entry:
         with reading(path):
             if (self.finding.before or not record["stored"]) and record["recipe"] > recipes.version:
                 raise Newer(f"value recipes {record['recipe']}, and this tilefuzz has up to {recipes.version}")
-            if record["stored"]:
-                inputs: Inputs = tensors.decode(read_bytes(path)) | record["scalars"]
-            else:
-                inputs = recipes.build(self.finding.case)
+            stored: Inputs | None = tensors.decode(read_bytes(path)) | record["scalars"] if record["stored"] else None
+        try:
+            inputs = recipes.build(self.finding.case) if stored is None else stored
+        except UsageError as problem:  # such as a case past this run's budget, which is not damage
+            raise UsageError(f"cannot rebuild the inputs of {path}: {problem}") from None
+        with reading(path):
             if tensors.digest(inputs) != record["sha256"]:
                 raise ValueError("the inputs do not match their digest")
         return inputs
@@ -152,7 +152,7 @@ class Corpus:
                 os.write(probe.fileno(), b"x")
 
     def workspace(self) -> Path:
-        """A folder for locks and campaign state, which git ignores. No target's folder starts with a dot."""
+        """Returns the folder for locks and campaign state, which git ignores. No target's folder starts with a dot."""
         folder = self.root / WORKSPACE
         with writing(folder):
             if not (folder / ".gitignore").exists():
@@ -161,11 +161,11 @@ class Corpus:
         return folder
 
     def lock(self, target: str) -> Lock:
-        """Held while a target's findings change, so that runs which share a corpus file a fault once."""
+        """Returns the lock to hold while adding a finding, so that runs which share a corpus file a bug once."""
         return Lock(self.workspace() / f"{self.target_folder(target).name}.lock")
 
     def target_folder(self, target: str) -> Path:
-        """Whatever the name holds, the folder is a plain child of the corpus."""
+        """Returns the folder of a target's findings. Whatever the name holds, it is a plain child of the corpus."""
         name = re.sub(r"^\.", "%2E", quote(target, safe="+=,@", errors="backslashreplace"))
         if len(name) > 120:
             name = f"{name[:100]}~{hashlib.sha256(name.encode()).hexdigest()[:12]}"
@@ -175,18 +175,19 @@ class Corpus:
         return list(map(Path, self.folder_names(target)))
 
     def folder_names(self, target: str | None = None) -> list[str]:
-        """As plain text, since pathlib would take longer than reading the findings does."""
+        """Returns the findings' folders as strings, since pathlib would take longer than reading the findings does."""
         homes = _children(str(self.root)) if target is None else [str(self.target_folder(target))]
-        return [each for home in homes for each in _children(home) if os.path.exists(f"{each}/{CASE_FILE}")]
+        return [folder for home in homes for folder in _children(home) if os.path.exists(f"{folder}/{CASE_FILE}")]
 
-    def add(self, finding: Finding, inputs: Inputs, recipes: Recipes) -> Entry:
-        """Saves a finding, unless it is there already."""
-        folder = self.place(finding, recipes)
-        return Entry.read(folder) if (folder / CASE_FILE).exists() else Entry.write(folder, finding, inputs, recipes)
+    def place(self, finding: Finding, recipes: Recipes, is_same: Callable[[Finding], bool]) -> Path:
+        """Gives a finding an id that follows from its content, and returns its folder.
 
-    def place(self, finding: Finding, recipes: Recipes) -> Path:
-        """Gives a finding an id that follows from its content. Its folder is free, or holds this very finding."""
-        identity = [finding.target, finding.symptom, finding.shrunk, *map(dict, [finding.case, *finding.before])]
+        The folder is free, or holds a whole finding of the same case for which `is_same` is true.
+        """
+        symptom = f"{finding.kind} {finding.exception}".strip()
+        identity = [finding.target, symptom, finding.shrunk, *map(dict, [finding.case, *finding.before])]
+        if finding.has_several_outputs:
+            identity.append(finding.output)
         while True:
             finding.id = new_id(identity)
             folder = self.target_folder(finding.target) / finding.id
@@ -194,8 +195,7 @@ class Corpus:
                 return folder
             with contextlib.suppress(UsageError):  # a damaged or newer finding is left as it is
                 there = Entry.read(folder)
-                failure = finding.kind, finding.report.cause, finding.report.worst, finding.metrics
-                if there.finding.case == finding.case and there.finding.covers(*failure):
+                if there.finding.case == finding.case and is_same(there.finding):
                     there.inputs(recipes)
                     return folder
             identity.append("taken")

@@ -1,27 +1,17 @@
 """Comparing one output with what the oracle expects."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
+from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import INT8, Array, Format, decoded, nan_to_num, raw
 from tilefuzz.oracles.expected import Expected
 
 
-@dataclass(frozen=True)
-class Mismatch:
-    where: str
-    worst: str
-    index: tuple[int, ...]  # of the worst element
-    non_finite: bool = False  # some result is not finite where the truth is, or the other way round
-    # Some error is as large as the results themselves. That weak arithmetic could do this too says little.
-    is_gross: bool = False
-    metrics: dict[str, float] = field(default_factory=dict)
-
-
 def error_ratio(got: Array, expected: Expected, format: Format, float8_overflow: str) -> Array:
-    """Each element's error over its bound. Above 1 is wrong; never NaN. `format` is what may overflow."""
+    """Returns each element's error over its bound, which is never NaN. Above 1 is wrong. `format` may overflow."""
     if expected.bits is not None:
         return np.where(_same_bits(got, expected.bits), 0.0, np.inf)
     numbers = decoded(got)
@@ -65,20 +55,20 @@ def _ratio(got: Array, expected: Expected, format: Format, float8_overflow: str)
     return np.where(accepted, 0.0, nan_to_num(ratio, nan=np.inf, posinf=np.inf))
 
 
-def compare(name: str, axes: Sequence[str], got: Array, expected: Expected, ratio: Array) -> Mismatch:
+def describe_mismatch(name: str, axes: Sequence[str], got: Array, expected: Expected, ratio: Array) -> Failure:
     """Describes a result of which some `ratio` is above 1."""
     wrong = ratio > 1
-    index = tuple(int(each) for each in np.unravel_index(ratio.argmax(), ratio.shape))
+    index = tuple(int(position) for position in np.unravel_index(ratio.argmax(), ratio.shape))
     numbers = decoded(got)
     # Of several right answers, the one that it came closest to.
     answers = [expected, *expected.others]
-    misses = [abs(numbers[index] - each.value[index]) / (each.bound[index] or 1e-300) for each in answers]
+    misses = [abs(numbers[index] - answer.value[index]) / (answer.bound[index] or 1e-300) for answer in answers]
     closest = int(np.argmin(nan_to_num(np.array(misses), nan=np.inf, posinf=np.inf)))
     expected = replace(answers[closest], operands=expected.operands)
     found, wanted = float(numbers[index]), float(expected.value[index])
     # Enough digits to show the difference, and no more.
     digits = next((n for n in range(4, 17) if f"{found:.{n - 1}g}" != f"{wanted:.{n - 1}g}"), 17)
-    digits = max(digits, *(len(str(int(abs(each)))) for each in (found, wanted, 0) if abs(each) < 1e9))
+    digits = max(digits, *(len(str(int(abs(number)))) for number in (found, wanted, 0) if abs(number) < 1e9))
     worst = f"got {float(f'{found:.{digits}g}')}, expected {float(f'{wanted:.{digits}g}')}"
     if expected.bits is not None:
         worst += f" (bits {int(raw(got)[index]):#x} for {int(raw(expected.bits)[index]):#x})"
@@ -93,11 +83,21 @@ def compare(name: str, axes: Sequence[str], got: Array, expected: Expected, rati
     sizes = nan_to_num(np.abs(expected.value), posinf=0.0)
     is_gross = bool((wrong & (np.abs(numbers - expected.value) > np.maximum(sizes, sizes.mean()) / 2)).any())
     where = describe_elements(name, axes, wrong)
-    return Mismatch(where, worst, index, non_finite, is_gross, ascend_metrics(numbers, expected))
+    return Failure(
+        Kind.WRONG_VALUE,
+        output=name,
+        wrong_result=True,
+        non_finite=non_finite,
+        is_gross=is_gross,
+        index=index,
+        metrics=ascend_metrics(numbers, expected),
+        where=where,
+        worst=worst,
+    )
 
 
 def ascend_metrics(got: Array, expected: Expected) -> dict[str, float]:
-    """Mean and largest relative error, and root mean squared error, where both sides are finite and judged."""
+    """Returns the mean and largest relative error and the RMS error, over the elements that are finite and judged."""
     counted = np.isfinite(got) & np.isfinite(expected.value) & (expected.bound < np.inf)
     if not counted.any():
         return {}
@@ -109,7 +109,7 @@ def ascend_metrics(got: Array, expected: Expected) -> dict[str, float]:
 
 
 def describe_elements(name: str, axes: Sequence[str], marked: Array) -> str:
-    """Such as "out[seq=0, head=all, dim=3..7]: 10 of 32 elements"."""
+    """Says which elements are marked, as in "out[seq=0, head=all, dim=3..7]: 10 of 32 elements"."""
     parts = []
     for position, axis in enumerate(axes):
         others = tuple(other for other in range(marked.ndim) if other != position)
@@ -119,6 +119,6 @@ def describe_elements(name: str, axes: Sequence[str], marked: Array) -> str:
         elif len(hit) > 2 and hit[-1] - hit[0] == len(hit) - 1:
             shown = f"{hit[0]}..{hit[-1]}"
         else:
-            shown = ",".join(map(str, hit[:4])) + ",…" * (len(hit) > 4)
+            shown = ",".join(map(str, hit[:4])) + (",…" if len(hit) > 4 else "")
         parts.append(f"{axis}={shown}")
     return f"{name}[{', '.join(parts)}]: {int(marked.sum())} of {marked.size} elements"

@@ -42,9 +42,13 @@ class Expected:
 
     @staticmethod
     def of(value: Array, bound: Array, is_whole: bool) -> "Expected":
-        """For a user's op, whose terms are unknown. Each bound is held against the result's typical size."""
+        """Wraps a declared op's answer. Its terms are unknown, so a bound is wide against the result's typical size."""
         size = nan_to_num(np.abs(value), posinf=0.0)
         return Expected(value, bound, np.maximum(size, size.mean() if size.any() else 1.0), final=is_whole)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.value.shape)
 
     @property
     def arrays(self) -> tuple[Array, Array, Array]:
@@ -53,19 +57,19 @@ class Expected:
     def reshaped(self, shape: tuple[int, ...]) -> "Expected":
         value, bound, size = (array.reshape(shape) for array in self.arrays)
         under = None if self.under is None else self.under.reshape(shape)
-        others = [each.reshaped(shape) for each in self.others]
+        others = [other.reshaped(shape) for other in self.others]
         return replace(self, value=value, bound=bound, size=size, under=under, others=others)
 
     def rounded_to(self, format: Format) -> "Expected":
-        """With room for rounding the result to nearest."""
+        """Returns this answer with room for rounding the result to nearest."""
         if self.final:
             return self
         room = format.rounding_error(nan_to_num(np.abs(self.value) + self.bound, nan=0.0, posinf=0.0))
         under = None if self.under is None else self.under + room
-        others = [each.rounded_to(format) for each in self.others]
+        others = [other.rounded_to(format) for other in self.others]
         return replace(self, bound=self.bound + room, under=under, others=others)
 
-    def is_vacuous(self, format: Format) -> bool:
+    def is_undecided(self, format: Format) -> bool:
         """Whether every bound is so wide that a plainly wrong answer would pass."""
 
         def decides(value: Array, bound: Array, size: Array) -> bool:
@@ -74,4 +78,5 @@ class Expected:
             return bool(is_tight.any() or (np.isnan(value) & (bound < np.inf)).any())
 
         # Nearly always the first few elements settle it.
-        return self.bound.size > 0 and not (decides(*(each.flat[:64] for each in self.arrays)) or decides(*self.arrays))
+        first_elements = (array.flat[:64] for array in self.arrays)
+        return self.bound.size > 0 and not (decides(*first_elements) or decides(*self.arrays))

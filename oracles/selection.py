@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import FLUSH, Array, nan_to_num
 from tilefuzz.oracles.bounds.arithmetic import Arithmetic
-from tilefuzz.oracles.compare import Mismatch, describe_elements
+from tilefuzz.oracles.compare import describe_elements
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,18 @@ class Selection:
 
     @staticmethod
     def among(scores: Array, k: int, arithmetic: Arithmetic, available: Array, forced: Array) -> "Selection":
-        """For scores that are inputs: exact, unless flushed or compared in a narrow format."""
+        """Returns the selection among input scores, which are exact unless flushed or compared in a narrow format."""
         size = nan_to_num(np.abs(scores), posinf=0.0)
         error = np.where(size < FLUSH, size, 0.0)
         if arithmetic.roundoff:
             error = np.where(size > arithmetic.largest, size, arithmetic.roundoff * size + arithmetic.underflow)
-        available, forced = (np.broadcast_to(each, scores.shape) for each in (available, forced))
+        available, forced = (np.broadcast_to(mask, scores.shape) for mask in (available, forced))
         return Selection(scores, error, available, forced, k)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of a valid answer."""
+        return (*self.scores.shape[:-1], self.k)
 
     @property
     def _range(self) -> tuple[Array, Array]:
@@ -45,7 +51,7 @@ class Selection:
         return np.where(unknown, -np.inf, least), np.where(unknown, np.inf, most)
 
     def example(self) -> Array:
-        """One valid answer, in ascending order."""
+        """Returns one valid answer, in ascending order."""
         order = np.lexsort((-self.scores, ~self.forced, ~self.available))[..., : self.k]
         beyond = self.scores.shape[-1]
         chosen = np.sort(np.where(np.take_along_axis(self.available, order, -1), order, beyond))
@@ -53,7 +59,7 @@ class Selection:
         return np.pad(np.where(chosen == beyond, -1, chosen), padding, constant_values=-1)
 
     def certain_and_possible(self) -> tuple[Array, Array]:
-        """The candidates that every valid answer has, and those that some valid answer may have."""
+        """Returns masks of the candidates that every valid answer has, and of those that some valid answer has."""
         least, most = self._range
         free = self.available & ~self.forced
         slots = self.k - self.forced.sum(-1, keepdims=True)
@@ -68,7 +74,8 @@ class Selection:
         certain = self.forced | free & (fits | (least > ranked(most, slots + 1)))
         return certain, certain | free & (slots > 0) & (most >= ranked(least, slots))
 
-    def mismatch(self, name: str, axes: Sequence[str], got: Array) -> Mismatch | None:
+    def mismatch(self, name: str, axes: Sequence[str], got: Array) -> Failure | None:
+        """Says what makes these indices no valid selection, if anything."""
         got, width = got.astype(np.int64), self.scores.shape[-1]
         spots = np.where((got >= 0) & (got < width), got, width)
 
@@ -88,10 +95,10 @@ class Selection:
         lacks_forced = (left_out & self.forced).any(-1, keepdims=True)
         beaten = unforced & (lacks_forced | (at_picks(most, 0.0) < rivals.max(-1, keepdims=True)))
         stray = ~real & ((got != -1) | left_out.any(-1, keepdims=True))
-        wrong = next((each for each in (stray, real & repeated, beaten) if each.any()), None)
+        wrong = next((mask for mask in (stray, real & repeated, beaten) if mask.any()), None)
         if wrong is None:
             return None
-        index = tuple(int(each) for each in np.unravel_index(wrong.argmax(), wrong.shape))
+        index = tuple(int(position) for position in np.unravel_index(wrong.argmax(), wrong.shape))
         row, pick = index[:-1], int(got[index])
         rival = int(rivals[row].argmax())
         if wrong is stray:
@@ -103,4 +110,5 @@ class Selection:
         else:
             scores = self.scores[row]
             worst = f"took index {pick} with score {scores[pick]:.9g}, but left out {rival} with {scores[rival]:.9g}"
-        return Mismatch(describe_elements(name, axes, stray | real & repeated | beaten), worst, index)
+        where = describe_elements(name, axes, stray | real & repeated | beaten)
+        return Failure(Kind.WRONG_VALUE, output=name, wrong_result=True, index=index, where=where, worst=worst)

@@ -1,56 +1,43 @@
 """From a case to the arguments of a kernel call."""
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Iterable, Mapping
+from functools import cache
+from types import ModuleType
 
 import numpy as np
 
+from tilefuzz.core.budget import DEFAULT_BUDGET, Budget
 from tilefuzz.core.case import Case, Inputs
-from tilefuzz.core.declaration import Definition
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import E8M0, Array, format_of, raw
 from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
-from tilefuzz.core.ops import FAMILIES, find_op
-from tilefuzz.core.space import refuse_if_too_large
+from tilefuzz.core.op import Op
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.space import Space
 from tilefuzz.core.strides import place, style_for
-from tilefuzz.strategies.ops import elementwise, matmul, nsa, rows
-from tilefuzz.strategies.ops.attention import attention_inputs
-from tilefuzz.strategies.ops.declared import declared_inputs
-from tilefuzz.strategies.ops.paged import paged_attention_inputs, paged_mla_inputs
 from tilefuzz.strategies.values.noise import Noise
 
 # Large findings are saved as a case and a digest, so the bits that a case gives are part of the corpus
 # format. A change to them needs a new version here, with the old recipes kept for old findings.
 RECIPE_VERSION = 1
 
-_BUILDERS: dict[str, Callable[[Case], Inputs]] = {
-    "paged_attention": paged_attention_inputs,
-    "paged_mla": paged_mla_inputs,
-    "attention": attention_inputs,
-    "grouped_matmul": matmul.grouped_inputs,
-    "add_quant_gmm": matmul.add_quant_inputs,
-    "softmax": rows.softmax_inputs,
-    "log_softmax": rows.softmax_inputs,
-    "rms_norm": rows.norm_inputs,
-    "layer_norm": rows.norm_inputs,
-    "topk": rows.topk_inputs,
-    "slice_copy": rows.slice_inputs,
-    **{op.name: elementwise.inputs for op in FAMILIES["Elementwise"]},
-    "nsa_compress": nsa.compress_inputs,
-    "nsa_compress_mlp": nsa.compress_mlp_inputs,
-    "nsa_compressed_attention": nsa.compressed_attention_inputs,
-    "nsa_block_scores": nsa.block_scores_inputs,
-    "nsa_select": nsa.select_inputs,
-    "nsa_selected_attention": nsa.selected_attention_inputs,
-    "nsa_window_attention": nsa.window_attention_inputs,
-    "nsa_gate": nsa.gate_inputs,
-    "nsa_gate_simple": nsa.gate_inputs,
-    "nsa_combine": nsa.combine_inputs,
-    "nsa": nsa.whole_inputs,
-}
+
+@cache
+def _family(name: str) -> ModuleType:
+    """Returns a module of `strategies.ops`. Each has `inputs_for(op, case)`, and may have `sweeps(space)`."""
+    return importlib.import_module(f"tilefuzz.strategies.ops.{name}")
+
+
+def sweeps(space: Space) -> Iterable[list[Case]]:
+    """Returns the groups of cases that exhaust some part of the op's inputs, if its family has any."""
+    family = _family(space.op.family)
+    groups: Iterable[list[Case]] = family.sweeps(space) if hasattr(family, "sweeps") else ()
+    return groups
 
 
 def materialise(case: Case) -> Inputs:
-    """The arguments for a case, by name: numpy arrays and Python scalars.
+    """Returns the arguments for a case, by name: numpy arrays and Python scalars.
 
     Dead memory holds the case's poison. An optional buffer such as `lse` holds NaN.
     """
@@ -58,10 +45,12 @@ def materialise(case: Case) -> Inputs:
         raise UsageError(f"materialise takes a case from tilefuzz.strategies.cases, not {type(case).__name__}.")
     if case["strides"] in LARGE_INDEX_STRIDES:
         raise UsageError(f"strides={case['strides']} needs a target. Use `tilefuzz run` or tilefuzz.smoke.")
-    inputs = build(case)
-    for name, (shape, dtype) in find_op(case.op).output_specs(inputs, case.optional).items() if case.optional else ():
-        if name in case.optional:
-            inputs[name] = np.full(shape, np.nan, dtype)
+    op = find_op(case.op)
+    inputs = build_inputs(op, case)
+    for output in op.outputs:
+        if output.name in case.optional:
+            shape, dtype = op.buffers(inputs, case.optional)[output.name]
+            inputs[output.name] = np.full(shape, np.nan, dtype)
     for name, value in inputs.items():
         if isinstance(value, np.ndarray) and (style := style_for(case, name)) != "contiguous":
             placement = place(value.shape, style)
@@ -71,24 +60,29 @@ def materialise(case: Case) -> Inputs:
     return inputs
 
 
-def build(case: Case, definition: Definition | None = None) -> Inputs:
-    """The inputs proper, contiguous and in the op's own axis order."""
-    op = find_op(case.op)
-    refuse_if_too_large(op, case, "this case")
-    if op.has_own_inputs:
-        inputs = op.defined_by(definition).inputs(case)
-    else:
-        inputs = declared_inputs(op.declaration, case) if op.declaration else _BUILDERS[case.op](case)
-    # A scalar that is also a field, and that the builder did not translate, is passed as it is.
-    for each in op.arguments:
-        if not each.axes and each.name in case:
-            inputs.setdefault(each.name, case[each.name])
+def build_inputs(op: Op, case: Case, budget: Budget = DEFAULT_BUDGET) -> Inputs:
+    """Returns the arguments of a case, contiguous and in the op's own axis order, with poison in dead memory."""
+    budget.check(op.cost(case), "this case")
+    inputs: Inputs = _family(op.family).inputs_for(op, case)
+    # A scalar that is also a field, and that the family did not translate, is passed as it is.
+    for argument in op.arguments:
+        if not argument.axes and argument.name in case:
+            inputs.setdefault(argument.name, case[argument.name])
     for name, mask in op.dead(inputs).items():
-        fill_dead(inputs[name], mask, case["poison"])
+        _fill_dead(inputs[name], mask, case["poison"])
     return inputs
 
 
-def fill_dead(array: Array, dead: Array, poison: str) -> None:
+def with_dead_memory(inputs: Inputs, dead: Mapping[str, Array], *, are_zeros: bool) -> Inputs:
+    """Returns the inputs with zeros, or else ordinary numbers, in the place of their poison."""
+    inputs = dict(inputs)
+    for name, mask in dead.items():
+        inputs[name] = inputs[name].copy()
+        _fill_dead(inputs[name], mask, "zeros" if are_zeros else "noise")
+    return inputs
+
+
+def _fill_dead(array: Array, dead: Array, poison: str) -> None:
     """Overwrites the slots of `array` that `dead` marks."""
     format, bits = format_of(array.dtype), raw(array)  # numpy moves plain integers much faster than ml_dtypes
     if poison in ("zeros", "nan"):

@@ -19,7 +19,7 @@ _SIZE = size("size", "", 1, usual=64, popular=(64, 128, 256, 512, 1024))
 
 
 def sizes(*, min_value: int = 1, max_value: int = 4096, tile: int | None = None) -> st.SearchStrategy[int]:
-    """Sizes that are mostly small, often next to a multiple of `tile` or of a power of two."""
+    """Returns a strategy for sizes that are mostly small, often next to a multiple of `tile` or of a power of two."""
     if not 0 <= min_value <= max_value:
         raise UsageError(f"min_value={min_value} must be at least 0 and at most max_value={max_value}.")
     field = replace(_SIZE, opt_in=(0,))
@@ -41,20 +41,20 @@ def seq_lens(
     min_batch: int = 1,
     max_batch: int = 8,
 ) -> st.SearchStrategy[list[int]]:
-    """Ragged lengths, often next to a page edge."""
+    """Returns a strategy for ragged lengths, often next to a page edge."""
     length = sizes(min_value=min_length, max_value=max_length, tile=block_size)
     return st.lists(length, min_size=min_batch, max_size=max_batch)
 
 
 def dtypes(*, float8: bool = False) -> st.SearchStrategy[np.dtype[Any]]:
-    """float16, bfloat16 and float32 as numpy dtypes, and on request the two common float8 types."""
-    return st.sampled_from([FORMATS[name].dtype for name in WIDE_FLOATS + FLOAT8S * float8])
+    """Returns a strategy for float16, bfloat16 and float32 as numpy dtypes, and on request the common float8 types."""
+    return st.sampled_from([FORMATS[name].dtype for name in WIDE_FLOATS + (FLOAT8S if float8 else ())])
 
 
 def block_tables(
     seq_lens: Sequence[int], block_size: int = 16, *, kinds: Sequence[str] = TABLES
 ) -> st.SearchStrategy[tuple[Array, int]]:
-    """Pairs of an int32 table for these lengths and the number of pages in its pool.
+    """Returns a strategy for pairs of an int32 table for these lengths and the number of pages in its pool.
 
     Unused entries name pages that no sequence uses.
     """

@@ -13,7 +13,7 @@ from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
 from tilefuzz.core.layout import Layout
-from tilefuzz.core.op import Op, indices
+from tilefuzz.core.op import Op
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
@@ -100,7 +100,8 @@ def target(
             kind = "dict" if wanted is Mapping else wanted.__name__
             raise UsageError(f"{label} must be a {kind}, not {value!r}.")
     devices = _devices(framework, device)
-    modules = [*FRAMEWORKS[framework].modules, *["torch_npu"] * (devices == ["npu"]), *map(str, _listed(needs))]
+    drivers = ["torch_npu"] if devices == ["npu"] else []
+    modules = [*FRAMEWORKS[framework].modules, *drivers, *map(str, _listed(needs))]
     if requires is not None and not callable(requires):
         raise UsageError(f"requires must be a function of the case, not {requires!r}.")
 
@@ -111,10 +112,10 @@ def target(
         try:
             domains, knob_values = _knobs(signature, knobs or {})
             parameters, left = _parameters(function, signature, list(domains))
-            space = Space.of(signature, [each for each in signature.optional if each in parameters], domains)
+            space = Space.of(signature, [name for name in signature.optional if name in parameters], domains)
             narrowed = space.where(where)
             _check_omissions(narrowed, parameters, framework)
-            _check_inplace(narrowed, parameters, inplace, layout or {})
+            _check_inplace(signature, parameters, inplace, layout or {})
             spec = Spec(
                 name=title,
                 declared_as=title,
@@ -145,11 +146,12 @@ def target(
 
 
 def _importing_file() -> str:
+    """Returns the file whose top level is declaring a target, or "" if there is none."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    is_imported = frame and frame.f_globals.get("__name__") != "__main__" and frame.f_globals.get("__file__")
-    return os.path.abspath(frame.f_globals["__file__"]) if frame and is_imported else ""
+    path = frame.f_globals.get("__file__") if frame else None
+    return os.path.abspath(path) if path else ""
 
 
 def _listed(given: object) -> Collection[Any]:
@@ -158,24 +160,26 @@ def _listed(given: object) -> Collection[Any]:
 
 def _devices(framework: str, given: object) -> list[str]:
     kinds = FRAMEWORKS[framework].kinds
-    wanted = kinds if given is None else [device_kind(each) for each in _listed(given)]
+    wanted = kinds if given is None else [device_kind(name) for name in _listed(given)]
     if given is not None and not (wanted and set(wanted) <= set(kinds or ["cpu"])):
         raise UsageError(f"device={given!r} does not fit {framework}, which runs on {', '.join(kinds or ['cpu'])}.")
     return [kind for kind in kinds if kind in wanted]
 
 
 def _label(value: object) -> Any:
+    """Returns what stands for a knob's value in a case, which holds only JSON."""
     if isinstance(value, str | bool | None):
         return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, tuple | list):
-        return [_label(each) for each in value]
+        return [_label(item) for item in value]
     return getattr(value, "__name__", None) or str(value)
 
 
 def _knobs(op: Op, knobs: Mapping[str, Any]) -> tuple[dict[str, Domain], dict[str, dict[str, Any]]]:
-    taken = {each.name for each in op.fields} | {each.name for each in op.arguments} | {*op.results, *op.optional}
+    """Returns the domain of each knob's labels, and the value that each label stands for."""
+    taken = {named.name for named in (*op.fields, *op.arguments, *op.outputs)}
     domains: dict[str, Domain] = {}
     values: dict[str, dict[str, Any]] = {}
     for name, given in knobs.items():
@@ -198,7 +202,7 @@ def _knobs(op: Op, knobs: Mapping[str, Any]) -> tuple[dict[str, Domain], dict[st
 
 
 def _parameters(function: Callable[..., Any], op: Op, knobs: list[str]) -> tuple[list[str], list[str]]:
-    """The parameters to pass, and those left at their defaults."""
+    """Returns the parameters to pass, and those left at their defaults."""
     required = [argument.name for argument in op.arguments if not argument.optional]
     valid = [*required, *op.optional, *op.results, *knobs]
     passed: list[str] = []
@@ -233,26 +237,20 @@ def _check_omissions(space: Space, parameters: list[str], framework: str) -> Non
         raise UsageError(f"{framework} arrays have no strides, so where cannot ask for them.")
 
 
-def _check_inplace(space: Space, parameters: list[str], name: str | None, layout: Mapping[str, str]) -> None:
-    op = space.op
+def _check_inplace(op: Op, parameters: list[str], name: str | None, layout: Mapping[str, str]) -> None:
     if name is None:
         return
-    # Only a result in the input dtype, or one that is always float32, fits an argument.
-    fits = op.outputs[0].dtypes is not indices and "to" not in space.fields
-    alike = [each.name for each in op.arguments if each.axes == op.outputs[0].axes and not each.optional and fits]
-    if op.declaration:
-        first, tensors = op.declaration.results[op.results[0]], op.declaration.tensors
-        alike = [each for each, tensor in tensors.items() if (tensor.axes, tensor.dtype) == (first.axes, first.dtype)]
-    if name not in alike:
-        raise unknown(f"argument of {op.name} for inplace", name, alike)
-    if (result := op.results[0]) in parameters or result in layout:
-        raise UsageError(f"with inplace={name!r} the result is {name}, so there is no `{result}`.")
+    if not (held := op.results_in_place(name)):
+        valid = [tensor for tensor in op.tensors if op.results_in_place(tensor)]
+        raise unknown(f"argument of {op.name} for inplace", name, valid)
+    for result in held:
+        if result in parameters or result in layout:
+            raise UsageError(f"with inplace={name!r} the result is {name}, so there is no `{result}`.")
 
 
 def _layout(space: Space, parameters: list[str], name: str, written: object) -> Layout:
     op = space.op
-    tensors = [each.name for each in op.arguments if each.axes] + [each.name for each in op.outputs]
-    tensors = [each for each in tensors if each in parameters or each in op.results]
+    tensors = [tensor for tensor in op.tensors if tensor in parameters or tensor in op.results]
     if name not in tensors:
         raise unknown("tensor in layout", name, tensors)
     wanted = list(written) if isinstance(written, list | tuple) else str(written).replace(",", " ").split()

@@ -34,6 +34,11 @@ class Unavailable(UsageError):
     """A target cannot run on this machine, or on the device that was asked for."""
 
 
+def is_in_worker() -> bool:
+    """Whether this process is a host or a worker, which imports users' files for their kernels alone."""
+    return SCRATCH in os.environ
+
+
 def installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
@@ -144,3 +149,7 @@ def accelerators(kinds: Iterable[str]) -> list[Pin]:
         if pins := [Pin(kind, name) for name in listed if name not in ("", "-1")]:
             return pins
     return []
+
+
+def has_accelerator() -> bool:
+    return has_gpu() or bool(accelerators(_VISIBLE))

@@ -4,31 +4,39 @@ import math
 import os
 import time
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Unsupported, UsageError
-from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.formats import Array, stored_name
+from tilefuzz.core.failure import Failure, Kind, Limit
+from tilefuzz.core.formats import Array, numpy_dtype, stored_name
 from tilefuzz.core.layout import Layout
-from tilefuzz.core.op import Specs
-from tilefuzz.core.ops import find_op
+from tilefuzz.core.op import Buffers
 from tilefuzz.core.strides import style_for
 from tilefuzz.targets.spec import Spec
-from tilefuzz.targets.worker import wire
 from tilefuzz.targets.worker.allocator import give_back_now_and_then
-from tilefuzz.targets.worker.arena import Tensor
-from tilefuzz.targets.worker.large_index import OUT_OF_MEMORY, growth_for, out_of_memory
-from tilefuzz.targets.worker.reference_worker import RemoteDefinition
-from tilefuzz.targets.worker.supervisor import Supervisor, WorkerLost
+from tilefuzz.targets.worker.arena import WIDEST_RESULT, Staged, TensorToStage, aligned
+from tilefuzz.targets.worker.large_index import growth_for, is_out_of_memory, out_of_memory_error
+from tilefuzz.targets.worker.messages import (
+    ArrayInRegion,
+    CallKernel,
+    CheckRequires,
+    Declined,
+    Returned,
+    SetUpError,
+    Stopped,
+)
+from tilefuzz.targets.worker.reference_worker import op_with_code
+from tilefuzz.targets.worker.supervisor import History, NeverStarted, Request, Supervisor, WorkerLost
 
 # A worker is replaced after this many calls, which bounds the history that a finding can depend on.
 _CALLS_PER_WORKER = 10_000
 # And after this long, which bounds what a slow kernel's leaks and compiled shapes can add up to.
 _SECONDS_PER_WORKER = 240
-
-_BETWEEN_WEIGHINGS = 0.1  # seconds
+_SECONDS_BETWEEN_MEMORY_CHECKS = 0.1
+_OPTION_FOR = {Limit.TIME: "--timeout", Limit.MEMORY: "--memory"}
 _AS_IT_IS = Layout()
 
 
@@ -38,14 +46,13 @@ def default_memory_limit() -> int:
 
 @dataclass(frozen=True)
 class Limits:
-    """For one kernel call."""
+    """The seconds and the bytes that one kernel call may take."""
 
     timeout: float = 30.0
     memory: int = field(default_factory=default_memory_limit)
 
 
-@dataclass(frozen=True)
-class Fills:
+class FillBytes(NamedTuple):
     """The bytes in memory that a kernel should not depend on."""
 
     float_guard: int
@@ -55,148 +62,239 @@ class Fills:
 
 @dataclass
 class Outcome:
+    """What a call did, before any oracle has seen it.
+
+    Attributes:
+        outputs: in the op's own layout.
+        unreadable: a failure for each output whose shape does not fit its layout.
+        stop: why there are no outputs, if the call as a whole failed.
+        damage: writes to guards and to inputs.
+    """
+
     outputs: dict[str, Array] = field(default_factory=dict)
-    stop: Failure | None = None  # why there are no outputs
+    unreadable: dict[str, Failure] = field(default_factory=dict)
+    stop: Failure | None = None
     damage: list[Failure] = field(default_factory=list)
     seconds: float = 0.0
     listing: str = ""
 
 
+@dataclass(eq=False)
+class Ticket:
+    """A call that has been submitted. It must be collected or discarded, to free its memory."""
+
+    case: Case
+    buffers: Buffers
+    staged: Staged
+    message: CallKernel
+    request: Request
+    history: History  # of its worker, which goes on growing
+    calls_before: int
+
+    @property
+    def earlier_calls(self) -> History:
+        """What its worker was given before it."""
+        return replace(self.history, cases=self.history.cases[: self.calls_before])
+
+    @property
+    def never_started(self) -> bool:
+        """Whether its worker ended on an earlier call. Collecting it sends it to a new worker."""
+        return isinstance(self.request.reply, NeverStarted)
+
+
+class RequiresTicket(NamedTuple):
+    """A question to the target's `requires` that has been submitted."""
+
+    cases: list[Case]
+    request: Request | None  # None if the target has no `requires`
+
+
 class Runner:
+    """Runs calls in the order in which they were submitted. Several may be in flight."""
+
     def __init__(self, supervisor: Supervisor, spec: Spec, limits: Limits) -> None:
+        """Starts the target's worker. Raises UsageError."""
         self.supervisor, self.spec, self.limits = supervisor, spec, limits
-        self.history: list[Case] = []  # one entry for each call that this worker has served
-        self.definition = RemoteDefinition(supervisor, spec) if spec.space.op.declaration else None
-        self.restart()
-        if self.definition:
-            self.definition.started()  # now, so that its import does not come out of a run's time
-        self.ran_on: str = supervisor.handshake["ran_on"]
-        self.version: str = supervisor.handshake["version"]
-        profile, precision = supervisor.handshake["profile"], spec.precision
-        self.precision = replace(precision, device=profile) if profile and precision.device == "cpu" else precision
-        self.wants_listing = False
+        supervisor.discard_requests()
+        supervisor.serve(spec, fresh=False)
+        self.op = op_with_code(spec, supervisor)
+        handshake, precision = supervisor.handshake, spec.precision
+        self.device, self.ran_on = supervisor.device, handshake.ran_on
+        self.compiles = handshake.compiles if spec.compiles is None else spec.compiles
+        use_profile = handshake.profile and precision.device == "cpu"
+        self.precision = replace(precision, device=handshake.profile or "") if use_profile else precision
         self._simplest = dict(spec.space.simplest())
+        self._memory_checked_at = time.monotonic()
 
     def restart(self) -> None:
-        self.supervisor.start(self.spec.declared_as)
-        self.history = []
-        self._memory_at_start, self._started = self.supervisor.memory(), time.monotonic()
-        self._weighed = self._started
+        """Replaces the worker with a fresh one, once it has answered the calls in flight."""
+        self.supervisor.wait_for_all()
+        self.supervisor.serve(self.spec, fresh=True)
 
     def recycle_if_worn(self) -> None:
-        """Between cases, replaces a worker that is old or whose caches have grown large."""
-        if give_back_now_and_then():
-            self.supervisor.arena.give_back()
-        if is_due := time.monotonic() - self._weighed > _BETWEEN_WEIGHINGS:
-            self._weighed = time.monotonic()
+        """Replaces a worker that is old, or whose caches have grown large. Call it between cases."""
+        supervisor, now = self.supervisor, time.monotonic()
+        if now - self._memory_checked_at < _SECONDS_BETWEEN_MEMORY_CHECKS or not supervisor.is_running:
+            return
+        self._memory_checked_at = now
+        give_back_now_and_then()
         if (
-            len(self.history) > _CALLS_PER_WORKER
-            or time.monotonic() - self._started > _SECONDS_PER_WORKER
-            or not self.supervisor.running
-            or (is_due and self.supervisor.memory() - self._memory_at_start > self.limits.memory)
+            len(supervisor.history.cases) > _CALLS_PER_WORKER
+            or now - supervisor.started_at > _SECONDS_PER_WORKER
+            or supervisor.memory() - supervisor.memory_at_start > self.limits.memory
         ):
             self.restart()
 
-    def accepts(self, case: Case) -> bool:
-        """Whether the target's `requires` holds. It is the user's code, so it runs in the worker."""
-        if not self.spec.filters:
-            return True
-        if not self.supervisor.running:
+    def _send(self, message: object, timeout: float, memory_limit: int) -> Request:
+        if not self.supervisor.is_running:
             self.restart()
-        try:
-            reply, _ = self.supervisor.ask({"case": self._simplest | dict(case)}, Limits.timeout, self.limits.memory)
-        except WorkerLost as lost:
-            raise UsageError(f"in requires of {self.spec.name}, {lost.failure.cause}.") from None
-        if "error" in reply:
-            raise UsageError(reply["error"])
-        return bool(reply["accepts"])
+        return self.supervisor.submit(message, timeout, memory_limit)
 
-    def call(self, case: Case, inputs: Inputs, fills: Fills, timeout: float | None, specs: Specs) -> Outcome:
-        """`specs` are those of the case's outputs. Raises Unsupported if the target declines the case."""
-        if not self.supervisor.running:
-            self.restart()
-        # Against another kernel, a case has only the optional arguments that both take.
-        op, optional = find_op(case.op), self.spec.space.optional
-        lacking = [each for each in op.arguments if each.name in optional and each.name not in inputs]
-        inputs = inputs | {each.name: each.neutral(inputs) for each in lacking}
-        if optional != case.optional:
-            specs = op.output_specs(inputs, optional)
-        growth, inputs = growth_for(self.spec, case, inputs)
-        staged = self.supervisor.arena.stage(self._tensors(case, inputs, specs, fills), fills.fresh)
-        scalars = {name: case[name] for name in self.spec.knobs}
+    def submit_requires(self, cases: list[Case]) -> RequiresTicket:
+        """Asks whether the target's `requires` holds for each case. It is the user's code, so the worker runs it."""
+        if not self.spec.filters:
+            return RequiresTicket(cases, None)
+        message = CheckRequires([self._simplest | dict(case) for case in cases])
+        return RequiresTicket(cases, self._send(message, Limits.timeout, self.limits.memory))
+
+    def collect_requires(self, ticket: RequiresTicket) -> list[bool]:
+        if ticket.request is None:
+            return [True] * len(ticket.cases)
+        self.supervisor.wait(ticket.request)
+        match reply := ticket.request.reply:
+            case NeverStarted():
+                return self.collect_requires(self.submit_requires(ticket.cases))
+            case WorkerLost():
+                raise UsageError(f"in requires of {self.spec.name}, {reply.failure.cause}.")
+            case SetUpError():
+                raise reply.error
+        return list(reply)
+
+    def submit(
+        self,
+        case: Case,
+        inputs: Inputs,
+        buffers: Buffers,
+        fill: FillBytes,
+        timeout: float | None = None,
+        wants_listing: bool = False,
+    ) -> Ticket:
+        """Stages a call and sends it to the worker, without waiting. Raises Unsupported if it cannot be staged.
+
+        `buffers` has the shape and dtype of each output to bring back.
+        """
+        spec, all_buffers = self.spec, buffers
+        if spec.space.optional != case.optional:
+            # Against another kernel, a case has only the optional arguments that both take.
+            inputs = self.op.with_neutral_arguments(inputs, spec.space.optional)
+            shapes = {name: shape for name, (shape, _) in buffers.items()}
+            all_buffers = self.op.buffers(inputs, spec.space.optional, shapes)
+        growth, inputs = growth_for(spec, case, inputs)
+        scalars = {name: case[name] for name in spec.knobs}
         scalars |= {name: value for name, value in inputs.items() if not isinstance(value, np.ndarray)}
-        shape, dtype = specs[first := op.results[0]]
-        request = {
-            "slots": [slot.to_json() for slot in staged.slots],
-            "scalars": {name: value for name, value in scalars.items() if name in self.spec.parameters},
-            "arena_size": len(staged.memory),
-            "fresh": fills.fresh,
-            "result": (self._layout(first).shape(shape, dtype.itemsize), stored_name(dtype)),
-            "result_bytes": max(math.prod(each) * kind.itemsize for each, kind in specs.values()),
-            "listing": self.wants_listing,
-            "growth": growth,
-        }
-        self.history.append(case)
-        # The kernel does write all of a huge result.
-        huge_result = growth[first][1] * math.prod(shape[1:]) * dtype.itemsize if first in growth else 0
+        returns = {}
+        for name in spec.returned:
+            shape, dtype = buffers[name]
+            returns[name] = self._layout(name).shape(shape, dtype.itemsize), stored_name(dtype)
+        returned_bytes = sum(aligned(math.prod(shape) * WIDEST_RESULT) for shape, _ in returns.values())
+        staged = self.supervisor.arena.stage(self._tensors(case, inputs, all_buffers, fill), fill.fresh, returned_bytes)
+        message = CallKernel(
+            region=staged.region.number,
+            region_size=len(staged.region.memory),
+            slots=staged.slots,
+            scalars={name: value for name, value in scalars.items() if name in spec.parameters},
+            fresh=fill.fresh,
+            returns=returns,
+            return_at=staged.return_at,
+            growth=growth,
+            wants_listing=wants_listing,
+        )
+        memory_limit = self.limits.memory
+        for name in growth.keys() & buffers.keys():  # a kernel does write all of a huge output
+            shape, dtype = buffers[name]
+            memory_limit += growth[name][1] * math.prod(shape[1:]) * dtype.itemsize
+        request = self._send(message, timeout or self.limits.timeout, memory_limit)
+        history = self.supervisor.history
+        history.cases.append(case)
+        return Ticket(case, buffers, staged, message, request, history, len(history.cases) - 1)
+
+    def wait(self, ticket: Ticket, seconds: float) -> bool:
+        """Waits up to this long, and returns whether the worker is done with the call."""
+        return self.supervisor.wait(ticket.request, seconds)
+
+    def discard(self, ticket: Ticket) -> None:
+        """Frees the memory of a call whose outcome is not needed."""
+        self.supervisor.wait(ticket.request)
+        self.supervisor.arena.release(ticket.staged)
+
+    def collect(self, ticket: Ticket) -> Outcome:
+        """Waits for a call, and returns its outcome. Raises Unsupported if the target declined the case."""
+        self.supervisor.wait(ticket.request)
+        while ticket.never_started:
+            ticket.request = self._send(ticket.message, ticket.request.timeout, ticket.request.memory_limit)
+            ticket.history, ticket.calls_before = self.supervisor.history, len(self.supervisor.history.cases)
+            ticket.history.cases.append(ticket.case)
+            self.supervisor.wait(ticket.request)
         try:
-            reply, payload = self.supervisor.ask(
-                request, timeout or self.limits.timeout, self.limits.memory + huge_result
-            )
-        except WorkerLost as lost:
-            if growth and lost.failure.place == "memory":
-                raise out_of_memory(self.spec, case) from None
-            damage = staged.damage()
-            # A write that runs off a tensor ends in a segfault once it has crossed the whole arena.
-            overran = lost.failure.kind is Kind.CRASH and damage and damage[0].kind is Kind.OUT_OF_BOUNDS
-            return Outcome(stop=damage[0] if overran else lost.failure)
-        if "error" in reply:
-            raise UsageError(reply["error"])
-        if growth and OUT_OF_MEMORY.search(reply.get("cause", "")):
-            raise out_of_memory(self.spec, case)
-        self.ran_on = reply.get("ran_on", self.ran_on)
-        if "declined" in reply:
-            raise Unsupported(reply["declined"])
-        outcome = Outcome(damage=staged.damage(), seconds=reply["seconds"], listing=reply.get("listing", ""))
-        if "kind" in reply:
-            outcome.stop = Failure(Kind(reply["kind"]), reply["place"], reply["cause"], log=self.supervisor.log())
-            if reply.get("fatal"):
-                self.supervisor.stop()
-        elif "not_an_array" in reply:
-            names = self.spec.returned
-            remedy = f"the result, or name `{names[0]}` and fill it" if len(names) == 1 else f"({', '.join(names)})"
-            outcome.stop = Failure(Kind.WRONG_SHAPE, first, f"returned {reply['not_an_array']}. Return {remedy}")
+            outcome = self._outcome(ticket)
+        finally:
+            self.supervisor.arena.release(ticket.staged)
+        if ticket.message.growth and outcome.stop and is_out_of_memory(outcome.stop):
+            raise out_of_memory_error(self.spec, ticket.case)
+        return outcome
+
+    def _outcome(self, ticket: Ticket) -> Outcome:
+        reply: Returned | Stopped | Declined | SetUpError | WorkerLost = ticket.request.reply
+        if isinstance(reply, SetUpError):
+            raise reply.error
+        if isinstance(reply, Declined):
+            raise Unsupported(reply.reason)
+        damage = ticket.staged.damage()
+        if isinstance(reply, WorkerLost):
+            failure = reply.failure
+            if failure.limit:
+                return Outcome(stop=replace(failure, cause=f"{failure.cause} ({_OPTION_FOR[failure.limit]})"))
+            # A write that runs off a tensor ends in a segfault once it has crossed the whole region.
+            return Outcome(stop=damage[0] if damage and damage[0].kind is Kind.OUT_OF_BOUNDS else failure)
+        self.ran_on = reply.ran_on or self.ran_on
+        outcome = Outcome(damage=damage, seconds=reply.seconds, listing=reply.listing)
+        if isinstance(reply, Stopped):
+            outcome.stop = reply.failure
         else:
-            outputs = wire.unpack(reply, payload) | staged.outputs()
-            self._collect(
-                outcome, outputs, {name: specs[name] for name in specs if name in (*op.results, *case.optional)}
-            )
+            self._read_outputs(ticket, reply, outcome)
         return outcome
 
     def _layout(self, name: str) -> Layout:
         return self.spec.layout.get(name, _AS_IT_IS)
 
-    def _tensors(self, case: Case, inputs: Inputs, specs: Specs, fills: Fills) -> dict[str, Tensor]:
+    def _tensors(self, case: Case, inputs: Inputs, buffers: Buffers, fill: FillBytes) -> dict[str, TensorToStage]:
         tensors = {}
         for name, value in inputs.items():
             if isinstance(value, np.ndarray):
                 data = self._layout(name).apply(value)
-                guard = fills.integer_guard if value.dtype.kind == "i" else fills.float_guard
+                guard = fill.integer_guard if value.dtype.kind == "i" else fill.float_guard
                 style, is_output = style_for(case, name), name == self.spec.inplace
-                tensors[name] = Tensor(data.shape, data.dtype, style, guard, data, is_output)
-        for name, (shape, dtype) in specs.items():
+                tensors[name] = TensorToStage(data.shape, data.dtype, style, guard, data, is_output)
+        for name, (shape, dtype) in buffers.items():
             if name in self.spec.parameters:
-                tensors[name] = Tensor(self._layout(name).shape(shape, dtype.itemsize), dtype, style_for(case, name), 0)
+                laid_out = self._layout(name).shape(shape, dtype.itemsize)
+                tensors[name] = TensorToStage(laid_out, dtype, style_for(case, name), 0)
         return tensors
 
-    def _collect(self, outcome: Outcome, outputs: dict[str, Array], specs: Specs) -> None:
-        """In the op's own layout, and its order."""
-        for name, (shape, _) in specs.items():
-            holder = self.spec.inplace or name if name == self.spec.space.op.results[0] else name
-            array, layout = outputs[holder], self._layout(holder)
+    def _read_outputs(self, ticket: Ticket, reply: Returned, outcome: Outcome) -> None:
+        """Copies each output out of the call's region, in the op's own layout."""
+        arrays = ticket.staged.outputs()
+        for name, array in reply.arrays.items():
+            if isinstance(array, ArrayInRegion):
+                memory = ticket.staged.region.memory
+                array = np.ndarray(array.shape, numpy_dtype(array.dtype), memory, array.start).copy()
+            arrays[name] = array
+        for name, (shape, _) in ticket.buffers.items():
+            holder = self.spec.updated_arguments.get(name, name)
+            array, layout = arrays[holder], self._layout(holder)
             laid_out = layout.shape(shape, array.itemsize)
             if layout.order and array.shape != laid_out:
                 cause = f"{name} has shape {array.shape}, expected {laid_out} for its layout"
-                outcome.outputs, outcome.stop = {}, Failure(Kind.WRONG_SHAPE, name, cause)
-                return
-            outcome.outputs[name] = layout.undo(array, shape)
+                outcome.unreadable[name] = Failure(Kind.WRONG_SHAPE, output=name, cause=cause)
+            else:
+                outcome.outputs[name] = layout.undo(array, shape)

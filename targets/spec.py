@@ -7,8 +7,7 @@ from typing import Any
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.formats import FORMATS, numpy_dtype
 from tilefuzz.core.layout import Layout
-from tilefuzz.core.ops import find_op
-from tilefuzz.core.ops.declared import op_name_in, op_record
+from tilefuzz.core.ops import find_op, op_in_record, op_record
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
 
@@ -40,23 +39,29 @@ class Spec:
         optional = [name for name in op.optional if name in self.parameters]
         return Space.of(op, optional, self.knobs).where(self.where)
 
-    @property
+    @cached_property
+    def updated_arguments(self) -> dict[str, str]:
+        """The argument that holds each result that the kernel writes in place."""
+        return self.space.op.results_in_place(self.inplace)
+
+    @cached_property
     def returned(self) -> list[str]:
         """The results that the function returns, having no buffer for them."""
-        return [name for name in self.space.op.results[bool(self.inplace) :] if name not in self.parameters]
+        return [name for name in self.space.op.results if name not in (*self.parameters, *self.updated_arguments)]
 
     def load_dtypes(self) -> None:
-        """Once for all workers, since it can take a second, and only if this target has a use for it."""
+        """Imports the dtypes that numpy lacks, if this target has a use for any. That can take a second."""
         for name, field in self.space.fields.items():
-            for dtype in self.space.domains[name] if field.type == "dtype" else ():
-                if dtype in FORMATS:
+            if field.type == "dtype":
+                for dtype in FORMATS.keys() & self.space.domains[name]:
                     numpy_dtype(dtype)
 
     def to_json(self) -> dict[str, Any]:
         record = {field.name: getattr(self, field.name) for field in fields(self)} | op_record(self.op)
         for key in ("where", "knobs"):
             record[key] = {name: domain.to_json() for name, domain in record[key].items()}
-        return record | {"precision": asdict(self.precision), "layout": {k: asdict(v) for k, v in self.layout.items()}}
+        layouts = {name: asdict(layout) for name, layout in self.layout.items()}
+        return record | {"precision": asdict(self.precision), "layout": layouts}
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "Spec":
@@ -64,5 +69,5 @@ class Spec:
             record[key] = {name: Domain.from_json(domain) for name, domain in record[key].items()}
         record["precision"] = Precision(**record["precision"])
         record["layout"] = {name: Layout(**layout) for name, layout in record["layout"].items()}
-        record["op"] = op_name_in(record)
+        record["op"] = op_in_record(record).name
         return Spec(**{field.name: record[field.name] for field in fields(Spec)})

@@ -10,8 +10,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilefuzz.core.ops import OPS
+from tilefuzz.core.ops import OPS, find_op
 from tilefuzz.core.space import Space
+from tilefuzz.strategies.inputs import build_inputs
 from tilefuzz.strategies.sampling.stream import stream
 
 KERNELS = Path(__file__).parent / "kernels"
@@ -116,6 +117,10 @@ def alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
     except OSError:
         return False
+
+
+def build(case):
+    return build_inputs(find_op(case.op), case)
 
 
 def campaign_cases(op, count, *, where=None, optional=None, compiles=False):

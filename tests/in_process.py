@@ -3,48 +3,65 @@
 import tempfile
 import textwrap
 import time
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
 import tilefuzz
+from tilefuzz.core.arrays import by_name
 from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.ran_on import RanOn
 from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz.campaign.findings import FindingStore
-from tilefuzz.fuzz.execute.cache import CachedExecutor
-from tilefuzz.fuzz.execute.checks import examine
+from tilefuzz.fuzz.execute.checks import CaseCalls, run_all_checks
 from tilefuzz.fuzz.execute.executor import Executor
-from tilefuzz.fuzz.reporting.events import TargetRun
+from tilefuzz.fuzz.reporting.results import TargetRun
 from tilefuzz.fuzz.triage.loop import Triage
 from tilefuzz.strategies.sampling.stream import stream
 from tilefuzz.targets.declare import DECLARED
 from tilefuzz.targets.devices import Device
 from tilefuzz.targets.runner import Limits, Outcome
+from tilefuzz.targets.worker.supervisor import History
 
 SMALL = {"dtype": ["float16", "float32"], "rows": range(1, 65), "cols": range(1, 600)}
 
 
 class InProcessRunner:
+    """Stands in for `Runner`. A call is made when it is submitted, and its ticket is its outcome."""
+
     def __init__(self, target):
-        self.function, self.spec, self.precision = target.function, target.spec, target.spec.precision
-        self.supervisor = SimpleNamespace(handshake={"compiles": False}, device=Device())
-        self.limits, self.definition, self.ran_on, self.version = Limits(), None, "cpu", "numpy"
+        self.function, self.spec = target.function, target.spec
+        self.op, self.precision = target.spec.space.op, target.spec.precision
+        self.limits, self.device, self.ran_on, self.compiles = Limits(), Device(), RanOn("cpu", "numpy"), False
 
     def restart(self):
         pass
 
-    def accepts(self, case):
-        return True
+    def submit_requires(self, cases):
+        return cases
 
-    def call(self, case, inputs, fills, timeout, specs):
+    def collect_requires(self, cases):
+        return [True] * len(cases)
+
+    def submit(self, case, inputs, buffers, fill, timeout, wants_listing):
+        to_fill = {
+            name: np.full((*shape, dtype.itemsize), fill.fresh, np.uint8).view(dtype)[..., 0]
+            for name, (shape, dtype) in buffers.items()
+            if name in self.spec.parameters
+        }
         began = time.monotonic()
         try:
             with np.errstate(all="ignore"):
-                return Outcome({"out": self.function(**inputs)}, seconds=time.monotonic() - began)
+                returned = self.function(**inputs, **to_fill)
         except Exception as error:
-            return Outcome(stop=Failure(Kind.EXCEPTION, type(error).__name__, repr(error)))
+            return Outcome(stop=Failure(Kind.EXCEPTION, exception=type(error).__name__, cause=repr(error)))
+        results = by_name(returned, self.spec.returned) if self.spec.returned else {}
+        return Outcome(results | to_fill, seconds=time.monotonic() - began)
+
+    def collect(self, outcome):
+        return outcome
 
 
 def softmax(x):
@@ -64,16 +81,20 @@ def faulty_softmax(body):
     return kernel
 
 
-def findings_of(kernel, op="softmax", cases=150, where=SMALL):
+def executor_for(kernel, op="softmax", where=SMALL):
     tilefuzz.target(op, where=where)(kernel)
     target = DECLARED.pop()
-    space = target.spec.space
-    executor, run = Executor(InProcessRunner(target), space), TargetRun(target.spec, space, "")
+    return Executor(InProcessRunner(target), target.spec.space)
+
+
+def findings_of(kernel, op="softmax", cases=150, where=SMALL, events=None):
+    """Fuzzes a kernel, and returns its findings. The store's events are added to `events`."""
+    executor = executor_for(kernel, op, where)
+    run, events = TargetRun(executor.spec, executor.space, ""), [] if events is None else events
     with tempfile.TemporaryDirectory() as folder:
-        docket = FindingStore(run, Corpus(Path(folder)), lambda event: None, builtin=False)
-        triage = Triage(CachedExecutor(executor), docket, "", {}, lambda doing: None)
-        for case in islice(stream(space, "in process", compiles=False), cases):
-            subject = executor.subject(case)
-            failures = examine(executor, subject, thorough=False)
-            triage.file(subject, failures, triage.unexplained(subject, failures), [], is_drawn=True)
+        store = FindingStore(run, Corpus(Path(folder)), events.append, builtin=False)
+        triage = Triage(executor, partial(store.handle, 0), "", {})
+        for case in islice(stream(executor.space, "in process", compiles=False), cases):
+            prepared = executor.prepare(case)
+            triage.triage(prepared, run_all_checks(CaseCalls(executor, prepared), rerun_if_passing=False), History())
     return [bucket.entry.finding for bucket in triage.buckets]

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from tilefuzz.core.errors import Unsupported, UsageError
     from tilefuzz.core.precision import Precision
     from tilefuzz.core.tensor import Tensor
+    from tilefuzz.fuzz.api import run
     from tilefuzz.fuzz.smoke import smoke
     from tilefuzz.fuzz.user_ops import custom_op, op
     from tilefuzz.fuzz.user_ops.programs import command
@@ -15,14 +16,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Precision", "Tensor", "Unsupported", "UsageError", "command", "custom_op", "op", "oracles", "pallas", "smoke",
-    "strategies", "target",
+    "Precision", "Tensor", "Unsupported", "UsageError", "command", "custom_op", "op", "oracles", "pallas", "run",
+    "smoke", "strategies", "target",
 ]  # fmt: skip
 
 # Loaded on first use. A kernel file then does not pay for Hypothesis, nor every run of pytest for numpy.
 _HOMES = {
     "Precision": "core.precision", "Unsupported": "core.errors", "UsageError": "core.errors",
-    "command": "fuzz.user_ops.programs", "smoke": "fuzz.smoke", "target": "targets",
+    "command": "fuzz.user_ops.programs", "run": "fuzz.api", "smoke": "fuzz.smoke", "target": "targets",
     "Tensor": "core.tensor", "op": "fuzz.user_ops", "custom_op": "fuzz.user_ops",
 }  # fmt: skip
 

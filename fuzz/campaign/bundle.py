@@ -19,11 +19,11 @@ _MOST_FILES, _MOST_BYTES = 20_000, 2**27
 @dataclass(frozen=True)
 class SourceBundle:
     files: dict[str, tuple[bytes, bool]]  # by relative path, with whether each is executable
-    sources: dict[str, str]  # the path in the parcel of each source that is in it
+    sources: dict[str, str]  # the path in the bundle of each source that is in it
 
     @staticmethod
     def of(sources: list[str]) -> "SourceBundle":
-        """Each source with the code in and below its folder. A module that is not in this folder must be installed."""
+        """Bundles each source with the code in and below its folder. A module from elsewhere must be installed."""
         paths = {source: path for source in sources if (path := _file_of(source))}
         roots = list(dict.fromkeys(import_root(path) for path in paths.values()))
         files, size = {}, 0
@@ -39,7 +39,7 @@ class SourceBundle:
         )
 
     def unpack(self, parent: str) -> dict[str, str]:
-        """Returns where each source now lies. A lane may be killed at any time, so lanes share one lasting copy."""
+        """Returns where each source now lies. A job may be killed at any time, so jobs share one lasting copy."""
         digest = hashlib.sha256()
         for name, (data, _) in sorted(self.files.items()):
             digest.update(os.fsencode(name) + hashlib.sha256(data).digest())
@@ -52,7 +52,7 @@ class SourceBundle:
                 (staging / name).chmod(0o700 if is_executable else 0o600)
             try:
                 staging.rename(folder)
-            except OSError:  # another lane was quicker
+            except OSError:  # another job was quicker
                 shutil.rmtree(staging)
         if self.files and folder.stat().st_uid != os.getuid():
             raise UsageError(f"{folder} belongs to another user. Remove it, or set TMPDIR on that node.")
@@ -62,13 +62,13 @@ class SourceBundle:
 def _file_of(source: str) -> Path | None:
     module = Path(*source.split("."))
     candidates = [Path(source)] if is_file(source) else [module.with_suffix(".py"), module / "__init__.py"]
-    return next((each.resolve() for each in candidates if each.is_file()), None)
+    return next((path.resolve() for path in candidates if path.is_file()), None)
 
 
 def _code_in(root: Path) -> Iterator[Path]:
     met = 0
     for folder, children, names in os.walk(root):
-        children[:] = [each for each in children if each[0] != "." and not Path(folder, each, "pyvenv.cfg").exists()]
+        children[:] = [name for name in children if name[0] != "." and not Path(folder, name, "pyvenv.cfg").exists()]
         if (met := met + len(names)) > _MOST_FILES:
             raise _too_much(root)
         for path in (Path(folder, name) for name in names if name[0] != "."):

@@ -1,4 +1,4 @@
-"""Lanes on a Ray cluster. Ray places them and assigns their devices; the desk and the corpus stay here."""
+"""Jobs on a Ray cluster. Ray places them and assigns their devices; the coordinator and the corpus stay here."""
 
 import contextlib
 import logging
@@ -8,7 +8,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tilefuzz
@@ -17,8 +17,9 @@ from tilefuzz.fuzz.campaign.bundle import SourceBundle
 from tilefuzz.fuzz.campaign.coordinator import Coordinator
 from tilefuzz.fuzz.campaign.job import Job
 from tilefuzz.fuzz.campaign.plan import Plan
-from tilefuzz.fuzz.campaign.protocol import Question
+from tilefuzz.fuzz.campaign.signals import deferring_interrupts
 from tilefuzz.fuzz.execute.hosts import Hosts, Selected
+from tilefuzz.fuzz.triage.messages import Message, Reply
 from tilefuzz.targets.devices import Device, wanted_kinds
 from tilefuzz.targets.frameworks.base import first_line, last_line
 from tilefuzz.targets.spec import Spec
@@ -27,7 +28,7 @@ from tilefuzz.targets.worker.allocator import keep_freed_memory
 _RESOURCES = {"tpu": "TPU", "cuda": "GPU", "npu": "NPU"}
 _INTERVAL = 0.5
 _CONNECT_SECONDS = 10.0
-# How long to wait for Ray to place a lane, while there is none.
+# How long to wait for Ray to place a job, while there is none.
 _PLACEMENT_SECONDS = 600.0
 
 
@@ -59,7 +60,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 def _demand(kinds: Sequence[str], device: Device) -> tuple[dict[str, Any], int]:
-    """What one lane asks of Ray, and how many such the cluster has room for."""
+    """Returns what one job asks of Ray, and how many such the cluster has room for."""
     import ray
 
     total = ray.cluster_resources()
@@ -88,95 +89,105 @@ class ClusterHosts(Hosts):
         return [Spec.from_json(record) for record in found]
 
     def why_unavailable(self, selected: Selected) -> None:
-        """Only a lane can tell."""
+        """Returns None, since only a job can tell."""
 
 
 def run_on_cluster(coordinator: Coordinator, device: Device, jobs: int | None) -> None:
+    """Runs jobs as Ray actors, by default as many as there is room for, and replaces any that is lost."""
+    with deferring_interrupts() as raise_if_interrupted:
+        _run_actors(coordinator, device, jobs, raise_if_interrupted)
+
+
+def _run_actors(
+    coordinator: Coordinator, device: Device, jobs: int | None, raise_if_interrupted: Callable[[], None]
+) -> None:
     import ray
 
     sides = [side.selected for task in coordinator.plan.tasks for side in task.sides]
-    demand, room = _demand(wanted_kinds(device, [each.spec.devices for each in sides]), device)
-    coordinator.lanes = jobs or room
-    parcel = ray.put(SourceBundle.of([each.source for each in sides if not each.builtin]))
+    demand, room = _demand(wanted_kinds(device, [selected.spec.devices for selected in sides]), device)
+    coordinator.jobs = jobs or room
+    bundle = ray.put(SourceBundle.of([selected.source for selected in sides if not selected.builtin]))
     template: Any = ray.remote(_Actor).options(**demand, scheduling_strategy="SPREAD")
     waiting: dict[Any, tuple[int, Any]] = {}
     placed: set[int] = set()
 
     def start(number: int) -> None:
-        """Ray places it once there is room, so a node that joins later takes over from one that was lost."""
-        actor = template.remote(tilefuzz.__version__, parcel)
-        waiting[actor.start.remote(number, coordinator.plan)] = number, actor
+        """Asks for a job. Ray places it once there is room, so a new node takes over from a lost one."""
+        actor = template.remote(tilefuzz.__version__, bundle)
+        waiting[actor.start.remote(coordinator.plan)] = number, actor
 
-    for number in range(coordinator.lanes):
+    for number in range(coordinator.jobs):
         start(number)
     last_heard = time.monotonic()
     while not coordinator.is_done:
+        raise_if_interrupted()
         coordinator.tick()
         ready, _ = ray.wait(list(waiting), timeout=0.1)
         if placed:
             last_heard = time.monotonic()
         elif time.monotonic() - last_heard > _PLACEMENT_SECONDS:
-            raise UsageError(f"Ray has had no room for a lane for {_PLACEMENT_SECONDS:g} s. Add a node, then --resume.")
+            raise UsageError(f"Ray has had no room for a job for {_PLACEMENT_SECONDS:g} s. Add a node, then --resume.")
         for future in ready:
             number, actor = waiting.pop(future)
             try:
-                question = ray.get(future)
+                message = ray.get(future)
             except ray.exceptions.RayError as error:
                 if isinstance(cause := getattr(error, "cause", None), UsageError | ImportError):
                     raise UsageError(f"a node cannot run tilefuzz: {cause}") from None
                 ray.kill(actor)
                 placed.discard(number)
-                coordinator.lose(number, f"was lost ({first_line(cause or error).rstrip('.')})")
+                coordinator.job_lost(number, f"was lost ({first_line(cause or error).rstrip('.')})")
                 start(number)
                 continue
             placed.add(number)
-            if question is not None:
-                waiting[actor.step.remote(coordinator.answer(question))] = number, actor
+            if message is not None:
+                waiting[actor.step.remote(coordinator.handle(number, message))] = number, actor
 
 
 class _Actor:
-    """Runs a lane in a thread. Each call takes the desk's last answer, and returns the lane's next question."""
+    """Runs a job in a thread. Each call takes the coordinator's last reply, and returns the job's next message."""
 
-    def __init__(self, version: str, parcel: SourceBundle) -> None:
-        self._version, self._parcel = version, parcel
-        self._questions: queue.Queue[Question | BaseException | None] = queue.Queue()
-        self._answers: queue.Queue[Any] = queue.Queue()
+    def __init__(self, version: str, bundle: SourceBundle) -> None:
+        self._version, self._bundle = version, bundle
+        self._messages: queue.Queue[Message[Any] | BaseException | None] = queue.Queue()
+        self._replies: queue.Queue[Any] = queue.Queue()
 
-    def _selections(self) -> tuple[Hosts, Hosts]:
+    def _hosts(self) -> tuple[Hosts, Hosts]:
         if self._version != tilefuzz.__version__:
             raise UsageError(f"{socket.gethostname()} has tilefuzz {tilefuzz.__version__}. Install {self._version}.")
         own, others = Hosts(), Hosts()
-        own.copies = others.copies = self._parcel.unpack(tempfile.gettempdir())
+        own.copies = others.copies = self._bundle.unpack(tempfile.gettempdir())
         return own, others
 
     def specs(self, source: str, device: Device) -> list[dict[str, Any]]:
-        with self._selections()[0] as selection:
-            selection.device = device
-            return [spec.to_json() for spec in selection.specs(source)]
+        with self._hosts()[0] as hosts:
+            hosts.device = device
+            return [spec.to_json() for spec in hosts.specs(source)]
 
-    def start(self, number: int, plan: Plan) -> Question | None:
+    def start(self, plan: Plan) -> Message[Any] | None:
         keep_freed_memory()
-        lane = Job(number, plan, self._ask, self._selections(), _INTERVAL)
+        job = Job(plan, self._send, self._hosts(), _INTERVAL)
 
         def work() -> None:
             try:
-                lane.work()
-                self._questions.put(None)
+                job.run()
+                self._messages.put(None)
             except BaseException as error:
-                self._questions.put(error)
+                self._messages.put(error)
 
         threading.Thread(target=work, daemon=True).start()
-        return self._next_question()
+        return self._next_message()
 
-    def step(self, answer: Any) -> Question | None:
-        self._answers.put(answer)
-        return self._next_question()
+    def step(self, reply: Any) -> Message[Any] | None:
+        self._replies.put(reply)
+        return self._next_message()
 
-    def _ask(self, question: Question) -> Any:
-        self._questions.put(question)
-        return self._answers.get()
+    def _send(self, message: Message[Reply]) -> Reply:
+        self._messages.put(message)
+        reply: Reply = self._replies.get()
+        return reply
 
-    def _next_question(self) -> Question | None:
-        if isinstance(question := self._questions.get(), BaseException):
-            raise question
-        return question
+    def _next_message(self) -> Message[Any] | None:
+        if isinstance(message := self._messages.get(), BaseException):
+            raise message
+        return message

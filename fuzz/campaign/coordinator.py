@@ -1,9 +1,8 @@
-"""Decides what each lane does next, and books what it reports."""
+"""Decides what each job does next, and records what it reports."""
 
 import contextlib
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,203 +10,227 @@ from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz.campaign.findings import FindingStore
 from tilefuzz.fuzz.campaign.plan import Plan
 from tilefuzz.fuzz.campaign.progress import TaskProgress
-from tilefuzz.fuzz.campaign.protocol import Batch, Question, Report
-from tilefuzz.fuzz.reporting.events import Event, Finished, Notice, Progress, TargetRun
+from tilefuzz.fuzz.campaign.protocol import Batch, CannotRun, NextBatch, NoBatch, Report, ToStore
+from tilefuzz.fuzz.reporting.events import Event, Finished, Listener, Notice, Progress
+from tilefuzz.fuzz.reporting.results import TargetRun
+from tilefuzz.fuzz.triage.messages import Message
 
 _LONGEST_TURN = 600.0
+# A case on which this many jobs have died is not tried again.
 _MOST_LOSSES = 3
 # However short its share of the time, a target gets this many tries at running one case.
 _FAIR_TRIES = 100
+# A failure that is found at the last moment still gets this long, or a tenth of the run, to be shrunk.
+_LEAST_SHRINK_SECONDS = 8.0
 
 
 @dataclass
 class _Turn:
-    account: TaskProgress
+    """A stretch of time in which one job works on one task."""
+
+    task: TaskProgress
     began: float
-    booked: float  # the time up to which its seconds are counted
-    share: float  # the most that it may take
+    counted_until: float  # the time up to which its seconds have been added to the task's
+    share: float  # the most seconds that it may take
     is_starting: bool = False
 
     @property
     def length(self) -> float:
-        """Several turns for each target let the time follow the news, but each must be worth its start-up."""
-        length = min(self.share, max(min(self.share / 4, _LONGEST_TURN), 10 * self.account.start_up))
-        return length / 8 if self.account.is_broken else length
+        """Its seconds. Several turns for each task let the time follow discoveries, but each costs a start-up."""
+        length = min(self.share, max(min(self.share / 4, _LONGEST_TURN), 10 * self.task.start_up))
+        return length / 8 if self.task.is_broken else length
 
 
 class Coordinator:
-    """Use it from one thread. Nothing in it waits."""
+    """Owns the counts and the findings of a campaign. Use it from one thread at a time. It never waits for a job."""
 
     def __init__(self, plan: Plan, corpus: Corpus) -> None:
         self.plan = plan
-        self.listeners: list[Callable[[Event], None]] = []
-        self.accounts: list[TaskProgress] = []
-        self.dockets: dict[tuple[int, int], FindingStore] = {}
-        for number, task in enumerate(plan.tasks):
-            runs = []
-            for at, side in enumerate(task.sides):
-                selected = side.selected
-                runs.append(TargetRun(selected.spec, side.space, selected.address, task.skipped, side.against))
-                self.dockets[number, at] = FindingStore(runs[-1], corpus, self._emit, builtin=selected.builtin)
-            self.accounts.append(TaskProgress(runs, given_up=bool(task.skipped)))
-        self.runs = [run for account in self.accounts for run in account.runs]
-        self.lanes = 1  # how many there will be
-        self.spent = 0.0  # seconds, before this process
-        self.interrupted = False  # set by a signal handler, so that no count is left half done
+        self.listeners: list[Listener] = []
+        self.tasks: list[TaskProgress] = []
+        self._stores: dict[TaskProgress, list[FindingStore]] = {}
+        for task in plan.tasks:
+            runs = [
+                TargetRun(side.selected.spec, side.space, side.selected.address, task.skipped, side.against)
+                for side in task.sides
+            ]
+            self.tasks.append(progress := TaskProgress(runs, is_given_up=bool(task.skipped)))
+            self._stores[progress] = [
+                FindingStore(run, corpus, self.emit, builtin=side.selected.builtin)
+                for run, side in zip(runs, task.sides, strict=True)
+            ]
+        self.runs = [run for task in self.tasks for run in task.runs]
+        self.jobs = 1  # how many there will be
+        self.earlier_seconds = 0.0  # of this campaign, before it was resumed
         self._began: float | None = None  # once the first worker is up
         self._present: set[int] = set()
         self._turns: dict[int, _Turn] = {}
 
-    def _emit(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         for listener in self.listeners:
             listener(event)
 
     @property
     def elapsed(self) -> float:
-        return self.spent + (0.0 if self._began is None else time.monotonic() - self._began)
+        return self.earlier_seconds + (0.0 if self._began is None else time.monotonic() - self._began)
 
     @property
-    def _remaining(self) -> float:
+    def _seconds_left(self) -> float:
         return (self.plan.seconds or math.inf) - self.elapsed
 
-    def _is_open(self, account: TaskProgress) -> bool:
-        is_untried = not account.turns and not account.runs[0].seconds
-        return not account.is_over(self.plan.cases) and (self._remaining > 0 or is_untried)
+    def _is_open(self, task: TaskProgress) -> bool:
+        """Whether a task is to get more cases. Each gets one turn, even if the time is up."""
+        is_untried = not task.turns and not task.runs[0].seconds
+        return not task.is_over(self.plan.cases) and (self._seconds_left > 0 or is_untried)
 
     @property
     def is_done(self) -> bool:
-        return not any(each.lent or self._is_open(each) for each in self.accounts)
+        return not any(task.assigned or self._is_open(task) for task in self.tasks)
 
-    def answer(self, question: Question) -> Any:
-        receiver = self if question.docket is None else self.dockets[question.docket]
-        return getattr(receiver, question.method)(*question.arguments)
+    def handle(self, job: int, message: Message[Any]) -> Any:
+        """Returns the reply to a job's message."""
+        match message:
+            case Report():
+                return self._report(job, message)
+            case NextBatch():
+                return self._next_batch(job)
+            case ToStore():
+                return self._stores[self._turns[job].task][message.side].handle(job, message.message)
+            case CannotRun():
+                return self._cannot_run(job, message)
+        raise TypeError(f"the coordinator has no use for {message!r}")
 
-    def borrow(self, lane: int) -> Batch | bool:
-        """A loan, or else whether to ask again."""
-        self._present.add(lane)
-        self._take_back(lane)
-        wanted, turn = self.plan.cases, self._turns.pop(lane, None)
+    def _next_batch(self, job: int) -> Batch | NoBatch:
+        self._present.add(job)
+        wanted, turn = self.plan.cases, self._end_turn(job)
         self.tick()
-        ready = [each for each in self.accounts if self._is_open(each) and lane not in each.barred]
-        if not (ready := [each for each in ready if each.unlent(wanted) > 0]):
-            return not self.is_done
-        if not (turn and turn.account in ready and self._goes_on(turn)):
+        ready = [task for task in self.tasks if self._is_open(task) and job not in task.unable]
+        ready = [task for task in ready if task.unassigned(wanted) > 0]
+        if not ready:
+            return NoBatch.DONE if self.is_done else NoBatch.ASK_AGAIN
+        if not (turn and turn.task in ready and self._goes_on(turn)):
             turn = self._next_turn(ready)
-        account, self._turns[lane], turn.booked = turn.account, turn, time.monotonic()
-        most = account.unlent(wanted) if wanted is None else math.ceil(account.unlent(wanted) / self.lanes)
-        positions = account.lend(lane, most, in_order=wanted is not None)
-        # Shrinking may borrow from other targets, but leaves them half of what remains. A failure that is
-        # found at the last moment still deserves some.
-        others = any(self._is_open(each) for each in self.accounts if each is not account)
-        patience = max(0.0, self._remaining) / (1 + others) + max(8.0, (self.plan.seconds or 0) / 10)
-        return Batch(self.accounts.index(account), positions, patience)
+        task, self._turns[job], turn.counted_until = turn.task, turn, time.monotonic()
+        most = task.unassigned(wanted) if wanted is None else math.ceil(task.unassigned(wanted) / self.jobs)
+        positions = task.assign(job, most, in_order=wanted is not None)
+        # Shrinking may take time from other targets, but leaves them half of what remains.
+        others_wait = any(self._is_open(other) for other in self.tasks if other is not task)
+        own_seconds = max(0.0, self._seconds_left) / (2 if others_wait else 1)
+        overtime = max(_LEAST_SHRINK_SECONDS, (self.plan.seconds or 0) / 10)
+        return Batch(self.tasks.index(task), positions, own_seconds + overtime)
 
     def _next_turn(self, ready: list[TaskProgress]) -> _Turn:
-        def claimed(account: TaskProgress) -> tuple[float, ...]:
-            """Without a time limit, targets take their turns in order."""
-            lanes = sum(each.account is account for each in self._turns.values())
-            if self.plan.seconds is None:
-                return (lanes,)
-            promised = sum(each.length for each in self._turns.values() if each.account is account)
-            return (account.runs[0].seconds + promised) / account.weight, lanes
+        """Starts a turn on the task that has had the least time for its weight, or without a time limit on the next."""
 
-        account, now = min(ready, key=claimed), time.monotonic()
-        share = (self.plan.seconds or math.inf) * min(1, self.lanes / len(ready))
-        if untried := sum(not each.turns for each in ready):
-            share = min(share, self._remaining * self.lanes / untried)
-        account.turns += 1
-        return _Turn(account, now, now, share)
+        def priority(task: TaskProgress) -> tuple[float, ...]:
+            turns = [turn for turn in self._turns.values() if turn.task is task]
+            if self.plan.seconds is None:
+                return (len(turns),)
+            return (task.runs[0].seconds + sum(turn.length for turn in turns)) / task.weight, len(turns)
+
+        task, now = min(ready, key=priority), time.monotonic()
+        share = (self.plan.seconds or math.inf) * min(1, self.jobs / len(ready))
+        if untried := sum(not other.turns for other in ready):
+            share = min(share, self._seconds_left * self.jobs / untried)
+        task.turns += 1
+        return _Turn(task, now, now, share)
 
     def _goes_on(self, turn: _Turn) -> bool:
-        account = turn.account
-        if account.is_over(self.plan.cases):
+        task = turn.task
+        if task.is_over(self.plan.cases):
             return False
-        if not account.cases and account.refusals <= _FAIR_TRIES:
+        if not task.cases and task.refusals <= _FAIR_TRIES:
             return True
         length = turn.length if self.plan.seconds else math.inf
-        return self._remaining > 0 and time.monotonic() - turn.began < length
+        return self._seconds_left > 0 and time.monotonic() - turn.began < length
 
-    def report(self, lane: int, report: Report) -> bool:
-        """Returns whether the lane should go on with its loan."""
-        turn, now = self._turns[lane], time.monotonic()
-        account = turn.account
-        self._began = self._began or (now if report.ran_on else None)
-        if turn.is_starting and report.ran_on:
-            account.start_up = now - turn.began
+    def _report(self, job: int, report: Report) -> bool:
+        turn, now = self._turns[job], time.monotonic()
+        task = turn.task
+        if report.ran_on:
+            self._began = self._began or now
+            if turn.is_starting:
+                task.start_up = now - turn.began
         turn.is_starting = not report.ran_on
         for results in report.results:
-            account.book(lane, results)
-        for run, (ran_on, version) in zip(account.runs, report.ran_on, strict=False):
-            run.ran_on, run.version = ran_on, version
-        for run in account.runs:
-            run.doing, run.seconds = report.doing, run.seconds + now - turn.booked
-        turn.booked = now
+            task.record(job, results)
+        for run, ran_on in zip(task.runs, report.ran_on, strict=False):
+            run.ran_on, run.version = ran_on.label, ran_on.version
+        for run in task.runs:
+            run.doing = report.doing
         self.tick()
         return self._goes_on(turn)
 
-    def refuse(self, lane: int, reason: str, is_unavailable: bool) -> None:
-        """The lane cannot run its task. Other lanes may, and other tasks may be in working order."""
-        account = self._turns[lane].account
-        self._release(lane)
-        account.barred.add(lane)
-        account.given_up = account.barred >= self._present
-        if is_unavailable and account.given_up and not account.cases:
-            for run in account.runs:
+    def _cannot_run(self, job: int, message: CannotRun) -> None:
+        task, reason = self._turns[job].task, message.reason
+        self._end_turn(job)
+        task.unable.add(job)
+        task.is_given_up = task.unable >= self._present
+        if message.is_unavailable and not task.is_given_up:
+            if len(task.unable) == 1 and task.cases:
+                self.emit(Notice(f"{task.runs[0].spec.name} goes on without job {job}: {reason}"))
+        elif message.is_unavailable and not task.cases:
+            for run in task.runs:
                 run.skipped = reason
-        elif is_unavailable and not account.given_up:
-            if len(account.barred) == 1 and account.cases:
-                self._emit(Notice(f"{account.runs[0].spec.name} goes on without lane {lane}: {reason}"))
-        elif reason not in account.runs[0].problems:
-            account.runs[0].problems.append(reason)
+        elif reason not in task.runs[0].problems:
+            task.runs[0].problems.append(reason)
 
-    def lose(self, lane: int, how: str) -> None:
-        """The lane has gone, and its work in flight with it."""
-        self._emit(Notice(f"lane {lane} {how}. Its cases in flight will be run again."))
-        self._present.discard(lane)
-        if turn := self._turns.get(lane):
-            account, position = turn.account, turn.account.lent[lane].start
-            account.losses[position] += 1
-            if account.losses[position] >= _MOST_LOSSES:
-                account.given_up, run = True, account.runs[0]
-                run.problems.append(f"{run.spec.name} was given up: on one case, lane after lane {how}.")
-            self._release(lane)
+    def job_lost(self, job: int, how: str) -> None:
+        """Requeues the cases of a job that has died. `how` completes the sentence "job 3 ..."."""
+        self.emit(Notice(f"job {job} {how}. Its cases in flight will be run again."))
+        self._present.discard(job)
+        if turn := self._turns.get(job):
+            task, position = turn.task, turn.task.assigned[job].start
+            task.losses[position] += 1
+            if task.losses[position] >= _MOST_LOSSES:
+                task.is_given_up, run = True, task.runs[0]
+                run.problems.append(
+                    f"{run.spec.name} was given up, since {_MOST_LOSSES} jobs died on the same case. The last {how}."
+                )
+            self._end_turn(job)
 
-    def _release(self, lane: int) -> None:
-        self._take_back(lane)
-        del self._turns[lane]
-        for docket in self.dockets.values():
-            docket.abandon(lane)
+    def _end_turn(self, job: int) -> _Turn | None:
+        """Requeues what is left of a job's batch, and returns the turn that it was in, if any."""
+        if turn := self._turns.pop(job, None):
+            self._count_seconds(turn)
+            turn.task.requeue(job)
+            for store in self._stores[turn.task]:
+                store.release_claims(job)
+            if not turn.task.assigned:
+                for run in turn.task.runs:
+                    run.doing = ""
+        return turn
 
-    def _take_back(self, lane: int) -> None:
-        if turn := self._turns.get(lane):
-            turn.account.take_back(lane)
-            for run in () if turn.account.lent else turn.account.runs:
-                run.doing = ""
+    def _count_seconds(self, turn: _Turn) -> None:
+        now = time.monotonic()
+        for run in turn.task.runs:
+            run.seconds += now - turn.counted_until
+        turn.counted_until = now
 
     def tick(self) -> None:
-        """Tells the reporters. Raises KeyboardInterrupt once the run has been interrupted."""
-        if self.interrupted:
-            raise KeyboardInterrupt
-        for account in self.accounts:
-            if not account.announced and not account.lent and account.is_over(self.plan.cases):
-                self._announce(account)
-        self._emit(Progress(self.runs, self.elapsed))
+        """Brings the listeners up to date. Call it several times a second."""
+        for turn in self._turns.values():
+            self._count_seconds(turn)
+        for task in self.tasks:
+            if not task.is_announced and not task.assigned and task.is_over(self.plan.cases):
+                self._announce(task)
+        self.emit(Progress(self.runs, self.elapsed))
 
     def finish(self) -> None:
-        """However the run ended. Raises CannotWrite only once every target has been announced."""
-        self.spent, self._began = self.elapsed, None
-        for lane in list(self._turns):
-            self._release(lane)
+        """Ends the campaign, however it stopped. Raises CannotWrite only once every target has been announced."""
+        self.earlier_seconds, self._began = self.elapsed, None
+        for job in list(self._turns):
+            self._end_turn(job)
         with contextlib.ExitStack() as steps:
-            for account in reversed(self.accounts):
-                if not account.announced:
-                    steps.callback(self._announce, account)
+            for task in reversed(self.tasks):
+                if not task.is_announced:
+                    steps.callback(self._announce, task)
 
-    def _announce(self, account: TaskProgress) -> None:
-        account.announced = True
+    def _announce(self, task: TaskProgress) -> None:
+        task.is_announced = True
         try:
-            for at in range(len(account.runs)):
-                self.dockets[self.accounts.index(account), at].nearest_valid()
+            for store in self._stores[task]:
+                store.write_counts()
         finally:
-            for run in account.runs:
-                self._emit(Finished(run))
+            for run in task.runs:
+                self.emit(Finished(run))

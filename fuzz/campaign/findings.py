@@ -1,130 +1,225 @@
-"""One target's findings, which one lane at a time may change."""
+"""The coordinator's store of one target's findings, through which all jobs file them and learn of them."""
 
 import contextlib
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import UsageError
-from tilefuzz.corpus.files import CannotWrite, Lock
+from tilefuzz.corpus.files import Lock, writing
 from tilefuzz.corpus.finding import Finding
-from tilefuzz.corpus.store import SHIPPED, Corpus, Entry
-from tilefuzz.fuzz.execute.executor import RECIPES
-from tilefuzz.fuzz.reporting.events import Event, Filing, FindingStats, Found, TargetRun
-from tilefuzz.fuzz.triage.loop import Bucket
+from tilefuzz.corpus.store import CASE_FILE, SHIPPED, Corpus, Entry
+from tilefuzz.fuzz.execute.prepared import RECIPES
+from tilefuzz.fuzz.reporting.events import AboutToSave, Compared, Found, Listener
+from tilefuzz.fuzz.reporting.results import FindingStats, TargetRun
+from tilefuzz.fuzz.triage import messages
+from tilefuzz.fuzz.triage.dedup import same_bug
+from tilefuzz.fuzz.triage.failing_case import FailingCase
+from tilefuzz.fuzz.triage.messages import Bucket, Findings, Message, Saved
+
+# Beside the saved one, a bucket keeps this many of its latest smallest cases.
+_MOST_CASES = 32
+# Another run holds a target's lock for milliseconds, unless it is suspended.
+_LOCK_SECONDS = 5.0
+
+
+def place_in(corpus: Corpus, finding: Finding) -> Path:
+    """Gives a finding its id, and returns its folder, which is free or holds this very finding."""
+    failing = FailingCase.of(finding)
+    return corpus.place(finding, RECIPES, lambda there: bool(same_bug(FailingCase.of(there), failing, is_marked=True)))
 
 
 class FindingStore:
-    """Lanes share what they have learnt through it. Other runs' findings come in through the corpus."""
+    """Other runs may share the corpus, and their findings come in through it.
 
-    def __init__(self, run: TargetRun, corpus: Corpus, emit: Callable[[Event], None], *, builtin: bool) -> None:
+    Whoever is shrinking a provisional finding holds a lock on its folder. One without a lock was left by a run that
+    ended too soon, and the next to come finishes it.
+    """
+
+    def __init__(self, run: TargetRun, corpus: Corpus, emit: Listener, *, builtin: bool) -> None:
         self._run, self._corpus, self._emit = run, corpus, emit
-        self._sources = [SHIPPED] * builtin + [corpus]
-        self._buckets: list[Bucket] = []
+        self._corpora = [SHIPPED, corpus] if builtin else [corpus]
+        self._buckets: dict[str, Bucket] = {}
         self._revision = 0
-        self._checked: set[str] = set()
-        self._in_hand: set[str] = set()  # written by the lane that has it open
-        self._holder: int | None = None
-        self._lock: Lock | None = None
+        self._checked: set[str] = set()  # the names of folders that need no rerun
+        self._claims: dict[str, tuple[int, Lock]] = {}  # by the name of the folder, each with its job
 
-    def news(self, since: int) -> tuple[int, list[Bucket] | None]:
-        return self._revision, self._buckets if since != self._revision else None
+    def handle(self, job: int, message: Message[Any]) -> Any:
+        match message:
+            case messages.GetFindings():
+                buckets = None if message.revision == self._revision else list(self._buckets.values())
+                return Findings(self._revision, buckets, self._unchecked())
+            case messages.Load():
+                return self._load(job, message.folder)
+            case messages.Checked():
+                self._take_in(message)
+            case messages.SaveProvisional():
+                return self._save(job, message.finding)
+            case messages.DiscardProvisional():
+                self._discard(job, message.entry)
+            case messages.AddFinding():
+                return self._add(job, message)
+            case messages.ExtendFinding():
+                self._extend(message)
+            case messages.Doing():
+                self._run.doing = message.activity
+            case messages.Explain():
+                self._emit(Compared(self._run, message.text))
+            case _:
+                raise TypeError(f"a store has no use for {message!r}")
+        return None
 
-    def unchecked(self) -> list[Path]:
-        """The saved findings that no lane has rerun yet."""
-        folders = {each.name: each for source in self._sources for each in source.folders(self._run.spec.name)}
-        return [folder for name, folder in folders.items() if name not in self._checked and name not in self._in_hand]
+    def _unchecked(self) -> list[Path]:
+        """Returns the saved findings that no job has rerun, without those that someone is shrinking."""
+        folders = {folder.name: folder for corpus in self._corpora for folder in corpus.folders(self._run.spec.name)}
+        return [
+            folder
+            for name, folder in folders.items()
+            if name not in self._checked and name not in self._claims and not _is_being_shrunk(folder)
+        ]
 
-    def open(self, lane: int) -> bool:
-        """Does not wait. Returns whether the lane now has the findings to itself."""
-        if self._holder is not None:
-            return False
-        # Without a lock the findings of a read-only corpus can still be rerun.
-        with contextlib.suppress(CannotWrite, OSError):
-            self._lock = self._corpus.lock(self._run.spec.name)
-            if not self._lock.take():
-                return False
-        self._holder = lane
-        return True
+    def _claim(self, job: int, folder: Path) -> bool:
+        """Locks a provisional finding for a job. Returns False if someone else has it."""
+        if folder.name not in self._claims:
+            lock = Lock(folder)
+            with contextlib.suppress(OSError):  # then nobody else can lock it either
+                if not lock.take():
+                    return False
+            self._claims[folder.name] = job, lock
+        return self._is_claimed_by(job, folder)
 
-    def close(self, lane: int, buckets: list[Bucket], checked: list[Path]) -> int:
-        """Returns the revision that `buckets` now are."""
-        known = {each.id for each in self._buckets}
-        self._buckets = list({each.id: each for each in (*self._buckets, *buckets)}.values())
-        self._checked |= {each.name for each in checked} | {each.entry.folder.name for each in buckets}
-        self._revision += 1
-        self.abandon(lane)
-        for bucket in buckets:
-            if bucket.id not in known:
-                sighting = self._run.findings.setdefault(bucket.id, FindingStats(bucket.entry, new=False))
-                self._run.now_passing.pop(bucket.id, None)
-                self._emit(Found(self._run, sighting))
-        return self._revision
+    def _is_claimed_by(self, job: int, folder: Path) -> bool:
+        return folder.name in self._claims and self._claims[folder.name][0] == job
 
-    def abandon(self, lane: int) -> None:
-        """What the lane had saved but not finished stays, for the next one to pick up."""
-        if self._holder == lane:
-            self._holder, self._in_hand = None, set()
-            if self._lock:
-                self._lock.release()
+    def _release(self, name: str) -> None:
+        if name in self._claims:
+            self._claims.pop(name)[1].release()
 
-    def read(self, folder: Path) -> tuple[Entry, Inputs] | None:
+    def release_claims(self, job: int) -> None:
+        """Leaves what a job had saved but not finished for the next one to pick up."""
+        for name in [name for name, (holder, _) in self._claims.items() if holder == job]:
+            self._release(name)
+
+    def _load(self, job: int, folder: Path) -> Saved | None:
+        if folder.name in self._checked or not (folder / CASE_FILE).exists():
+            return None
         try:
             entry = Entry.read(folder)
-            return entry, entry.inputs(RECIPES)
+            inputs = entry.inputs(RECIPES)
         except UsageError as problem:
-            if folder.exists():  # else it was pruned a moment ago
+            if (folder / CASE_FILE).exists():  # or else it was removed a moment ago
+                self._checked.add(folder.name)
                 self._run.problems.append(str(problem))
             return None
+        if entry.finding.is_provisional and not self._claim(job, folder):
+            return None
+        return Saved(entry, inputs)
 
-    def is_own(self, entry: Entry) -> bool:
-        """Whether this campaign filed it."""
-        sighting = self._run.findings.get(entry.finding.id)
-        return sighting is not None and sighting.new
+    def _is_new(self, entry: Entry) -> bool:
+        stats = self._run.findings.get(entry.finding.id)
+        return stats is not None and stats.new
 
-    def passes(self, entry: Entry) -> None:
-        finding = entry.finding
-        if not (finding.flaky and self.is_own(entry)):  # one quiet spell does not undo what this campaign saw
+    def _take_in(self, checked: messages.Checked) -> None:
+        entry, finding = checked.entry, checked.entry.finding
+        self._checked.add(entry.folder.name)
+        self._release(entry.folder.name)
+        if finding.id in self._buckets:  # another job has seen it fail
+            return
+        if checked.cases:
+            self._publish(Bucket(entry, checked.cases, self._is_new(entry)))
+        # One quiet spell does not undo what this campaign saw of a flaky kernel.
+        elif checked.passes and not (finding.flaky and self._is_new(entry)):
             self._run.findings.pop(finding.id, None)
             self._run.now_passing[finding.id] = finding.known
 
-    def add(self, finding: Finding) -> Entry:
+    def _publish(self, bucket: Bucket) -> None:
+        self._buckets[bucket.id] = bucket
+        self._revision += 1
+        self._checked.add(bucket.entry.folder.name)
+        self._release(bucket.entry.folder.name)
+        self._run.now_passing.pop(bucket.id, None)
+        stats = self._run.findings.setdefault(bucket.id, FindingStats(bucket.entry, new=False))
+        stats.entry = bucket.entry
+        self._emit(Found(self._run, stats))
+
+    def _save(self, job: int, finding: Finding) -> Entry:
+        """Writes a finding, unless it is there already, and claims its folder for the job."""
         run = self._run
-        finding.cases = finding.found_at_case = finding.found_at_case and run.cases + 1
-        unwritten = Entry(self._corpus.place(finding, RECIPES), finding, {})
-        sighting = run.findings.setdefault(finding.id, FindingStats(unwritten, found_at_case=finding.found_at_case))
-        try:
-            self._emit(Filing())
-            sighting.entry = self._corpus.add(finding, RECIPES.inputs_of(finding), RECIPES)
-        finally:
-            if sighting.entry is unwritten:
-                del run.findings[finding.id]
-        self._in_hand.add(finding.id)
-        return sighting.entry
-
-    def improve(self, entry: Entry, better: Finding) -> Entry:
-        """Its id may be in a ticket by now, so it stays."""
-        if entry.folder.parents[1] == SHIPPED.root or not (now := _reread(entry)):
+        finding.cases = finding.found_at_case = run.cases + 1 if finding.found_at_case else 0
+        folder = place_in(self._corpus, finding)
+        is_provisional_there = self._is_claimed_by(job, folder)
+        if (folder / CASE_FILE).exists() and not is_provisional_there:
+            entry = Entry.read(folder)
+            run.findings.setdefault(finding.id, FindingStats(entry, found_at_case=finding.found_at_case))
             return entry
-        entry = now.rewritten(better, RECIPES)
-        if sighting := self._run.findings.get(entry.finding.id):
-            sighting.entry = entry
-        return entry
+        unwritten = Entry(folder, finding, {})
+        stats = run.findings.setdefault(finding.id, FindingStats(unwritten, found_at_case=finding.found_at_case))
+        try:
+            self._emit(AboutToSave())
+            with writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+            self._claim(job, folder)
+            stats.entry = Entry.write(folder, finding, RECIPES)
+        finally:
+            if stats.entry is unwritten:
+                del run.findings[finding.id]
+        return stats.entry
 
-    def discard(self, entry: Entry) -> None:
-        """Drops a failure that was saved before it turned out to be a repeat, or to shrink."""
+    def _discard(self, job: int, entry: Entry) -> None:
+        if entry.finding.id in self._buckets:
+            return
         self._run.findings.pop(entry.finding.id, None)
-        if (now := _reread(entry)) and now.finding.is_provisional and not now.finding.known:
-            entry.remove()
+        if self._is_claimed_by(job, entry.folder):
+            now = _reread(entry)
+            if now and now.finding.is_provisional and not now.finding.known:
+                entry.remove()
+            self._release(entry.folder.name)
 
-    def nearest_valid(self) -> None:
-        """Takes in the marks that were set during the run, and writes the counts of new findings."""
-        for sighting in self._run.findings.values():
-            if now := _reread(sighting.entry):
-                sighting.entry = now
-                counted = replace(now.finding, seen=sighting.seen, cases=max(self._run.cases, sighting.seen))
-                if sighting.new and not now.finding.known and counted != now.finding:
+    def _add(self, job: int, message: messages.AddFinding) -> str | None:
+        with self._locked():
+            if message.revision != self._revision or self._unchecked():
+                return None
+            if message.replaces and (provisional := _reread(message.replaces)):
+                entry = provisional.rewritten(message.finding, RECIPES)
+            else:
+                entry = self._save(job, message.finding)
+            if entry.finding.id in self._buckets:  # two bugs that the corpus cannot tell apart share a finding
+                self._extend(messages.ExtendFinding(entry.finding.id, message.cases))
+            else:
+                self._publish(Bucket(entry, message.cases, self._is_new(entry)))
+        return entry.finding.id
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Keeps other runs from adding a finding between this one's last look at the corpus and its own addition."""
+        lock, deadline = self._corpus.lock(self._run.spec.name), time.monotonic() + _LOCK_SECONDS
+        with writing(lock.path):
+            while not lock.take() and time.monotonic() < deadline:
+                time.sleep(0.01)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _extend(self, message: messages.ExtendFinding) -> None:
+        bucket = self._buckets[message.id]
+        saved, *others = message.cases + bucket.cases if message.better else bucket.cases + message.cases
+        bucket.cases = [saved, *others[-_MOST_CASES:]]
+        if message.better and (now := _reread(bucket.entry)):
+            bucket.entry = now.rewritten(message.better, RECIPES)
+            if stats := self._run.findings.get(bucket.id):
+                stats.entry = bucket.entry
+        self._revision += 1
+
+    def write_counts(self) -> None:
+        """Takes in the marks that were set during the run, and writes how often each new finding was seen."""
+        for stats in self._run.findings.values():
+            if now := _reread(stats.entry):
+                stats.entry = now
+                counted = replace(now.finding, seen=stats.seen, cases=max(self._run.cases, stats.seen))
+                if stats.new and not now.finding.known and counted != now.finding:
                     now.finding = counted
                     now.update()
 
@@ -134,3 +229,16 @@ def _reread(entry: Entry) -> Entry | None:
         return Entry.read(entry.folder)
     except UsageError:
         return None
+
+
+def _is_being_shrunk(folder: Path) -> bool:
+    """Whether another run has claimed a provisional finding."""
+    try:
+        if not Entry.read(folder).finding.is_provisional:
+            return False
+        lock = Lock(folder)
+        is_free = lock.take()
+    except (UsageError, OSError):
+        return False
+    lock.release()
+    return not is_free

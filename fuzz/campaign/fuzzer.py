@@ -1,126 +1,176 @@
-"""One target in one lane: tries cases, and takes their failures to the docket."""
+"""One target in one job: decides whether a case is run, starts its calls, and takes its failures to triage."""
 
-import contextlib
 import math
-import time
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Protocol
+from collections import Counter
+from dataclasses import dataclass
 
 from tilefuzz.core.case import Case
-from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Failure
-from tilefuzz.fuzz.campaign.findings import FindingStore
 from tilefuzz.fuzz.campaign.plan import Side
-from tilefuzz.fuzz.campaign.protocol import CaseStatus, Result
-from tilefuzz.fuzz.campaign.recheck_saved import adopt_all
-from tilefuzz.fuzz.execute.cache import CachedExecutor
-from tilefuzz.fuzz.execute.checks import examine
-from tilefuzz.fuzz.execute.executor import Executor, PreparedCase
+from tilefuzz.fuzz.campaign.protocol import CaseResult, CaseStatus
+from tilefuzz.fuzz.execute.checks import CaseCalls, run_all_checks
+from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.fuzz.execute.prepared import POISONED, ZEROED, PreparedCase
+from tilefuzz.fuzz.triage.dedup.comparison import has_the_sizes_of
 from tilefuzz.fuzz.triage.loop import Triage
+from tilefuzz.fuzz.triage.messages import Send
 from tilefuzz.fuzz.triage.minimise import OnlySlow
-from tilefuzz.strategies.sampling.cases import CEILING
 from tilefuzz.strategies.sampling.coverage import Coverage
+from tilefuzz.targets.worker.supervisor import History
 
-# Another run's shrinking takes a few minutes at most, unless that run is suspended.
-_LONGEST_WAIT = 600.0
+# Once this many more of the cases with a hang's sizes have hung than have passed, such cases are avoided.
+_HANGS_BEFORE_AVOIDING = 4
+# One in this many of them is still run, in case the pattern has gaps.
+_RUN_DESPITE_HANGS = 16
 
 
-def _is_rerun(position: int, work: float) -> bool:
-    """Whether a case that passes is run again with other surroundings.
+@dataclass(eq=False)
+class Attempt:
+    """One case on one target, on its way from drawn to judged.
 
-    Poison makes nearly every leak a wrong result, so what only a rerun shows is rare and mostly shows on any case.
-    Large cases get more, since kernels split their work there.
+    Attributes:
+        result: what became of it, if that is settled without a call.
+        error: a broken set-up that preparing it met. It is raised in its turn, so that earlier cases count first.
+        likely_hang: the id of a hang or a runaway that it may well repeat.
     """
-    return position % (1 if position < 16 else 4 if work > CEILING / 10 else 8 if position < 128 else 32) == 0
 
-
-class Tell(Protocol):
-    def __call__(self, doing: str | None = None, *, at_once: bool = False) -> None: ...
+    case: Case
+    position: int
+    cost: float
+    prepared: PreparedCase | None = None
+    calls: CaseCalls | None = None
+    result: CaseResult | None = None
+    error: UsageError | None = None
+    likely_hang: str | None = None
 
 
 class Fuzzer:
-    def __init__(self, lane: int, side: Side, executor: Executor, docket: FindingStore, tell: Tell) -> None:
-        self.executor, self.source = executor, side.selected.address
-        self._lane, self._docket, self._tell = lane, docket, tell
-        self._triage = Triage(CachedExecutor(executor), docket, self.source, side.forced, tell)
+    def __init__(self, side: Side, executor: Executor, send: Send) -> None:
+        self._space = side.space
+        self.triage = Triage(executor, send, side.selected.address, side.forced)
         self._coverage = Coverage(side.space)
-        self._revision = 0
-        self._most_work = math.inf  # falls if large cases prove too slow for the timeout
+        self._most_cost = math.inf  # falls if large cases prove too slow for the timeout
+        # For each finding, the cases that repeated it, less those that were expected to hang like it and did not.
+        self._net_repeats = Counter[str]()
 
-    def begin(self, deadline: float) -> None:
-        """Before each loan."""
-        self._triage.prober.deadline = deadline
-        self._catch_up()
-        if self._docket.unchecked():
-            with self._alone():
-                pass
+    @property
+    def executor(self) -> Executor:
+        return self.triage.experiments.executor
 
-    def _catch_up(self) -> None:
-        self._revision, buckets = self._docket.news(self._revision)
-        if buckets:
-            self._triage.learn(buckets)
+    @executor.setter
+    def executor(self, executor: Executor) -> None:
+        """Goes on in another worker. What was learnt about the target still holds."""
+        executor.times = self.executor.times
+        self.triage.experiments.executor = executor
 
-    @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Has the findings to itself, and knows them all. After an error it is the desk that lets go of them."""
-        self._tell(at_once=True)
-        patience = min(self._triage.prober.deadline, time.monotonic() + _LONGEST_WAIT)
-        while not (is_open := self._docket.open(self._lane)) and time.monotonic() < patience:
-            self._tell("waiting for another's shrinking")
-            time.sleep(0.05)
-        self._catch_up()
-        if folders := self._docket.unchecked():
-            self._tell("replaying saved findings")
-            adopt_all(self._triage, self._docket, folders, may_finish=is_open)
-        yield
-        self._revision = self._docket.close(self._lane, self._triage.buckets, folders)
-
-    def try_case(self, case: Case, position: int, subject: PreparedCase | None = None) -> Result:
-        executor, triage = self.executor, self._triage
-        executor.runner.recycle_if_worn()
-        if not executor.accepts(case):
-            return Result(CaseStatus.REJECTED)
-        if executor.space.op.cost(case) >= self._most_work:
-            return Result(CaseStatus.TOO_SLOW)
-        suspect = triage.costly_suspect(case)
-        # Where most such cases do hang, only the odd one is run, in case the pattern has gaps.
-        if suspect and suspect.seen > 4 + suspect.suspects_passed and case["seed"] % 16 != 1:
-            return Result(CaseStatus.AVOIDED)
-        history, calls = executor.runner.history, len(executor.runner.history)
-        executor.timeout = executor.short_timeout if suspect else None
-        try:
-            subject = subject or executor.subject(case)
-            failures = examine(executor, subject, thorough=_is_rerun(position, executor.space.op.cost(case)))
-        except Unsupported as reason:
-            return Result(CaseStatus.DECLINED, str(reason))
-        finally:
-            executor.timeout = None
-        if suspect and not any(each.slow_to_repeat for each in failures):
-            suspect.suspects_passed += 1
-        result = Result(CaseStatus.PASSED, cells=self._coverage.of(case))
-        if not failures:
-            result = replace(result, vacuous=subject.judge.vacuous, closest=subject.judge.closest)
-        elif self._is_a_fault(subject, failures, history[:calls]):
-            result = replace(result, fate=CaseStatus.FAILED, findings=tuple(triage.counted))
-        else:
-            self._most_work = executor.space.op.cost(case) / 4
-            return Result(CaseStatus.TOO_SLOW)
-        return result
-
-    def _is_a_fault(self, subject: PreparedCase, failures: list[Failure], history: list[Case]) -> bool:
-        """Counts, or files, each failure of a case. A timeout may prove to be mere slowness."""
-        triage, revision = self._triage, self._revision
-        triage.counted.clear()
-        if not (unexplained := triage.unexplained(subject, failures)):
-            return True
-        counted, known = set(triage.counted), len(triage.buckets)
-        with self._alone():
-            triage.counted = counted
-            if self._revision != revision or len(triage.buckets) != known:
-                unexplained = triage.unexplained(subject, unexplained)
+    def prepare(self, case: Case, position: int, is_accepted: bool) -> Attempt:
+        """Makes a case's inputs and runs its oracle, unless it will not be run."""
+        attempt = Attempt(case, position, self._space.op.cost(case))
+        attempt.result = self._reason_to_skip(attempt) if is_accepted else CaseResult(CaseStatus.REJECTED)
+        if attempt.result is None:
             try:
-                triage.file(subject, failures, unexplained, history, is_drawn=True)
-            except OnlySlow:
-                return False
-        return True
+                attempt.prepared = self.executor.prepare(case)
+            except Unsupported as reason:
+                attempt.result = CaseResult(CaseStatus.DECLINED, str(reason))
+            except UsageError as error:
+                attempt.error = error
+        return attempt
+
+    def _reason_to_skip(self, attempt: Attempt) -> CaseResult | None:
+        if attempt.cost >= self._most_cost:
+            return CaseResult(CaseStatus.TOO_SLOW)
+        for bucket in self.triage.buckets:
+            hangs = (failing for failing in bucket.cases if failing.failure.slow_to_repeat)
+            if any(has_the_sizes_of(self._space, attempt.case, hang) for hang in hangs):
+                attempt.likely_hang = bucket.id
+                is_exception = attempt.case[self._space.seed_field] % _RUN_DESPITE_HANGS == 1
+                if self._net_repeats[bucket.id] >= _HANGS_BEFORE_AVOIDING and not is_exception:
+                    return CaseResult(CaseStatus.AVOIDED)
+                break
+        return None
+
+    def _is_rerun(self, attempt: Attempt) -> bool:
+        """Whether a case that passes is run again on zeroed memory.
+
+        Poison makes nearly every leak a wrong result, so what only a rerun shows is rare, and mostly shows on any case.
+        Large cases get more reruns, since kernels split their work there.
+        """
+        if attempt.position < 16:
+            return True
+        if attempt.cost > self._space.budget.large:
+            return attempt.position % 4 == 0
+        return attempt.position % (8 if attempt.position < 128 else 32) == 0
+
+    def submit(self, attempt: Attempt) -> None:
+        """Starts the calls that a case gets if it passes. Since it was prepared, a hang may have been found."""
+        if attempt.prepared is None or attempt.result:
+            return
+        if reason := self._reason_to_skip(attempt):
+            attempt.result = reason
+            return
+        executor = self.executor
+        executor.runner.recycle_if_worn()
+        attempt.calls = CaseCalls(executor, attempt.prepared, executor.short_timeout if attempt.likely_hang else None)
+        try:
+            attempt.calls.submit(POISONED)
+            if self._is_rerun(attempt):
+                attempt.calls.submit(ZEROED)
+        except Unsupported as declined:
+            attempt.calls, attempt.result = None, CaseResult(CaseStatus.DECLINED, str(declined))
+
+    def wait(self, attempt: Attempt, seconds: float) -> bool:
+        """Waits up to this long, and returns whether the worker is done with the calls that `submit` started."""
+        if attempt.calls is None:
+            return True
+        *_, last = attempt.calls.pending.values()
+        return self.executor.runner.wait(last.ticket, seconds)
+
+    def never_started(self, attempt: Attempt) -> bool:
+        """Whether the worker ended on an earlier case."""
+        return attempt.calls is not None and attempt.calls.pending[POISONED].ticket.never_started
+
+    def withdraw(self, attempt: Attempt) -> None:
+        """Takes back the calls that `submit` started, as if it never had."""
+        if attempt.calls:
+            attempt.calls.discard_pending()
+            attempt.calls = None
+
+    def finish(self, attempt: Attempt) -> CaseResult:
+        """Collects and judges a case's calls, and counts or files its failures."""
+        if attempt.error:
+            raise attempt.error
+        if attempt.calls is None:
+            assert attempt.result is not None
+            return attempt.result
+        calls, first_call = attempt.calls, attempt.calls.pending[POISONED].ticket
+        try:
+            failures = run_all_checks(calls, rerun_if_passing=self._is_rerun(attempt))
+        except Unsupported as reason:
+            calls.discard_pending()
+            return CaseResult(CaseStatus.DECLINED, str(reason))
+        calls.discard_pending()
+        if attempt.likely_hang and not any(failure.slow_to_repeat for failure in failures):
+            self._net_repeats[attempt.likely_hang] -= 1
+        if failures:
+            return self._triage(attempt, calls.prepared, failures, first_call.earlier_calls)
+        verdicts = calls.result(POISONED).verdicts
+        return CaseResult(
+            CaseStatus.PASSED,
+            undecided_outputs=tuple(name for name, verdict in verdicts.items() if verdict.is_undecided),
+            closest=max(verdict.closest for verdict in verdicts.values()),
+            cells=self._coverage.of(attempt.case),
+        )
+
+    def _triage(
+        self, attempt: Attempt, prepared: PreparedCase, failures: list[Failure], history: History
+    ) -> CaseResult:
+        try:
+            ids = self.triage.triage(prepared, failures, history)
+        except OnlySlow:
+            self._most_cost = attempt.cost / 4
+            return CaseResult(CaseStatus.TOO_SLOW)
+        self._net_repeats.update(ids)
+        # Without a finding, the failure was not this target's, and the case has passed in a fresh worker.
+        status = CaseStatus.FAILED if ids else CaseStatus.PASSED
+        return CaseResult(status, findings=tuple(ids), cells=self._coverage.of(attempt.case))

@@ -1,129 +1,120 @@
-"""A lane: runs the cases that it borrows, on one device."""
+"""A job: runs the batches of cases that the coordinator gives it, on one device."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, cast
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import UsageError
-from tilefuzz.corpus.files import CannotWrite
-from tilefuzz.fuzz.campaign.coordinator import Coordinator
-from tilefuzz.fuzz.campaign.findings import FindingStore
+from tilefuzz.core.space import Space
 from tilefuzz.fuzz.campaign.fuzzer import Fuzzer
+from tilefuzz.fuzz.campaign.pipeline import DEPTH, Pipeline
 from tilefuzz.fuzz.campaign.plan import Plan
-from tilefuzz.fuzz.campaign.prefetch import DEPTH, Prefetcher
-from tilefuzz.fuzz.campaign.protocol import Batch, Question, Report
-from tilefuzz.fuzz.execute import pair
-from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.fuzz.campaign.protocol import Batch, CannotRun, CaseResult, NextBatch, NoBatch, Report, ToStore
+from tilefuzz.fuzz.execute.executor import open_executors
 from tilefuzz.fuzz.execute.hosts import Hosts
+from tilefuzz.fuzz.triage.messages import Message, Reply, Send
 from tilefuzz.strategies.sampling.stream import CHUNK, stream
 from tilefuzz.targets.devices import Unavailable
-from tilefuzz.targets.runner import Runner
-
-Ask = Callable[[Question], Any]
 
 
-class _Remote:
-    """Stands for the desk or a docket, wherever that is."""
+@dataclass
+class _Cursor:
+    """A job's place in one task's stream. It keeps the last few cases, since the end of a batch may come back."""
 
-    def __init__(self, ask: Ask, docket: tuple[int, int] | None = None) -> None:
-        self._ask, self._docket = ask, docket
+    space: Space
+    seed: str
+    compiles: bool
+    next_position: int = -CHUNK
+    recent: deque[Case] = field(default_factory=lambda: deque(maxlen=4 * DEPTH))
+    cases: Iterator[Case] = field(default_factory=lambda: iter(()))
 
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda *arguments: self._ask(Question(self._docket, method, arguments))
+    def case_at(self, position: int) -> Case:
+        chunk = position // CHUNK
+        if not chunk * CHUNK <= self.next_position <= position + len(self.recent):
+            self.next_position = chunk * CHUNK
+            self.cases = stream(self.space, self.seed, compiles=self.compiles, first=chunk)
+            self.recent.clear()
+        while self.next_position <= position:
+            self.recent.append(next(self.cases))
+            self.next_position += 1
+        return self.recent[position - self.next_position]
 
 
 class Job:
-    def __init__(self, number: int, plan: Plan, ask: Ask, selections: Sequence[Hosts], interval: float) -> None:
-        """`selections` host the two sides of a pair. It reports every `interval` seconds."""
-        self._number, self._plan, self._ask, self._selections, self._interval = number, plan, ask, selections, interval
-        self._desk = cast(Coordinator, _Remote(ask))
-        self._task: int | None = None
-        self._fuzzers: list[Fuzzer] = []
-        self._met: dict[int, list[Fuzzer]] = {}
-        self._cursors: dict[int, tuple[int, deque[Case], Iterator[Case]]] = {}
-        self._report, self._reported, self._goes_on = Report(), 0.0, True
+    def __init__(self, plan: Plan, send: Send, hosts: Sequence[Hosts], interval: float) -> None:
+        """`send` reaches the coordinator, which gets a report every `interval` seconds. Each side has its `hosts`."""
+        self._plan, self._send, self._hosts, self._interval = plan, send, hosts, interval
+        self._task: int | None = None  # whose workers are up
+        self._fuzzers: dict[int, list[Fuzzer]] = {}  # by task
+        self._cursors: dict[int, _Cursor] = {}
+        self._unreported: list[list[CaseResult]] = []
+        self._reported_at, self._goes_on = 0.0, True
 
-    def work(self) -> None:
-        while loan := self._desk.borrow(self._number):
-            if not isinstance(loan, Batch):
+    def run(self) -> None:
+        """Works until the campaign is over."""
+        while (batch := self._send(NextBatch())) is not NoBatch.DONE:
+            if not isinstance(batch, Batch):
                 time.sleep(self._interval / 2)
                 continue
             try:
-                self._serve(loan)
-            except CannotWrite:
-                raise
+                self._run_batch(batch)
             except UsageError as problem:
-                self._tell(at_once=True)
+                self._report()
                 self._task = None
-                self._desk.refuse(self._number, str(problem), isinstance(problem, Unavailable))
+                self._send(CannotRun(str(problem), isinstance(problem, Unavailable)))
 
-    def _tell(self, doing: str | None = None, *, at_once: bool = False, is_idle: bool = False) -> None:
-        """A report takes milliseconds, so it falls due sooner while the lane `is_idle`, waiting for its worker."""
-        report = self._report
-        report.doing = doing or report.doing
-        if at_once or time.monotonic() - self._reported > self._interval * (1 if is_idle else 2):
-            report.ran_on = [(each.executor.ran_on, each.executor.version) for each in self._fuzzers]
-            self._report = Report(report.doing)
-            self._goes_on = self._desk.report(self._number, report)
-            self._reported = time.monotonic()
+    def _run_batch(self, batch: Batch) -> None:
+        deadline = time.monotonic() + batch.shrink_seconds
+        if batch.task != self._task:
+            self._switch_to(batch.task)
+        fuzzers, cursor = self._fuzzers[batch.task], self._cursors[batch.task]
+        for fuzzer in fuzzers:
+            fuzzer.triage.experiments.deadline = deadline
+            fuzzer.triage.refresh()
+        self._report()
+        pipeline = Pipeline(fuzzers, ((position, cursor.case_at(position)) for position in batch.positions))
+        is_first = True
+        while not pipeline.is_empty:
+            if not self._goes_on:
+                pipeline.stop()
+            if results := pipeline.step(self._interval):
+                self._unreported.append(results)
+            # A target whose time is up gets only until its first case.
+            if (results and is_first) or time.monotonic() - self._reported_at > self._interval:
+                is_first = is_first and not results
+                self._report()
+        self._report()
 
-    def _serve(self, loan: Batch) -> None:
-        deadline = time.monotonic() + loan.patience
-        if loan.task != self._task:
-            self._switch_to(loan.task)
-        for fuzzer in self._fuzzers:
-            fuzzer.begin(deadline)
-        first, *others = self._fuzzers
-        with Prefetcher(first.executor, (self._case_at(loan.task, position) for position in loan.positions)) as cases:
-            for position, (case, subject) in zip(loan.positions, cases, strict=True):
-                self._tell("fuzzing")
-                results = [first.try_case(case, position, subject)]
-                if results[0].ran:
-                    results += [each.try_case(first.executor.turned(case), position) for each in others]
-                self._report.results.append(results)
-                self._tell(at_once=position == loan.positions.start)
-                if not self._goes_on:
-                    break
-        self._tell(at_once=True)
+    def _report(self) -> None:
+        is_up = self._task is not None
+        ran_on = [] if self._task is None else [fuzzer.executor.runner.ran_on for fuzzer in self._fuzzers[self._task]]
+        results, self._unreported = self._unreported, []
+        self._goes_on = self._send(Report("fuzzing" if is_up else "starting", results, ran_on))
+        self._reported_at = time.monotonic()
 
-    def _switch_to(self, number: int) -> None:
-        """Starts the task's workers. What this lane learnt of it in an earlier turn still holds."""
-        self._fuzzers, sides, runners = [], self._plan.tasks[number].sides, []
-        self._tell("starting", at_once=True)
-        for side, selection in zip(sides, self._selections, strict=False):
-            if reason := side.selected.unavailable:
-                raise Unavailable(reason)
-            supervisor = selection.supervisor(side.selected)
-            supervisor.on_wait = partial(self._tell, is_idle=True)
-            runners.append(Runner(supervisor, side.selected.spec, self._plan.limits))
-        self._fuzzers = self._met[number] = self._met.get(number) or [
-            Fuzzer(self._number, side, Executor(runner, side.space), self._docket(number, at), self._tell)
-            for at, (side, runner) in enumerate(zip(sides, runners, strict=True))
-        ]
-        for fuzzer, runner in zip(self._fuzzers, runners, strict=True):
-            fuzzer.executor.runner = runner
-        if len(sides) == 2:
-            own, other = self._fuzzers
-            pair.join(own.executor, other.executor, (own.source, other.source), exact=self._plan.exact)
-        self._task = number
-        self._tell(at_once=True)
+    def _send_to_store(self, side: int, message: Message[Reply]) -> Reply:
+        if self._unreported:  # so that the store knows at which case a failure was found
+            self._report()
+        return self._send(ToStore(side, message))
 
-    def _docket(self, task: int, side: int) -> FindingStore:
-        return cast(FindingStore, _Remote(self._ask, (task, side)))
-
-    def _case_at(self, task: int, position: int) -> Case:
-        """A loan that was cut short may come back, so the last few cases are kept."""
-        reached, recent, cases = self._cursors.get(task) or (-CHUNK, deque[Case](), iter(()))
-        if not position // CHUNK * CHUNK <= reached <= position + len(recent):
-            reached, space = position // CHUNK * CHUNK, self._fuzzers[0].executor.space
-            compiles, recent = any(each.executor.compiles for each in self._fuzzers), deque(maxlen=2 * DEPTH)
-            cases = stream(space, f"{self._plan.seed} {space.op.name}", compiles=compiles, first=position // CHUNK)
-        while reached <= position:
-            recent.append(next(cases))
-            reached += 1
-            self._tell()
-        self._cursors[task] = reached, recent, cases
-        return recent[position - reached]
+    def _switch_to(self, task: int) -> None:
+        """Starts a task's workers."""
+        self._task, sides = None, self._plan.tasks[task].sides
+        self._report()
+        targets = [(side.selected, side.space) for side in sides]
+        executors = open_executors(targets, self._hosts, self._plan.limits, must_match=self._plan.exact)
+        if task in self._fuzzers:
+            for fuzzer, executor in zip(self._fuzzers[task], executors, strict=True):
+                fuzzer.executor = executor
+        else:
+            self._fuzzers[task] = [
+                Fuzzer(side, executor, partial(self._send_to_store, number))
+                for number, (side, executor) in enumerate(zip(sides, executors, strict=True))
+            ]
+            space, compiles = sides[0].space, any(executor.runner.compiles for executor in executors)
+            self._cursors[task] = _Cursor(space, f"{self._plan.seed} {space.op.name}", compiles)
+        self._task = task
+        self._report()

@@ -1,4 +1,4 @@
-"""Lanes on this machine."""
+"""Jobs on this machine."""
 
 import contextlib
 import multiprocessing
@@ -6,9 +6,11 @@ import os
 import signal
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, TypeAlias
 
 from threadpoolctl import threadpool_limits
 
@@ -16,81 +18,110 @@ from tilefuzz.core.errors import UsageError
 from tilefuzz.fuzz.campaign.coordinator import Coordinator
 from tilefuzz.fuzz.campaign.job import Job
 from tilefuzz.fuzz.campaign.plan import Plan
-from tilefuzz.fuzz.campaign.protocol import Question
+from tilefuzz.fuzz.campaign.signals import STOPPING, deferring_interrupts, handling_stop_signals
 from tilefuzz.fuzz.execute.hosts import Hosts
+from tilefuzz.fuzz.triage.messages import Message, Reply
 from tilefuzz.targets.devices import Device, Pin, accelerators, wanted_kinds
+from tilefuzz.targets.worker.host_process import ending
 from tilefuzz.targets.worker.pdeathsig import when_parent_dies
-from tilefuzz.targets.worker.supervisor import ending
 
-STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+Pipe: TypeAlias = "Connection[Any, Any]"
+
 _INTERVAL = 0.1
+_SECONDS_TO_END = 15.0
 
 
 def pins_for(plan: Plan, device: Device, jobs: int) -> Sequence[Pin | None]:
-    """Each lane's device. A lone lane, or one whose device was named, is left to see them all."""
+    """Returns each job's device. A lone job, or one whose device was named, is left to see them all."""
     kinds = wanted_kinds(device, [side.selected.spec.devices for task in plan.tasks for side in task.sides])
     pins = accelerators(kinds)
     if pins and pins[0].kind == "tpu" and jobs > (chips := 1 if device.index else len(pins)):
         raise UsageError(f"--jobs {jobs} is more than the {chips} to be had, and a TPU chip serves one process.")
-    return [pins[lane % len(pins)] if pins and jobs > 1 and not device.index else None for lane in range(jobs)]
+    return [pins[job % len(pins)] if pins and jobs > 1 and not device.index else None for job in range(jobs)]
 
 
-def run_here(coordinator: Coordinator, selections: Sequence[Hosts]) -> None:
-    """One lane, in this process, which keeps the hosts that are up already."""
-    Job(0, coordinator.plan, coordinator.answer, selections, _INTERVAL).work()
+def _send(pipe: Pipe, message: Message[Reply]) -> Reply:
+    pipe.send(message)
+    reply: Reply = pipe.recv()
+    return reply
+
+
+def _answer(coordinator: Coordinator, job: int, pipe: Pipe) -> bool:
+    """Replies to a job's message. Returns whether the job is still there."""
+    try:
+        message = pipe.recv()
+    except (EOFError, OSError):
+        return False
+    reply = coordinator.handle(job, message)
+    with contextlib.suppress(OSError):  # which the next read shows too
+        pipe.send(reply)
+    return True
+
+
+def run_in_this_process(coordinator: Coordinator, hosts: Sequence[Hosts]) -> None:
+    """Runs one job in this thread, on hosts that may be up already, and the coordinator in another thread.
+
+    So progress is shown and saved during a long call, and an interrupt stops the job without touching a count.
+    """
+    coordinator_end, job_end = multiprocessing.Pipe()
+
+    def coordinate() -> None:
+        with coordinator_end:
+            while not coordinator_end.poll(_INTERVAL) or _answer(coordinator, 0, coordinator_end):
+                coordinator.tick()
+
+    with ThreadPoolExecutor(1, "tilefuzz coordinator") as thread:
+        coordinating = thread.submit(coordinate)
+        try:
+            with job_end, handling_stop_signals(signal.default_int_handler):
+                Job(coordinator.plan, partial(_send, job_end), hosts, _INTERVAL).run()
+        finally:
+            coordinating.result()  # raises the error, such as a full disk, for which it hung up on the job
 
 
 def run_forked(coordinator: Coordinator, pins: Sequence[Pin | None]) -> None:
-    lanes: dict[Any, tuple[int, BaseProcess]] = {}
-    coordinator.lanes = len(pins)
+    """Runs a job for each pin in a process of its own, and replaces any that dies."""
+    jobs: dict[Any, tuple[int, BaseProcess]] = {}  # by pipe
+    coordinator.jobs = len(pins)
     threads = max(1, len(os.sched_getaffinity(0)) // len(pins))
     for run in coordinator.runs:
-        run.spec.load_dtypes()  # once for all lanes
+        run.spec.load_dtypes()  # once for all jobs
 
     def start(number: int) -> None:
         ours, theirs = multiprocessing.Pipe()
-        arguments = (number, coordinator.plan, pins[number], threads, theirs, os.getpid())
-        # This process has no threads, and forking spares each lane the imports.
-        process = multiprocessing.get_context("fork").Process(target=_lane, args=arguments)
-        # Until the lane has set handlers of its own, a signal would run the desk's there.
+        arguments = (coordinator.plan, pins[number], threads, theirs, os.getpid())
+        # Forking spares each job the imports.
+        process = multiprocessing.get_context("fork").Process(target=_run_job, args=arguments)
+        # Until the job has set handlers of its own, a signal would run the coordinator's there.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
         try:
             with theirs:
                 process.start()
-            lanes[ours] = number, process
+            jobs[ours] = number, process
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    try:
-        for number in range(len(pins)):
-            start(number)
-        while not coordinator.is_done:
-            coordinator.tick()
-            for pipe in wait(list(lanes), _INTERVAL):
-                if not _answer(coordinator, pipe):
-                    number, process = lanes.pop(pipe)
-                    process.join()
-                    coordinator.lose(number, ending(process.exitcode))
-                    start(number)
-    finally:
-        _end([process for _, process in lanes.values()])
-
-
-def _answer(coordinator: Coordinator, pipe: Any) -> bool:
-    """Returns whether the lane is still there."""
-    try:
-        question = pipe.recv()
-    except (EOFError, OSError):
-        return False
-    answer = coordinator.answer(question)
-    with contextlib.suppress(OSError):  # which the next read shows too
-        pipe.send(answer)
-    return True
+    with deferring_interrupts() as raise_if_interrupted:
+        try:
+            for number in range(len(pins)):
+                start(number)
+            while not coordinator.is_done:
+                raise_if_interrupted()
+                coordinator.tick()
+                for pipe in wait(list(jobs), _INTERVAL):
+                    number, process = jobs[pipe]
+                    if not _answer(coordinator, number, pipe):  # type: ignore[arg-type]
+                        del jobs[pipe]
+                        process.join()
+                        coordinator.job_lost(number, ending(process.exitcode))
+                        start(number)
+        finally:
+            _end([process for _, process in jobs.values()])
 
 
 def _end(processes: list[BaseProcess]) -> None:
-    """A lane that is asked to go waits for its worker, so that the device is free when the run ends."""
-    deadline = time.monotonic() + 15
+    """Asks jobs to go, and gives them time to end their workers, so that the devices are free when the run ends."""
+    deadline = time.monotonic() + _SECONDS_TO_END
     for process in processes:
         process.terminate()
     for process in processes:
@@ -98,31 +129,29 @@ def _end(processes: list[BaseProcess]) -> None:
         process.kill()
 
 
-def _lane(number: int, plan: Plan, pin: Pin | None, threads: int, pipe: "Connection[Any, Any]", parent: int) -> None:
-    def ask(question: Question) -> Any:
-        pipe.send(question)
-        return pipe.recv()
+def _run_job(plan: Plan, pin: Pin | None, threads: int, pipe: Pipe, parent: int) -> None:
+    """Runs a job in a forked process."""
 
-    def stay_until_closed() -> None:
-        for each in STOPPING:
-            signal.signal(each, lambda *_: None)  # SIG_IGN would make Python complain of one that is pending
+    def ignore_signals() -> None:
+        for number in STOPPING:
+            signal.signal(number, lambda *_: None)  # SIG_IGN would make Python complain of one that is pending
 
     def leave(*_: object) -> None:
-        stay_until_closed()
+        ignore_signals()
         raise KeyboardInterrupt
 
     when_parent_dies(parent, signal.SIGKILL)
-    os.setpgid(0, 0)  # Ctrl-C is for the desk
-    for each in STOPPING:
-        signal.signal(each, leave)
+    os.setpgid(0, 0)  # Ctrl-C is for the coordinator
+    for number in STOPPING:
+        signal.signal(number, leave)
     with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError), Hosts() as own, Hosts() as others:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
-        own.environment = others.environment = pin.environment() if pin else {}
-        # Left alone, each lane's oracle and each CPU kernel would start a thread on every core.
+        own.environment = others.environment = dict(plan.environment) | (pin.environment() if pin else {})
+        # Left alone, each job's oracle and each CPU kernel would start a thread on every core.
         if "OMP_NUM_THREADS" not in os.environ:
             os.environ["OMP_NUM_THREADS"] = str(threads)
             threadpool_limits(threads)
         try:
-            Job(number, plan, ask, (own, others), _INTERVAL).work()
+            Job(plan, partial(_send, pipe), (own, others), _INTERVAL).run()
         finally:
-            stay_until_closed()
+            ignore_signals()

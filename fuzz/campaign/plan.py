@@ -1,8 +1,10 @@
 """What a campaign is to do."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilefuzz.core.budget import DEFAULT_BUDGET, Budget
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.ops import OPS
@@ -10,15 +12,18 @@ from tilefuzz.core.space import Space
 from tilefuzz.fuzz.execute import pair
 from tilefuzz.fuzz.execute.hosts import Selected
 from tilefuzz.targets.runner import Limits
+from tilefuzz.targets.spec import Spec
 
 Where = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Side:
+    """One target of a task."""
+
     selected: Selected
     space: Space
-    forced: dict[str, Domain]
+    forced: dict[str, Domain]  # the domains that --force-where replaced
     against: str  # the other kernel of a pair
 
 
@@ -27,7 +32,7 @@ class Task:
     """One target, or two that get the same cases."""
 
     sides: list[Side]
-    skipped: str = ""
+    skipped: str = ""  # why it cannot run
 
 
 @dataclass(frozen=True)
@@ -38,25 +43,31 @@ class Plan:
     cases: int | None
     limits: Limits = field(default_factory=Limits)
     exact: bool = False  # whether the two kernels of a pair must agree in every bit
+    environment: Mapping[str, str] = field(default_factory=dict)  # added to that of the hosts of forked jobs
 
 
-def task_for(chosen: list[Selected], where: Where, force: Where, skipped: str | None = None) -> Task:
-    spaces = [each.spec.space for each in chosen]
+def narrowed_space(spec: Spec, where: Where, force: Where) -> Space:
+    """Returns a target's space under --force-where and --where. Raises UsageError if no case is left."""
+    return spec.space.where(_for_space(spec.space, force)).where(_for_space(spec.space, where), narrow=True)
+
+
+def task_for(chosen: list[Selected], where: Where, force: Where, budget: Budget = DEFAULT_BUDGET) -> Task:
+    """Returns the task for one target or a pair. It is skipped if they leave no case that the budget can afford."""
+    skipped = ""
     try:
-        spaces = [each.where(_own(each, force)).where(_own(each, where), narrow=True) for each in spaces]
-        if len(spaces) == 2:
-            spaces = [pair.common_space(*spaces), pair.common_space(*reversed(spaces))]
+        spaces = [narrowed_space(selected.spec, where, force) for selected in chosen]
+        spaces = [space.within(budget) for space in (pair.common_spaces(*spaces) if len(spaces) == 2 else spaces)]
     except UsageError as error:
-        skipped = skipped or str(error)
+        spaces, skipped = [selected.spec.space for selected in chosen], str(error)
     sides = []
     for selected, space in zip(chosen, spaces, strict=True):
-        against = "".join(each.spec.name for each in chosen if each is not selected)
-        sides.append(Side(selected, space, {name: space.domains[name] for name in _own(space, force)}, against))
-    return Task(sides, skipped or "")
+        against = next((other.spec.name for other in chosen if other is not selected), "")
+        sides.append(Side(selected, space, {name: space.domains[name] for name in _for_space(space, force)}, against))
+    return Task(sides, skipped)
 
 
-def _own(space: Space, domains: Where) -> Where:
-    """The options for the fields that this target has. A pasted list of lengths stands for its items."""
+def _for_space(space: Space, domains: Where) -> Where:
+    """Returns the options for the fields that this space has. A pasted list of lengths stands for its items."""
     own = {name: values for name, values in domains.items() if name in space.fields}
     for name, values in own.items():
         if name not in space.knobs and isinstance(values, list):
@@ -64,17 +75,17 @@ def _own(space: Space, domains: Where) -> Where:
     return own
 
 
-def every_space() -> list[Space]:
+def builtin_spaces() -> list[Space]:
     return [Space.of(op, op.optional) for op in OPS.values()]
 
 
 def check_on_some_space(spaces: list[Space], domains: Where) -> None:
-    """A field or value that no space knows is a typo. One that only some know applies to those."""
+    """Raises UsageError for a field or value that no space knows, which is a typo. One that some know is for those."""
     for name, values in domains.items():
         errors = []
         for space in sorted(spaces, key=lambda space: name not in space.fields):
             try:
-                space.field(name).domain(_own(space, {name: values})[name])
+                space.field(name).domain(_for_space(space, {name: values})[name])
                 break
             except UsageError as error:
                 errors.append(error)

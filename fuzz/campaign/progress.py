@@ -1,43 +1,55 @@
-"""One task's counts, and which of its cases are done, lent or still to come."""
+"""One task's counts, and which of its cases are done, assigned or still to come."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tilefuzz.fuzz.campaign.protocol import CaseStatus, Result
-from tilefuzz.fuzz.reporting.events import TargetRun
+from tilefuzz.fuzz.campaign.protocol import CaseResult, CaseStatus
+from tilefuzz.fuzz.reporting.results import TargetRun
 from tilefuzz.strategies.sampling.stream import CHUNK
 
 # A target that turns down this many cases in a row is not going to take one.
 _MOST_REFUSALS = 5000
 # The second of a pair is given up sooner, since each of its refusals costs a whole case on the first.
-_MOST_ALONE = 200
+_MOST_CASES_ALONE = 200
 _MOST_REASONS = 100
-# Cases after which a target's record starts to count for its share of the time.
+# The cases after which a target's record starts to count for its share of the time.
 _FEW_CASES = 8
 
 
 @dataclass(eq=False)
 class TaskProgress:
+    """The coordinator's record of one target, or of one pair.
+
+    Attributes:
+        drawn: every position below this is done, assigned or requeued.
+        assigned: the positions that each job has yet to report on.
+        requeued: ranges that came back unfinished, each with the job that can go on without drawing the chunk again.
+        refusals: how many cases in a row did not run.
+        turns: how often a job has switched to this task.
+        start_up: the seconds from the start of a turn until its worker is up.
+        unable: the jobs that cannot run it.
+        losses: how many jobs have died, by the position that they had reached.
+    """
+
     runs: list[TargetRun]
-    drawn: int = 0  # every position below this is done, lent or owed
-    lent: dict[int, range] = field(default_factory=dict)  # by lane
-    # Stretches that came back unfinished, each with the lane that can go on without drawing the chapter again.
-    owed: dict[range, int | None] = field(default_factory=dict)
+    drawn: int = 0
+    assigned: dict[int, range] = field(default_factory=dict)
+    requeued: dict[range, int | None] = field(default_factory=dict)
     refusals: int = 0
     turns: int = 0
-    start_up: float = 0.0  # seconds from the start of a turn until its worker is up
-    barred: set[int] = field(default_factory=set)  # lanes that cannot run it
-    losses: Counter[int] = field(default_factory=Counter)  # lanes lost, by the position that they had reached
-    given_up: bool = False
-    announced: bool = False  # as finished
+    start_up: float = 0.0
+    unable: set[int] = field(default_factory=set)
+    losses: Counter[int] = field(default_factory=Counter)
+    is_given_up: bool = False
+    is_announced: bool = False  # as finished
 
     @property
     def cases(self) -> int:
         return self.runs[-1].cases
 
-    def is_over(self, wanted: int | None) -> bool:
-        hopeless = self.refusals >= _MOST_REFUSALS or (not self.cases and self.runs[0].cases >= _MOST_ALONE)
-        return self.given_up or hopeless or (wanted is not None and self.cases >= wanted)
+    def is_over(self, wanted_cases: int | None) -> bool:
+        is_hopeless = self.refusals >= _MOST_REFUSALS or (not self.cases and self.runs[0].cases >= _MOST_CASES_ALONE)
+        return self.is_given_up or is_hopeless or (wanted_cases is not None and self.cases >= wanted_cases)
 
     @property
     def is_broken(self) -> bool:
@@ -46,54 +58,71 @@ class TaskProgress:
 
     @property
     def weight(self) -> float:
-        """Its claim on the time, which is greatest while the later half of its cases has brought news."""
-        has_news = any(run.cases <= 2 * max(run.last_news, _FEW_CASES) for run in self.runs)
-        return 1 / 32 if self.is_broken else 1.0 if has_news else 1 / 4
+        """Its weight in scheduling: 1 if the last half of its cases found new coverage or a finding, and 1/4 if not.
 
-    def unlent(self, wanted: int | None) -> int:
-        """Since no more are ever out than are lacking, the cases that run are the same with any number of lanes."""
-        return CHUNK if wanted is None else wanted - self.cases - sum(map(len, self.lent.values()))
+        It is 1/32 if 95% of its cases fail.
+        """
+        if self.is_broken:
+            return 1 / 32
+        return 1.0 if any(run.cases <= 2 * max(run.last_discovery, _FEW_CASES) for run in self.runs) else 1 / 4
 
-    def lend(self, lane: int, most: int, *, in_order: bool) -> range:
-        if self.owed:
-            stretch = min(self.owed, key=lambda each: (not in_order and self.owed[each] != lane, each.start))
-            del self.owed[stretch]
-            if rest := stretch[most:]:
-                self.owed[rest] = lane
+    def unassigned(self, wanted_cases: int | None) -> int:
+        """Returns how many more cases may be assigned.
+
+        Assigned plus finished never exceeds `--cases`, so the set of cases does not depend on `--jobs`.
+        """
+        return CHUNK if wanted_cases is None else wanted_cases - self.cases - sum(map(len, self.assigned.values()))
+
+    def assign(self, job: int, most: int, *, in_order: bool) -> range:
+        """Gives a job requeued positions, or else new ones. Unless `in_order`, it gets its own requeued ones first."""
+        if self.requeued:
+            positions = min(self.requeued, key=lambda span: (not in_order and self.requeued[span] != job, span.start))
+            del self.requeued[positions]
+            if rest := positions[most:]:
+                self.requeued[rest] = job
         else:
-            stretch = range(self.drawn, (self.drawn // CHUNK + 1) * CHUNK)
-            self.drawn = stretch[:most].stop
-        self.lent[lane] = stretch[:most]
-        return self.lent[lane]
+            positions = range(self.drawn, (self.drawn // CHUNK + 1) * CHUNK)
+            self.drawn = positions[:most].stop
+        self.assigned[job] = positions[:most]
+        return self.assigned[job]
 
-    def take_back(self, lane: int) -> None:
-        if rest := self.lent.pop(lane):
-            self.owed[rest] = lane
+    def requeue(self, job: int) -> None:
+        if rest := self.assigned.pop(job):
+            self.requeued[rest] = job
 
-    def book(self, lane: int, results: list[Result]) -> None:
-        """Counts the next position that the lane holds."""
-        self.lent[lane] = self.lent[lane][1:]
+    def record(self, job: int, results: list[CaseResult]) -> None:
+        """Counts the next position that is assigned to the job."""
+        self.assigned[job] = self.assigned[job][1:]
         self.refusals = 0 if results[-1].ran else self.refusals + 1
         for run, result in zip(self.runs, results, strict=False):
             _count(run, result)
 
 
-def _count(run: TargetRun, result: Result) -> None:
-    run.cases += result.ran
-    run.failing += result.fate is CaseStatus.FAILED
-    run.rejected += result.fate is CaseStatus.REJECTED
-    run.avoided += result.fate is CaseStatus.AVOIDED
-    run.too_slow += result.fate is CaseStatus.TOO_SLOW
-    run.vacuous += result.vacuous
-    run.closest = max(run.closest, result.closest)
-    if result.fate is CaseStatus.PASSED and not result.vacuous:
-        run.margins[min(int(result.closest * len(run.margins)), len(run.margins) - 1)] += 1
-    if result.fate is CaseStatus.DECLINED:
-        is_listed = result.reason in run.declined or len(run.declined) < _MOST_REASONS
-        run.declined[result.reason if is_listed else "other reasons"] += 1
+def _count(run: TargetRun, result: CaseResult) -> None:
+    match result.status:
+        case CaseStatus.PASSED:
+            run.cases += 1
+            run.closest = max(run.closest, result.closest)
+            if result.undecided_outputs:
+                run.undecided += 1
+                run.undecided_outputs.update(result.undecided_outputs)
+            else:
+                run.margins[min(int(result.closest * len(run.margins)), len(run.margins) - 1)] += 1
+        case CaseStatus.FAILED:
+            run.cases += 1
+            run.failing += 1
+        case CaseStatus.REJECTED:
+            run.rejected += 1
+        case CaseStatus.DECLINED:
+            is_listed = result.reason in run.declined or len(run.declined) < _MOST_REASONS
+            run.declined[result.reason if is_listed else "other reasons"] += 1
+        case CaseStatus.AVOIDED:
+            run.avoided += 1
+        case CaseStatus.TOO_SLOW:
+            run.too_slow += 1
     if result.cells & ~run.reached:
-        run.reached, run.last_news = run.reached | result.cells, run.cases
-    for sighting in filter(None, map(run.findings.get, result.findings)):
-        if not sighting.repeats:
-            sighting.found_at_case, run.last_news = sighting.found_at_case or run.cases, run.cases
-        sighting.repeats += 1
+        run.reached, run.last_discovery = run.reached | result.cells, run.cases
+    for stats in filter(None, map(run.findings.get, result.findings)):
+        if not stats.repeats:
+            stats.found_at_case, run.last_discovery = stats.found_at_case or run.cases, run.cases
+        stats.repeats += 1

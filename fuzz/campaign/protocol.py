@@ -1,56 +1,81 @@
-"""What passes between the desk and its lanes."""
+"""The messages between the coordinator and its jobs. A job sends one, and waits for the reply."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import NamedTuple
+
+from tilefuzz.core.ran_on import RanOn
+from tilefuzz.fuzz.triage.messages import Message, Reply
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A stretch of one task's stream of cases. Whatever the lane does not report on is lent again."""
+    """A range of positions in one task's stream of cases. Those that the job does not report on are requeued."""
 
     task: int
     positions: range
-    patience: float  # seconds from now in which failures may be worked on
+    shrink_seconds: float  # from now, in which failures may be worked on
+
+
+class NoBatch(Enum):
+    ASK_AGAIN = auto()  # other jobs have all the cases that are left, but may hand some back
+    DONE = auto()
 
 
 class CaseStatus(Enum):
     PASSED = auto()
     FAILED = auto()
-    REJECTED = auto()
-    DECLINED = auto()
-    AVOIDED = auto()
+    REJECTED = auto()  # by `requires`
+    DECLINED = auto()  # by raising Unsupported
+    AVOIDED = auto()  # as a likely repeat of a hang
     TOO_SLOW = auto()
 
 
-@dataclass(frozen=True)
-class Result:
+class CaseResult(NamedTuple):
     """What became of one case on one target."""
 
-    fate: CaseStatus
+    status: CaseStatus
     reason: str = ""  # for declining
-    vacuous: bool = False
+    undecided_outputs: tuple[str, ...] = ()
     closest: float = 0.0
     findings: tuple[str, ...] = ()
     cells: int = 0
 
     @property
     def ran(self) -> bool:
-        return self.fate in (CaseStatus.PASSED, CaseStatus.FAILED)
-
-
-@dataclass
-class Report:
-    doing: str = "starting"
-    # For each position since the last report, a result for each side up to the first on which it did not run.
-    results: list[list[Result]] = field(default_factory=list)
-    ran_on: list[tuple[str, str]] = field(default_factory=list)  # for each side, with the framework's version
+        return self.status in (CaseStatus.PASSED, CaseStatus.FAILED)
 
 
 @dataclass(frozen=True)
-class Question:
-    """A call of a method of the desk, or of one of its dockets."""
+class NextBatch(Message[Batch | NoBatch]):
+    """Hands back what is left of the job's batch, and asks for another."""
 
-    docket: tuple[int, int] | None  # the task and the side
-    method: str
-    arguments: tuple[Any, ...]
+
+@dataclass(frozen=True)
+class Report(Message[bool]):
+    """Reports on the next positions of the job's batch, and asks whether to go on with it.
+
+    Attributes:
+        results: for each position, a result for each side of the task, up to the first on which it did not run.
+        ran_on: for each side, once the workers are up.
+    """
+
+    doing: str
+    results: list[list[CaseResult]]
+    ran_on: list[RanOn]
+
+
+@dataclass(frozen=True)
+class CannotRun(Message[None]):
+    """Says that the job cannot run its task. Other jobs may, and other tasks may be in working order."""
+
+    reason: str
+    is_unavailable: bool  # for want of a device or a module, and not because of an error
+
+
+@dataclass(frozen=True)
+class ToStore(Message[Reply]):
+    """Passes a message from triage on to the store of one side of the job's task."""
+
+    side: int
+    message: Message[Reply]

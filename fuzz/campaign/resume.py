@@ -15,22 +15,23 @@ _DEFINING = ("targets", "seed", "where", "force_where", "against", "exact")
 
 
 def request_of(settings: Settings) -> Record:
-    """With paths that hold from any folder."""
+    """Returns the settings as the state file keeps them, with paths that hold from any folder."""
     return replace(settings, corpus=None).with_paths(os.path.abspath).given()
 
 
 def settings_of(campaign: Campaign) -> Settings:
-    known = {each.name for each in fields(Settings)}
+    known = {setting.name for setting in fields(Settings)}
     return Settings(**{key: value for key, value in campaign.request.items() if key in known})
 
 
 def find(state: State, typed: Settings, settings: Settings) -> Campaign | None:
-    """The latest campaign that fits what was typed, claimed. One that is unfinished comes first."""
+    """Claims and returns the latest campaign that fits what was typed, preferring an unfinished one."""
     wanted = {key: value for key, value in request_of(typed).items() if key in _DEFINING}
     campaigns = state.campaigns()
-    alike = [each for each in campaigns if sorted(each.request.get("targets", [])) == sorted(wanted.get("targets", ()))]
-    alike = alike if typed.targets else campaigns
-    fitting = [each for each in alike if not _differences(each, wanted)]
+    alike = campaigns
+    if typed.targets:
+        alike = [old for old in campaigns if sorted(old.request.get("targets", [])) == sorted(wanted["targets"])]
+    fitting = [old for old in alike if not _differences(old, wanted)]
     if alike and not fitting:
         key = _differences(alike[0], wanted)[0]
         had = alike[0].request.get(key, "none")
@@ -38,10 +39,10 @@ def find(state: State, typed: Settings, settings: Settings) -> Campaign | None:
             f"--resume cannot change --{key.replace('_', '-')}: the campaign had "
             f"{' '.join(had) if isinstance(had, list) else had}. Leave one of the two out."
         )
-    unfinished = [each for each in fitting if not each.finished]
+    unfinished = [old for old in fitting if not old.finished]
     for campaign in unfinished or fitting[:1]:
         if state.claim(campaign.id):
-            return next(each for each in state.campaigns() if each.id == campaign.id)  # as its last holder left it
+            return next(now for now in state.campaigns() if now.id == campaign.id)  # as its last holder left it
     if fitting:
         raise UsageError("that campaign is still running. `tilefuzz status` shows it.")
     if not settings.targets:
@@ -54,18 +55,18 @@ def _differences(campaign: Campaign, wanted: Record) -> list[str]:
         had = campaign.request.get(key)
         if not (isinstance(given, list) and isinstance(had, list)):
             return bool(had != given)
-        return not {_spelling(key, each) for each in given} <= {_spelling(key, each) for each in had}
+        return not {_spelling(key, item) for item in given} <= {_spelling(key, item) for item in had}
 
     return [key for key, value in wanted.items() if differs(key, value)]
 
 
 def _spelling(key: str, item: str) -> str:
-    """The same for `dtype=bf16` and `dtype=bfloat16`."""
+    """Returns a form that is the same for `dtype=bf16` and `dtype=bfloat16`."""
     return item if key == "targets" else re.sub(r"\w+", lambda word: dtype_name(word[0]), item)
 
 
 def continued(campaign: Campaign, typed: Settings) -> Settings:
-    """The same command line gets what is left of the time. Any other --time comes on top of what was spent."""
+    """Returns the settings to go on with. The same --time gets what is left of it, and any other comes on top."""
     old = settings_of(campaign).with_paths(os.path.relpath)
     changes = {key: value for key, value in typed.given().items() if key not in _DEFINING}
     if typed.time is not None:

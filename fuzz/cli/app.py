@@ -28,9 +28,11 @@ from tilefuzz.fuzz.cli.options import (
     PrecisionOption,
     Targets,
     Timeout,
+    Verbose,
     corpus_of,
     kernels_of,
 )
+from tilefuzz.fuzz.reporting.terminal import complain
 from tilefuzz.fuzz.settings import MOST_JOBS, Settings, read_settings
 from tilefuzz.fuzz.settings.parsing import parse_pairs, parse_time, parse_where
 from tilefuzz.targets.devices import Device
@@ -110,6 +112,7 @@ def run(
     corpus: CorpusDir = None,
     json: JsonFile = None,
     junit: JunitFile = None,
+    verbose: Verbose = False,
 ) -> None:
     """Fuzz kernels, then shrink and save what fails.
 
@@ -129,7 +132,7 @@ def run(
         force_where=force_where or [], compile_for=compile_for, against=against, against_device=against_device,
         exact=exact or None,
     )  # fmt: skip
-    raise typer.Exit(command.run(typed, resuming=resume, json_path=json, junit_path=junit))
+    raise typer.Exit(command.run(typed, resuming=resume, verbose=verbose, json_path=json, junit_path=junit))
 
 
 @app.command()
@@ -206,9 +209,9 @@ def doctor(device: DeviceOption = None, json: JsonFile = None) -> None:
 
     With --device, it exits 2 if nothing runs there.
     """
-    from tilefuzz.fuzz.cli.commands.doctor import examine_machine
+    from tilefuzz.fuzz.cli.commands.doctor import check_machine
 
-    raise typer.Exit(examine_machine(Device.parse(device or "auto"), json))
+    raise typer.Exit(check_machine(Device.parse(device or "auto"), json))
 
 
 @app.command()
@@ -265,9 +268,9 @@ def merge(
     corpus: CorpusDir = None,
 ) -> None:
     """Copy other corpora's findings into this one."""
-    from tilefuzz.fuzz.cli.commands import tidy
+    from tilefuzz.fuzz.cli.commands import merge_and_prune
 
-    raise typer.Exit(tidy.merge_corpora(corpus_of(corpus), sources))
+    raise typer.Exit(merge_and_prune.merge_corpora(corpus_of(corpus), sources))
 
 
 @app.command()
@@ -279,12 +282,13 @@ def prune(
     timeout: Timeout = None,
     memory: Memory = None,
     corpus: CorpusDir = None,
+    verbose: Verbose = False,
 ) -> None:
-    """Remove findings that show the same fault as another."""
-    from tilefuzz.fuzz.cli.commands import tidy
+    """Remove findings that show the same bug as another."""
+    from tilefuzz.fuzz.cli.commands import merge_and_prune
 
     kernels = kernels_of(target, Settings(device=device, timeout=timeout, memory=memory))
-    raise typer.Exit(tidy.prune(corpus_of(corpus), kernels, fixed=fixed, dry_run=dry_run))
+    raise typer.Exit(merge_and_prune.prune(corpus_of(corpus), kernels, fixed=fixed, dry_run=dry_run, verbose=verbose))
 
 
 @app.command()
@@ -321,10 +325,12 @@ def export(
     """
     from tilefuzz.fuzz.cli.commands import golden
 
-    fresh = golden.Fresh(preset, parse_where(fields or [], "--set"), optional or [])
-    rules = golden.Rules(parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention"))
-    with golden.Sources(target) as sources:
-        raise typer.Exit(golden.export(what, corpus_of(corpus), fresh, rules, out, names, nz, sources))
+    new_case = golden.NewCase(preset, parse_where(fields or [], "--set"), optional or [])
+    overrides = golden.Overrides(
+        parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention")
+    )
+    with golden.KernelSources(target) as sources:
+        raise typer.Exit(golden.export(what, corpus_of(corpus), new_case, overrides, out, names, nz, sources))
 
 
 @app.command()
@@ -342,27 +348,31 @@ def check(
     """Judge .bin outputs that another program computed from exported inputs."""
     from tilefuzz.fuzz.cli.commands import golden
 
-    rules = golden.Rules(parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention"))
-    with golden.Sources(target) as sources:
-        raise typer.Exit(golden.check(folder, result, dtype, rules, sources, json))
+    overrides = golden.Overrides(
+        parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention")
+    )
+    with golden.KernelSources(target) as sources:
+        raise typer.Exit(golden.check(folder, result, dtype, overrides, sources, json))
 
 
 def main() -> None:
     keep_freed_memory()
     gc.set_threshold(50_000)  # each case makes thousands of objects, and hardly a cycle
-    sys.setswitchinterval(2e-4)  # a thread that prepares a large case must not keep the device waiting
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
+    run_command(sys.argv[1:])
+
+
+def run_command(arguments: list[str]) -> None:
+    """Runs one command line, and raises SystemExit with its status."""
     try:
-        app(prog_name="tilefuzz")
+        app(arguments, prog_name="tilefuzz")
     except KeyboardInterrupt:  # before typer is ready to catch it
         sys.exit(INTERRUPTED)
     except (UsageError, Unsupported, OSError) as error:
-        from tilefuzz.fuzz.reporting.terminal import complain
-
-        # Such as a full disk under the log or the temporary folder.
+        # An OSError is something like a full disk under the log or the temporary folder.
         text = f"the system refused an operation: {error}." if isinstance(error, OSError) else str(error)
         with contextlib.suppress(OSError):
             complain(text)

@@ -1,136 +1,204 @@
-"""The checks that need no tolerance: rerun a case with other surroundings, and see what the result follows."""
+"""The checks that need no tolerance: call a kernel again with other memory contents, and see what its outputs follow.
 
-from dataclasses import replace
+Each output is checked on its own, so a failure in one hides nothing in another.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import decoded
 from tilefuzz.fuzz.execute import pair
-from tilefuzz.fuzz.execute.executor import CALM, CallResult, Executor, Level, PreparedCase, differences
+from tilefuzz.fuzz.execute.executor import Executor, PendingCall
+from tilefuzz.fuzz.execute.prepared import POISONED, ZEROED, CallResult, Fill, MemoryFill, PreparedCase, differences
 from tilefuzz.oracles.compare import describe_elements
 
-_DEPENDENCE = {
-    "dead": (Kind.READS_DEAD_MEMORY, "what dead memory holds"),
-    "guard": (Kind.OUT_OF_BOUNDS, "the guards around the tensors, so the kernel reads outside them"),
-    "fresh": (Kind.UNWRITTEN_OUTPUT, "what an output or scratch buffer held before the call"),
-}
-# No change of surroundings could explain these better.
-_PLAIN_ENOUGH = (Kind.WRONG_SHAPE, Kind.OUT_OF_BOUNDS, Kind.RACE, Kind.COMPILE_ERROR)
+
+@dataclass(frozen=True)
+class MemoryCheck:
+    """One sort of memory on which no output may depend, and what it means if one does."""
+
+    attribute: str  # of `MemoryFill`
+    kind: Kind
+    depends_on: str
+
+    def fill(self, fill: Fill) -> MemoryFill:
+        """Returns zeros everywhere but in this sort of memory."""
+        return replace(ZEROED, **{self.attribute: fill})
 
 
-def examine(executor: Executor, subject: PreparedCase, *, repeats: int = 1, thorough: bool = True) -> list[Failure]:
-    """Every failure that a case shows. Unless `thorough`, one that passes its first call gets no other.
+DEAD = MemoryCheck("dead", Kind.READS_DEAD_MEMORY, "what dead memory holds")
+FRESH = MemoryCheck("fresh", Kind.UNWRITTEN_OUTPUT, "what an output or scratch buffer held before the call")
+GUARD = MemoryCheck("guard", Kind.OUT_OF_BOUNDS, "the guards around the tensors, so the kernel reads outside them")
+MEMORY_CHECKS = (DEAD, FRESH, GUARD)
 
-    Raises Unsupported if the target declines the case.
+# No dependence on memory could explain these better.
+_NEED_NO_DIAGNOSIS = (Kind.WRONG_SHAPE, Kind.OUT_OF_BOUNDS, Kind.RACE, Kind.COMPILE_ERROR)
+# For a flaky kernel, how often a dependence must show again before it is believed.
+_MOST_CONFIRMATIONS = 4
+
+
+class CaseCalls:
+    """The calls on one case. Each is made once, however many outputs and checks ask for it."""
+
+    def __init__(self, executor: Executor, prepared: PreparedCase, timeout: float | None = None) -> None:
+        self.executor, self.prepared, self._timeout = executor, prepared, timeout
+        self.pending: dict[MemoryFill, PendingCall] = {}
+        self._results: dict[tuple[MemoryFill, int], CallResult] = {}
+
+    def submit(self, fill: MemoryFill) -> None:
+        """Starts a call whose result will be asked for later."""
+        self.pending[fill] = self.executor.submit(self.prepared, fill, self._timeout)
+
+    def result(self, fill: MemoryFill, repeat: int = 0) -> CallResult:
+        """Returns the first call with this fill, or a repeat of it. Raises Unsupported if the target declines."""
+        if (result := self._results.get((fill, repeat))) is None:
+            pending = self.pending.pop(fill, None) or self.executor.submit(self.prepared, fill, self._timeout)
+            result = self._results[fill, repeat] = self.executor.collect(pending)
+        return result
+
+    def discard_pending(self) -> None:
+        while self.pending:
+            self.executor.runner.discard(self.pending.popitem()[1].ticket)
+
+
+def run_all_checks(calls: CaseCalls, *, repeats: int = 1, rerun_if_passing: bool = True) -> list[Failure]:
+    """Returns every failure that a case shows. Raises Unsupported if the target declines the case.
+
+    Args:
+        repeats: how often to make the first call, to see whether the kernel is deterministic.
+        rerun_if_passing: whether an output that passes is still compared with a call on zeroed memory.
     """
-    loud = executor.observe(subject)
-    damage = loud.outcome.damage
-    if executor.rival and executor.rival.exact and (differing := pair.mismatch(executor, loud)):
-        damage = [*damage, differing]
-    for _ in range(repeats - 1):
-        if loud.outcome.stop:
+    executor, first = calls.executor, calls.result(POISONED)
+    damage = first.outcome.damage
+    mismatches = pair.mismatches(executor, first) if executor.other and executor.other.must_match else []
+    outputs = list(calls.prepared.judge.buffers)
+    unstable: dict[str, Failure] = {}
+    for repeat in range(1, repeats):
+        if first.outcome.stop or len(unstable) == len(outputs):
             break
-        again = executor.observe(subject)
+        again = calls.result(POISONED, repeat)
         damage = damage or again.outcome.damage
         if again.outcome.stop:
-            loud = again
-        elif not executor.agree(loud, again):
-            return [*damage, _unstable(loud, again)]
-    if loud.failure and (loud.failure.slow_to_repeat or loud.failure.kind in _PLAIN_ENOUGH):
-        return [*damage, loud.failure]
-    if not (loud.failure or thorough):
-        return damage
-    return damage + _diagnose(executor, loud, repeats)
+            first, unstable = again, {}
+            break
+        for output in outputs:
+            if output not in unstable and not executor.agree(first, again, output):
+                unstable[output] = _nondeterministic(first, again, output)
+    failures = [*damage, *mismatches]
+    for output in outputs:
+        failure = unstable.get(output) or first.failure_of(output)
+        if failure and (output in unstable or failure.slow_to_repeat or failure.kind in _NEED_NO_DIAGNOSIS):
+            failures.append(failure)
+        elif failure or rerun_if_passing:
+            failures += _OutputDiagnosis(calls, output, first, repeats).failures()
+    # A call that stopped gives the same failure for each of its outputs.
+    return list(dict.fromkeys(failures))
 
 
-def glance(executor: Executor, subject: PreparedCase, sought: Failure) -> list[Failure]:
+def run_one_check(calls: CaseCalls, sought: Failure) -> list[Failure]:
     """Looks for one failure with as few calls as can show it, which is mostly one. It may miss or misname others.
 
     Raises Unsupported if the target declines the case.
     """
-    # Damage names the tensor that it hit, and a wrong result is wrong among zeros too.
-    follows_memory = not (sought.place or sought.wrong_result)
-    sort = next((sort for sort, (kind, _) in _DEPENDENCE.items() if kind is sought.kind and follows_memory), None)
-    if sort is None:
-        seen = executor.observe(subject, CALM)
-        return [*seen.outcome.damage, *filter(None, [seen.failure])]
-    alone = executor.observe(subject, replace(CALM, **{sort: Level.LOUD}))
-    if alone.failure and not executor.agree(alone, calm := executor.observe(subject, CALM)):
-        return [_dependence(sort, alone, calm)]
-    return []
+    check = next((check for check in MEMORY_CHECKS if check.kind is sought.kind), None)
+    if check is None or sought.place or sought.wrong_result:
+        # Out-of-bounds writes and wrong values reproduce with zeroed memory, so one call is enough.
+        zeroed = calls.result(ZEROED)
+        return [*zeroed.outcome.damage, *zeroed.failures]
+    poisoned = calls.result(check.fill(Fill.POISON))
+    return [
+        _dependence(check, poisoned, calls.result(ZEROED), output)
+        for output in calls.prepared.judge.buffers
+        if poisoned.failure_of(output) and not calls.executor.agree(poisoned, calls.result(ZEROED), output)
+    ]
 
 
-def _diagnose(executor: Executor, loud: CallResult, repeats: int) -> list[Failure]:
-    subject = loud.subject
-    calm = executor.observe(subject, CALM)
-    causes: dict[str, CallResult] = {}
-    if not executor.agree(loud, calm):
-        causes = _causes(executor, loud, calm, repeats)
-        if not causes:
-            return [loud.outcome.stop or calm.outcome.stop or _unstable(loud, calm)]
-    found = {sort: _dependence(sort, alone, calm) for sort, alone in causes.items()}
-    own = calm.failure
-    if own is None or "guard" in causes:
-        return list(found.values())
-    # Wrong even among zeros. That is a fault of its own, unless the zeros themselves went into the result.
-    unpoisoned = subject.dead and subject.case["poison"] == "zeros"
-    for sort in dict.fromkeys([*causes, *["dead"] * bool(unpoisoned)]) if own.wrong_result else ():
-        mild = executor.observe(subject, replace(CALM, **{sort: Level.MILD}))
-        if not executor.agree(mild, calm):
-            found[sort] = found.get(sort) or _dependence(sort, calm, mild)
-            if sort == "dead":
-                found[sort] = replace(found[sort], wrong_result=True, place=own.place)
+class _OutputDiagnosis:
+    """Finds out whether one output is wrong in itself, or follows some sort of memory, or varies by chance."""
+
+    def __init__(self, calls: CaseCalls, output: str, poisoned: CallResult, repeats: int) -> None:
+        self._calls, self._output, self._repeats = calls, output, repeats
+        self._poisoned, self._zeroed = poisoned, calls.result(ZEROED)
+
+    def _agree(self, first: CallResult, second: CallResult) -> bool:
+        return self._calls.executor.agree(first, second, self._output)
+
+    def failures(self) -> list[Failure]:
+        poisoned, zeroed, output, prepared = self._poisoned, self._zeroed, self._output, self._calls.prepared
+        causes: dict[MemoryCheck, CallResult] = {}
+        if not self._agree(poisoned, zeroed):
+            causes = self._causes()
+            if not causes:
+                return [poisoned.outcome.stop or zeroed.outcome.stop or _nondeterministic(poisoned, zeroed, output)]
+        found = {check: _dependence(check, result, zeroed, output) for check, result in causes.items()}
+        # Calls that agree have the same verdict, and judging a wrong result takes several runs of the oracle.
+        own = (zeroed if causes else poisoned).failure_of(output)
+        if own is None or GUARD in causes:
             return list(found.values())
-    return [*found.values(), own]
+        if not own.wrong_result:
+            return [*found.values(), own]
+        # It is wrong even among zeros. That is a bug of its own, unless the zeros themselves went into the result.
+        suspects = list(causes)
+        if prepared.dead and not prepared.has_poison:
+            suspects.append(DEAD)
+        for check in suspects:
+            finite = self._calls.result(check.fill(Fill.FINITE))
+            if not self._agree(finite, zeroed):
+                failure = found.get(check) or _dependence(check, zeroed, finite, output)
+                found[check] = replace(failure, wrong_result=check is DEAD, output=output)
+                return list(found.values())
+        return [*found.values(), own]
+
+    def _causes(self) -> dict[MemoryCheck, CallResult]:
+        """Returns the sorts of memory that change the output on their own, or none if it varies by chance."""
+        calls, zeroed = self._calls, self._zeroed
+        applies = {DEAD: bool(calls.prepared.dead), GUARD: calls.executor.has_guards}
+        causes = {}
+        for check in MEMORY_CHECKS:
+            if not applies.get(check, True):
+                continue
+            fill = check.fill(Fill.POISON)
+            alone = calls.result(fill)
+            if self._agree(alone, zeroed):
+                continue
+            for repeat in range(1, min(self._repeats, _MOST_CONFIRMATIONS + 1)):
+                if not self._agree(calls.result(ZEROED, repeat), zeroed):
+                    return {}
+                if not self._agree(calls.result(fill, repeat), alone):
+                    return {}
+            causes[check] = alone
+            if self._agree(alone, self._poisoned):
+                return causes
+        return causes if causes and self._agree(calls.result(POISONED, self._repeats), self._poisoned) else {}
 
 
-def _causes(executor: Executor, loud: CallResult, calm: CallResult, repeats: int) -> dict[str, CallResult]:
-    """The sorts of memory that change the result on their own; none if the kernel is just erratic."""
-    subject = loud.subject
-    sorts = ["dead"] * bool(subject.dead) + ["fresh"] + ["guard"] * executor.framework.guarded
-    causes: dict[str, CallResult] = {}
-    for sort in sorts:
-        surroundings = replace(CALM, **{sort: Level.LOUD})
-        alone = executor.observe(subject, surroundings)
-        if executor.agree(alone, calm):
-            continue
-        for _ in range(min(repeats - 1, 4)):
-            if not executor.agree(executor.observe(subject, CALM), calm):
-                return {}
-            if not executor.agree(executor.observe(subject, surroundings), alone):
-                return {}
-        causes[sort] = alone
-        if executor.agree(alone, loud):
-            return causes
-    return causes if causes and executor.agree(executor.observe(subject), loud) else {}
+def _dependence(check: MemoryCheck, filled: CallResult, zeroed: CallResult, output: str) -> Failure:
+    """Returns the failure of an output that changes with one sort of memory."""
+    shown = filled.failure_of(output) or _difference(filled, zeroed, output, "with zeros there")
+    cause = f"the result depends on {check.depends_on}" + (f"; {shown.cause}" if shown.cause else "")
+    return replace(shown, kind=check.kind, place="", exception="", cause=cause, wrong_result=False)
 
 
-def _dependence(sort: str, alone: CallResult, calm: CallResult) -> Failure:
-    kind, what = _DEPENDENCE[sort]
-    shown = alone.failure or _change(alone, calm, "with zeros there")
-    cause = f"the result depends on {what}" + (f"; {shown.cause}" if shown.cause else "")
-    return replace(shown, kind=kind, place="", cause=cause, wrong_result=False)
-
-
-def _unstable(a: CallResult, b: CallResult) -> Failure:
+def _nondeterministic(first: CallResult, second: CallResult, output: str) -> Failure:
     cause = "the same inputs gave different results. If that is by design, declare atomics=True"
-    if a.failure or b.failure:
+    if first.failure_of(output) or second.failure_of(output):
         cause = "the same inputs gave different results, at least one of them wrong"
-    return replace(_change(a, b, "on another call"), kind=Kind.NONDETERMINISTIC, place="", cause=cause)
+    return replace(_difference(first, second, output, "on another call"), cause=cause)
 
 
-def _change(a: CallResult, b: CallResult, when: str) -> Failure:
-    """Where two observations differ."""
-    subject = a.subject
-    for name, first in a.outcome.outputs.items():
-        second = b.outcome.outputs.get(name)
-        if second is None or first.shape != second.shape or subject.judge.misshapen(name, first):
-            continue
-        if (differ := differences(first, second)).any():
-            index = np.unravel_index(differ.argmax(), differ.shape)
-            where = describe_elements(name, subject.judge.op.axes(name, subject.case.optional), differ)
-            worst = f"got {decoded(first)[index]:.9g}, but {decoded(second)[index]:.9g} {when}"
-            return Failure(Kind.NONDETERMINISTIC, where=where, worst=worst, index=tuple(map(int, index)))
-    other = a.failure or b.failure
-    return Failure(Kind.NONDETERMINISTIC, worst=other.cause if other else "the results differ in dtype")
+def _difference(first: CallResult, second: CallResult, output: str, when: str) -> Failure:
+    """Says where an output differs between two calls."""
+    judge, one, other = first.prepared.judge, first.outcome.outputs.get(output), second.outcome.outputs.get(output)
+    if one is not None and other is not None and one.shape == other.shape and not judge.shape_problem(output, one):
+        differ = differences(one, other)
+        if differ.any():
+            index = tuple(map(int, np.unravel_index(differ.argmax(), differ.shape)))
+            where = describe_elements(output, judge.axes(output), differ)
+            worst = f"got {decoded(one)[index]:.9g}, but {decoded(other)[index]:.9g} {when}"
+            return Failure(Kind.NONDETERMINISTIC, output=output, index=index, where=where, worst=worst)
+    failure = first.failure_of(output) or second.failure_of(output)
+    if failure is None:
+        return Failure(Kind.NONDETERMINISTIC, output=output, worst="the results differ in dtype")
+    return Failure(Kind.NONDETERMINISTIC, output=failure.output, worst=failure.cause)

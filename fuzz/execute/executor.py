@@ -1,206 +1,167 @@
-"""One kernel call and its verdict."""
+"""Runs cases on one target. Every kernel call of a run, a replay or a shrink goes through an `Executor`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
-from functools import cached_property
-
-import numpy as np
+from typing import NamedTuple
 
 from tilefuzz.core.case import Case, Inputs
-from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.formats import Array, decoded
+from tilefuzz.core.failure import Failure
 from tilefuzz.core.space import Space
-from tilefuzz.corpus.finding import Finding
-from tilefuzz.corpus.store import Recipes
+from tilefuzz.fuzz.execute.hosts import Hosts, Selected
+from tilefuzz.fuzz.execute.prepared import POISONED, CallResult, MemoryFill, PreparedCase, differences
 from tilefuzz.oracles.verdict import Judge
-from tilefuzz.strategies.inputs import RECIPE_VERSION, build, fill_dead
+from tilefuzz.strategies.inputs import build_inputs
+from tilefuzz.targets.devices import Unavailable
 from tilefuzz.targets.frameworks import FRAMEWORKS
-from tilefuzz.targets.runner import Fills, Outcome, Runner
+from tilefuzz.targets.runner import Limits, Runner, Ticket
 
-RECIPES = Recipes(RECIPE_VERSION, build)
-RIVAL_KNOB = "against."
-
-# Repeated, these bytes are NaN, a huge number, and an ordinary number in every float format.
-_NAN, _HUGE, _ORDINARY = 0xFF, 0x7B, 0x3C
+# In a pair, each kernel's knobs are fields of the other's cases too, under this prefix.
+OTHER_KNOB = "against."
 
 
-class Level(Enum):
-    CALM = auto()  # zeros
-    MILD = auto()  # ordinary numbers, which change a result only if they are really used
-    LOUD = auto()  # poison
+class PendingCall(NamedTuple):
+    """A call that has been submitted. It must be collected or discarded."""
 
-
-@dataclass(frozen=True)
-class MemoryFill:
-    """The three sorts of memory on which no result may depend."""
-
-    dead: Level
-    guard: Level
-    fresh: Level
-
-
-LOUD = MemoryFill(Level.LOUD, Level.LOUD, Level.LOUD)
-CALM = MemoryFill(Level.CALM, Level.CALM, Level.CALM)
+    prepared: PreparedCase
+    ticket: Ticket
 
 
 @dataclass
-class PreparedCase:
-    """A case with its inputs and their oracle."""
+class CallTimes:
+    """The calls that an executor has submitted, and the seconds of those that returned."""
 
-    case: Case
-    judge: Judge
+    calls: int = 0
+    fastest: float = math.inf
+    slowest: float = 0.0
+    recent: float = 0.0  # a moving average
 
-    @cached_property
-    def dead(self) -> dict[str, Array]:
-        return self.judge.op.dead(self.judge.inputs)
-
-    def inputs(self, level: Level = Level.LOUD) -> Inputs:
-        inputs = dict(self.judge.inputs)
-        if level is not Level.LOUD:
-            for name, mask in self.dead.items():
-                inputs[name] = inputs[name].copy()
-                fill_dead(inputs[name], mask, "zeros" if level is Level.CALM else "noise")
-        return inputs
-
-
-@dataclass
-class CallResult:
-    subject: PreparedCase
-    outcome: Outcome
-
-    @cached_property
-    def failure(self) -> Failure | None:
-        """What is wrong with the call or its outputs, leaving damage to memory aside."""
-        judge, outputs = self.subject.judge, self.outcome.outputs
-        if self.outcome.stop:
-            return self.outcome.stop
-        for name, got in outputs.items():
-            if problem := judge.misshapen(name, got):
-                return Failure(Kind.WRONG_SHAPE, name, problem)
-        # Only the first wrong output counts: a wrong result nearly always spoils the lse as well.
-        for name, got in outputs.items():
-            if mismatch := judge.mismatch(name, got):
-                kind = Kind.PRECISION if judge.weaker_arithmetic_explains(name, got, mismatch) else Kind.WRONG_VALUE
-                return Failure(
-                    kind, name, where=mismatch.where, worst=mismatch.worst, wrong_result=True,
-                    non_finite=mismatch.non_finite, is_gross=mismatch.is_gross,
-                    index=mismatch.index, metrics=mismatch.metrics,
-                )  # fmt: skip
-        return None
-
-
-def loud_guard(case: Case) -> int:
-    """A maximum may skip NaN, and a zero weight hides a huge number, so guards take turns."""
-    return _HUGE if case["seed"] % 2 else _NAN
-
-
-def differences(a: Array, b: Array) -> Array:
-    """By value: zeros of either sign are equal, and so are all NaNs."""
-    a, b = decoded(a), decoded(b)
-    differ: Array = (a != b) & ~(np.isnan(a) & np.isnan(b))
-    return differ
+    def record(self, seconds: float) -> None:
+        self.fastest, self.slowest = min(self.fastest, seconds), max(self.slowest, seconds)
+        self.recent += (seconds - self.recent) / 8 if self.recent else seconds
 
 
 @dataclass(frozen=True)
-class Rival:
-    """The kernel that a lab's own is run against."""
+class OtherKernel:
+    """The second kernel of a pair."""
 
     executor: "Executor"
     source: str
-    exact: bool
+    must_match: bool  # whether any bit in which the two differ is a failure
 
 
 class Executor:
-    """A target, the space it is fuzzed in, and the means to try a case on it."""
+    """A target in its worker, and the space in which it is fuzzed.
 
-    def __init__(self, runner: Runner, space: Space) -> None:
-        self.runner, self.spec, self.space = runner, runner.spec, space
-        self.framework = FRAMEWORKS[self.spec.framework]
-        self.rival: Rival | None = None
-        self.calls = 0
-        self.fastest, self.slowest = math.inf, 0.0  # seconds, of the calls that returned
-        self.timeout: float | None = None  # replaces the user's for a while
+    `submit` returns at once, and calls run in the order in which they were submitted. So the device stays busy while
+    the fuzzer prepares later cases and judges earlier ones.
+    """
 
-    @property
-    def ran_on(self) -> str:
-        return self.runner.ran_on
-
-    @property
-    def compiles(self) -> bool:
-        """Whether a new shape usually means a compilation."""
-        return bool(self.runner.supervisor.handshake["compiles"]) if self.spec.compiles is None else self.spec.compiles
-
-    @property
-    def version(self) -> str:
-        return self.runner.version
+    def __init__(self, runner: Runner, space: Space, other: OtherKernel | None = None) -> None:
+        self.runner, self.spec, self.space, self.other = runner, runner.spec, space, other
+        self.has_guards = FRAMEWORKS[self.spec.framework].guarded
+        self.times = CallTimes()
 
     @property
     def short_timeout(self) -> float:
-        """Long enough for anything seen so far. For calls where a hang would be no news."""
-        return min(self.runner.limits.timeout, max(10 * self.slowest, 0.25) if self.slowest else 5.0)
+        """Seconds enough for anything seen so far. It is for calls on which a hang is expected."""
+        slowest = self.times.slowest
+        return min(self.runner.limits.timeout, max(10 * slowest, 0.25) if slowest else 5.0)
 
-    def subject(self, case: Case, inputs: Inputs | None = None) -> PreparedCase:
-        """Raises Unsupported if a user's op has no inputs for the case."""
-        inputs, precision = self.build(case) if inputs is None else inputs, self.runner.precision
-        judge = Judge(self.space.op, inputs, case.optional, precision, self.spec.conventions, self.runner.definition)
-        return PreparedCase(case, judge)
+    def build_inputs(self, case: Case) -> Inputs:
+        return build_inputs(self.runner.op, case, self.space.budget)
 
-    def build(self, case: Case) -> Inputs:
-        return build(case, self.runner.definition)
+    def prepare(self, case: Case, inputs: Inputs | None = None) -> PreparedCase:
+        """Makes a case's inputs, unless they are given, and runs its oracle.
 
-    def turned(self, case: Case) -> Case:
-        """The same case as the rival sees it: each has the other's knobs under a prefix."""
-        names = {name: RIVAL_KNOB + name for name in self.spec.knobs}
-        fields = {names.get(name, name.removeprefix(RIVAL_KNOB)): value for name, value in case.items()}
-        order = self.rival.executor.space.fields if self.rival else fields
-        return Case(case.op, {name: fields[name] for name in order}, case.optional)
+        Raises Unsupported if a user's op refuses the case.
+        """
+        runner, inputs = self.runner, self.build_inputs(case) if inputs is None else inputs
+        return PreparedCase(case, Judge(runner.op, inputs, case.optional, runner.precision, self.spec.conventions))
 
     def accepts(self, case: Case) -> bool:
-        """Whether `requires` holds, for the rival too."""
-        return self.runner.accepts(case) and (not self.rival or self.rival.executor.runner.accepts(self.turned(case)))
+        """Asks whether `requires` holds, for the other kernel of a pair too."""
+        (is_accepted,) = self.runner.collect_requires(self.runner.submit_requires([case]))
+        return is_accepted and (not self.other or self.other.executor.accepts(self.case_for_other(case)))
 
-    def why_blind_to(self, finding: Finding) -> str | None:
-        """Some findings cannot show in every set-up, and must not pass for fixed there."""
-        if finding.kind == Kind.MISMATCH and not (self.rival and self.rival.exact):
-            other = finding.against.source if finding.against else "TARGET"
-            return f"a mismatch needs the other kernel. Name it with --against {other}"
-        on_cpu = self.runner.ran_on.startswith("cpu") and not self.runner.supervisor.device.compile_for
-        if finding.kind == Kind.COMPILE_ERROR and on_cpu:
-            return "nothing is compiled for a device here. Use its device, or --compile-for"
-        return None
+    def submit(
+        self,
+        prepared: PreparedCase,
+        fill: MemoryFill = POISONED,
+        timeout: float | None = None,
+        *,
+        wants_listing: bool = False,
+    ) -> PendingCall:
+        """Starts a call, or queues it behind those in flight. Raises Unsupported if it cannot be staged."""
+        inputs, buffers = prepared.inputs(fill.dead), prepared.judge.buffers
+        ticket = self.runner.submit(prepared.case, inputs, buffers, prepared.fill_bytes(fill), timeout, wants_listing)
+        self.times.calls += 1
+        return PendingCall(prepared, ticket)
 
-    def observe(self, subject: PreparedCase, surroundings: MemoryFill = LOUD) -> CallResult:
-        """Raises Unsupported if the target declines the case."""
-        fills = Fills(
-            float_guard={Level.CALM: 0, Level.MILD: _ORDINARY, Level.LOUD: loud_guard(subject.case)}[
-                surroundings.guard
-            ],
-            integer_guard=_HUGE if surroundings.guard is Level.LOUD else 0,
-            fresh={Level.CALM: 0, Level.MILD: _ORDINARY, Level.LOUD: _NAN}[surroundings.fresh],
-        )
-        specs = subject.judge.specs
-        self.calls += 1
-        outcome = self.runner.call(subject.case, subject.inputs(surroundings.dead), fills, self.timeout, specs)
-        self.fastest, self.slowest = min(self.fastest, outcome.seconds or math.inf), max(self.slowest, outcome.seconds)
-        return CallResult(subject, outcome)
+    def collect(self, pending: PendingCall) -> CallResult:
+        """Waits for a call, and returns its result. Raises Unsupported if the target declined the case."""
+        outcome = self.runner.collect(pending.ticket)
+        if outcome.seconds:
+            self.times.record(outcome.seconds)
+        return CallResult(pending.prepared, outcome)
 
-    def agree(self, a: CallResult, b: CallResult) -> bool:
-        """Whether two calls on the same live inputs had the same effect."""
-        first, second = a.outcome.outputs, b.outcome.outputs
-        if first and second:
-            if any((first[name].shape, first[name].dtype) != (each.shape, each.dtype) for name, each in second.items()):
+    def call(self, prepared: PreparedCase, fill: MemoryFill = POISONED, timeout: float | None = None) -> CallResult:
+        """Submits a call and collects it."""
+        return self.collect(self.submit(prepared, fill, timeout))
+
+    def agree(self, first: CallResult, second: CallResult, output: str | None = None) -> bool:
+        """Whether two calls on the same live inputs gave the same for an output, or else for all."""
+        if output is None:
+            return all(self.agree(first, second, name) for name in first.prepared.judge.buffers)
+        one, other = first.outcome.outputs.get(output), second.outcome.outputs.get(output)
+        if one is not None and other is not None:
+            if (one.shape, one.dtype) != (other.shape, other.dtype):
                 return False
-            if all(_same(first[name], each) for name, each in second.items()):
+            if one.tobytes() == other.tobytes() or not differences(one, other).any():
                 return True
             if not self.spec.atomics:
                 return False
-        return _verdict(a.failure) == _verdict(b.failure)
+        return _outline(first.failure_of(output)) == _outline(second.failure_of(output))
+
+    def case_for_other(self, case: Case) -> Case:
+        """Returns the case as the other kernel of a pair sees it, with the prefix on this kernel's knobs instead."""
+        assert self.other is not None
+        prefixed = {name: OTHER_KNOB + name for name in self.spec.knobs}
+        fields = {prefixed.get(name, name.removeprefix(OTHER_KNOB)): value for name, value in case.items()}
+        return Case(case.op, {name: fields[name] for name in self.other.executor.space.fields}, case.optional)
+
+    def call_other(self, prepared: PreparedCase) -> CallResult:
+        """Calls the other kernel of a pair on the same inputs. Raises Unsupported if it declines the case."""
+        assert self.other is not None
+        executor = self.other.executor
+        return executor.call(executor.prepare(self.case_for_other(prepared.case), prepared.judge.inputs))
 
 
-def _same(a: Array, b: Array) -> bool:
-    return a.tobytes() == b.tobytes() or not differences(a, b).any()
+def _outline(failure: Failure | None) -> object:
+    """Returns the part of a failure that rounding in another order would not change."""
+    if failure is None:
+        return None
+    return failure.wrong_result or failure.kind, failure.place, failure.exception, failure.limit, failure.non_finite
 
 
-def _verdict(failure: Failure | None) -> object:
-    return failure and (failure.signature, failure.non_finite)
+def open_executors(
+    targets: Sequence[tuple[Selected, Space]], hosts: Sequence[Hosts], limits: Limits, *, must_match: bool = False
+) -> list[Executor]:
+    """Starts the worker of one target, or of both kernels of a pair, each on its own `hosts`.
+
+    Raises Unavailable if a target cannot run here, and UsageError if its set-up is broken.
+    """
+    runners = []
+    for (selected, _), own_hosts in zip(targets, hosts, strict=False):
+        if selected.unavailable:
+            raise Unavailable(selected.unavailable)
+        runners.append(Runner(own_hosts.supervisor(selected), selected.spec, limits))
+    alone = [Executor(runner, space) for runner, (_, space) in zip(runners, targets, strict=True)]
+    if len(alone) == 1:
+        return alone
+    (first, second), (first_source, second_source) = alone, (selected.address for selected, _ in targets)
+    # Only the first looks for a mismatch, so that it is found once.
+    return [
+        Executor(first.runner, first.space, OtherKernel(second, second_source, must_match)),
+        Executor(second.runner, second.space, OtherKernel(first, first_source, must_match=False)),
+    ]

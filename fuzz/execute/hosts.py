@@ -1,20 +1,23 @@
 """From TARGET arguments to targets, and the processes that host them."""
 
-import re
-from contextlib import ExitStack
+import os
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Self
 
-from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.errors import UsageError, suggestion, unknown
 from tilefuzz.fuzz.settings import Settings
 from tilefuzz.targets import builtin
-from tilefuzz.targets.devices import Device, installed
+from tilefuzz.targets.declare import DECLARED, Target
+from tilefuzz.targets.devices import Device, has_accelerator, installed
 from tilefuzz.targets.frameworks import install_hint
 from tilefuzz.targets.spec import Spec
-from tilefuzz.targets.worker.loader import is_file
+from tilefuzz.targets.worker.loader import NoSuchModule, is_file
 from tilefuzz.targets.worker.supervisor import Supervisor
 
+# An idle host keeps its framework in memory, which takes a few hundred megabytes.
+_MOST_HOSTS = 3
 # What `run` fuzzes when nothing is named: real kernels, and few enough for each to get a share of a minute.
 DEFAULT_TARGETS: tuple[str, ...] = (
     "torch.sdpa*", "torch.grouped_mm", "torch.scaled_mm", "torch.layer_norm", "torch.gelu",
@@ -26,6 +29,8 @@ if installed("torch_npu"):
 
 @dataclass(frozen=True)
 class Selected:
+    """A target, the file or module that declares it, and the device to run it on."""
+
     source: str
     spec: Spec
     device: Device = Device()  # noqa: RUF009
@@ -40,53 +45,71 @@ class Selected:
 
     @property
     def unavailable(self) -> str | None:
-        """As far as can be told without starting a worker."""
+        """Why it cannot run here, as far as can be told without starting a worker."""
         return next((install_hint(module) for module in self.spec.needs if not installed(module)), None)
 
 
 BUILTINS = [Selected(builtin.__name__, spec) for spec in builtin.SPECS]
 
 
-class Hosts(ExitStack):
-    """Keeps one host alive at a time, since a host may hold a device."""
+class Hosts:
+    """Finds targets, and keeps the processes that have imported their sources, so that each is imported once.
+
+    Attributes:
+        environment: added to that of each host that starts from now on.
+        copies: where a source lies, if not where its name says.
+    """
 
     def __init__(self, device: Device = Device()) -> None:  # noqa: B008
-        super().__init__()
         self.device = device
-        self.environment: dict[str, str] = {}  # added to that of each host
-        self.copies: dict[str, str] = {}  # where a source lies, if not where its name says
-        self._host: Supervisor | None = None
+        self.environment: dict[str, str] = {}
+        self.copies: dict[str, str] = {}
+        self._supervisors: dict[tuple[str, Device], Supervisor] = {}  # the one in use comes last
         self._declared: dict[str, list[Selected]] = {}
 
-    def supervisor(self, selected: Selected) -> Supervisor:
-        return self._host_for(selected.source, selected.device)
+    def __enter__(self) -> Self:
+        return self
 
-    def _host_for(self, source: str, device: Device) -> Supervisor:
-        source = self.copies.get(source, source)
-        if self._host is None or (self._host.source, self._host.device) != (source, device):
-            self.close()
-            self._host = self.enter_context(Supervisor(source, device, self.environment))
-            self.callback(setattr, self, "_host", None)
-        self._host.on_wait = lambda: None  # whoever used it last is no longer listening
-        return self._host
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends every process. Using a target again starts a new one."""
+        while self._supervisors:
+            self._supervisors.popitem()[1].close()
+
+    def supervisor(self, selected: Selected) -> Supervisor:
+        return self._supervisor_for(selected.source, selected.device)
+
+    def _supervisor_for(self, source: str, device: Device) -> Supervisor:
+        key = self.copies.get(source, source), device
+        supervisor = self._supervisors.pop(key, None) or Supervisor(*key, self.environment)
+        if len(self._supervisors) >= _MOST_HOSTS:
+            self._supervisors.pop(next(iter(self._supervisors))).close()
+        for idle in self._supervisors.values():
+            if idle.device.kind != "cpu" and has_accelerator():
+                idle.release_device()
+        self._supervisors[key] = supervisor
+        return supervisor
 
     def specs(self, source: str) -> list[Spec]:
-        return self._host_for(source, self.device).specs()
+        return self._supervisor_for(source, self.device).specs()
 
     def why_unavailable(self, selected: Selected) -> str | None:
         return selected.unavailable
 
     @property
     def builtins(self) -> list[Selected]:
-        return [replace(each, device=self.device) for each in BUILTINS]
+        return [replace(selected, device=self.device) for selected in BUILTINS]
 
     def resolve(self, argument: str) -> list[Selected]:
+        """Returns the targets that a TARGET argument stands for. Raises UsageError."""
         source, separator, name = argument.partition("::")
         if not separator and (found := _matching(self.builtins, argument)):
             return found
         declared = self._load(source)
         if separator and not (found := _matching(declared, name)):
-            raise unknown(f"target in {source}", name, [each.spec.name for each in declared])
+            raise unknown(f"target in {source}", name, [selected.spec.name for selected in declared])
         return found if separator else declared
 
     def _load(self, source: str) -> list[Selected]:
@@ -100,11 +123,8 @@ class Hosts(ExitStack):
         if key not in self._declared:
             try:
                 self._declared[key] = [Selected(source, spec, self.device) for spec in self.specs(source)]
-            except UsageError as error:
-                missing = re.search(r"No module named '([\w.]+)'", str(error))
-                if missing and not is_file(source) and f"{source}.".startswith(f"{missing[1]}."):
-                    raise _unknown_target(source) from None
-                raise
+            except NoSuchModule:
+                raise _unknown_target(source) from None
         return self._declared[key]
 
 
@@ -121,19 +141,19 @@ class Setup:
         second = None if settings.against_device is None else Device.parse(settings.against_device)
         return Setup(Device.parse(settings.device or "auto", settings.compile_for), settings.against, second)
 
-    def selections(self) -> tuple[Hosts, Hosts]:
-        """For the targets, and for those that they are run against."""
+    def hosts(self) -> tuple[Hosts, Hosts]:
+        """Returns hosts for the targets, and others for the kernels that they are run against."""
         return Hosts(self.device), Hosts(self.against_device or self.device)
 
 
 def _matching(targets: list[Selected], pattern: str) -> list[Selected]:
-    exact = [each for each in targets if each.spec.name == pattern]
-    return exact or [each for each in targets if fnmatchcase(each.spec.name, pattern)]
+    exact = [selected for selected in targets if selected.spec.name == pattern]
+    return exact or [selected for selected in targets if fnmatchcase(selected.spec.name, pattern)]
 
 
 def _unknown_target(name: str) -> UsageError:
-    error = str(unknown("target", name, [each.spec.name for each in BUILTINS])).partition(" Valid: ")[0]
-    families = ", ".join(sorted({f"{each.spec.name.partition('.')[0]}.*" for each in BUILTINS}))
+    error = f"unknown target {name!r}.{suggestion(name, [selected.spec.name for selected in BUILTINS])}"
+    families = ", ".join(sorted({f"{selected.spec.name.partition('.')[0]}.*" for selected in BUILTINS}))
     return UsageError(
         f"{error} `tilefuzz list` shows the built-ins ({families}). Or name your own: kernels.py, kernels.py::name, "
         "or a module."
@@ -141,13 +161,23 @@ def _unknown_target(name: str) -> UsageError:
 
 
 def distinct(targets: list[Selected]) -> list[Selected]:
-    """Without repeats. A name is a folder in the corpus, so two kernels cannot share one."""
+    """Returns the targets without repeats. A name is a folder in the corpus, so two kernels may not share one."""
     by_name: dict[str, Selected] = {}
-    for each in targets:
-        first = by_name.setdefault(each.spec.name, each)
-        if first.source != each.source:
+    for selected in targets:
+        first = by_name.setdefault(selected.spec.name, selected)
+        if first.source != selected.source:
             raise UsageError(
-                f"{first.source} and {each.source} both declare a target named {each.spec.name}. "
+                f"{first.source} and {selected.source} both declare a target named {selected.spec.name}. "
                 "Run them separately, or tell them apart with name=."
             )
     return list(by_name.values())
+
+
+def declared_targets(kernel: object) -> list[Target]:
+    """Returns the targets that were declared on a function in this process. Raises UsageError if there are none."""
+    declared = list({target.spec.name: target for target in DECLARED if target.function is kernel}.values())
+    if not declared:
+        raise UsageError(f'expected a function under @tilefuzz.target("OP"), or a TARGET in quotes, not {kernel!r}.')
+    if not all(target.home and os.path.isfile(target.home) for target in declared):
+        raise UsageError("a worker has to import the kernel, so declare it in a file, as that file is imported.")
+    return declared

@@ -6,7 +6,7 @@ import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.formats import FORMATS, Array, format_of, numpy_dtype, stored_name
-from tilefuzz.core.ops import OPS, find_op
+from tilefuzz.core.ops import OPS
 from tilefuzz.corpus.golden import Golden
 from tilefuzz.corpus.pypto import Naming
 from tilefuzz.oracles.expected import Expected
@@ -15,8 +15,7 @@ from tilefuzz.oracles.verdict import Judge
 
 
 def judge_of(golden: Golden) -> Judge:
-    op, optional = find_op(golden.case.op), golden.case.optional
-    return Judge(op, golden.inputs, optional, golden.precision, golden.conventions, golden.definition)
+    return Judge(golden.op, golden.inputs, golden.case.optional, golden.precision, golden.conventions)
 
 
 def _answer(answer: Expected | Selection) -> Array:
@@ -24,8 +23,9 @@ def _answer(answer: Expected | Selection) -> Array:
 
 
 def golden_outputs(judge: Judge, result_dtype: str | None) -> dict[str, dict[str, Array]]:
+    """Returns, for each output, a right answer in its dtype, and for numbers the exact values and their bounds."""
     outputs = {}
-    for name, (_, dtype) in judge.specs.items():
+    for name, (_, dtype) in judge.buffers.items():
         answer, dtype = judge.answers[name], numpy_dtype(result_dtype) if result_dtype else dtype
         if isinstance(answer, Selection):
             outputs[name] = {"expected": answer.example().astype(dtype)}
@@ -45,9 +45,9 @@ def golden_outputs(judge: Judge, result_dtype: str | None) -> dict[str, dict[str
 
 
 def completed(golden: Golden, style: Naming, *, nz: bool) -> tuple[Golden, Judge]:
-    """The case in this style, with its expected outputs and bounds."""
-    op = find_op(golden.case.op)
-    optional = [each for each in op.optional if each in (*golden.case.optional, *style.optional)]
+    """Returns the case in this style, with its expected outputs and bounds."""
+    op = golden.op
+    optional = [name for name in op.optional if name in (*golden.case.optional, *style.optional)]
     golden = replace(golden, case=Case(op.name, golden.case, optional), inputs=style.inputs(golden.inputs))
 
     def solve(other: str, inputs: Inputs) -> Array:

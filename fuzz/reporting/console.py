@@ -1,4 +1,4 @@
-"""The terminal reporter: a live table on a terminal, and periodic plain lines in a log."""
+"""Prints a campaign's events: a live table on a terminal, and periodic plain lines in a log."""
 
 import time
 from contextlib import ExitStack
@@ -9,42 +9,50 @@ from rich.live import Live
 from rich.text import Text
 
 from tilefuzz.fuzz.reporting import status_table, text
-from tilefuzz.fuzz.reporting.events import Event, Finished, Found, Notice, Progress, snapshot
+from tilefuzz.fuzz.reporting.events import Compared, Event, Finished, Found, Notice, Progress, Started
+from tilefuzz.fuzz.reporting.results import snapshot
 from tilefuzz.fuzz.reporting.terminal import count, duration, printable, say
 
-_TERMINAL_INTERVAL, _LOG_INTERVAL = 0.1, 5.0
+_TERMINAL_INTERVAL = 0.1
+# The interval grows with the run, so that a log of days stays short enough to read.
+_SHORTEST_LOG_INTERVAL, _LONGEST_LOG_INTERVAL = 5.0, 60.0
 
 
-class Reporter(ExitStack):
-    def __init__(self, corpus_option: Path | None) -> None:
+class ConsoleReporter(ExitStack):
+    def __init__(self, corpus_option: Path | None, *, verbose: bool) -> None:
         super().__init__()
-        self._corpus_option = corpus_option
+        self._corpus_option, self._verbose = corpus_option, verbose
         self._console = Console()
         self._began = self._shown = time.monotonic()
-        self._live = None
-        if self._console.is_terminal and not self._console.is_dumb_terminal:
-            self._live = self.enter_context(Live(console=self._console, transient=True, auto_refresh=False))
+        self._live: Live | None = None
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Progress):
-            self._progress(event)
-        elif isinstance(event, Notice):
-            say(event.text, self._console)
-        elif isinstance(event, Found):
-            finding = event.sighting.entry.finding
-            news = "found" if event.sighting.new else "still has the saved"
-            say(f"{event.run.spec.name}: {news} {finding.kind} {finding.id}", self._console)
-        elif isinstance(event, Finished) and event.run.findings:
-            for each in event.run.findings.values():
+        match event:
+            case Progress():
+                self._progress(event)
+            case Started():
+                say(_opening(event))
+                self._began = self._shown = time.monotonic()
+                if self._console.is_terminal and not self._console.is_dumb_terminal:
+                    self._live = self.enter_context(Live(console=self._console, transient=True, auto_refresh=False))
+            case Notice():
+                say(event.text, self._console)
+            case Compared() if self._verbose:
+                say(f"{event.run.spec.name}: {event.text}", self._console)
+            case Found():
+                finding = event.stats.entry.finding
+                verb = "found" if event.stats.new else "still has the saved"
+                say(f"{event.run.spec.name}: {verb} {finding.kind} {finding.id}", self._console)
+            case Finished() if event.run.findings:
+                for stats in event.run.findings.values():
+                    say("", self._console)
+                    say(text.found_text(event.run, stats, self._corpus_option), self._console)
                 say("", self._console)
-                say(text.sighting_text(event.run, each, self._corpus_option), self._console)
-            say("", self._console)
 
     def _progress(self, event: Progress) -> None:
         now = time.monotonic()
-        # A log of days should stay short enough to read.
-        interval = _TERMINAL_INTERVAL if self._live else min(max(_LOG_INTERVAL, (now - self._began) / 20), 60.0)
-        if now - self._shown < interval:
+        log_interval = min(max(_SHORTEST_LOG_INTERVAL, (now - self._began) / 20), _LONGEST_LOG_INTERVAL)
+        if now - self._shown < (_TERMINAL_INTERVAL if self._live else log_interval):
             return
         self._shown, clock = now, duration(event.elapsed)
         if not self._live:
@@ -56,6 +64,20 @@ class Reporter(ExitStack):
         fitting = set(map(id, sorted(event.runs, key=lambda run: (not run.doing, not run.findings))[:room]))
         rows = status_table.table([snapshot(run) for run in event.runs if id(run) in fitting])
         totals = f"{clock} · {count(sum(run.cases for run in event.runs), 'case')}"
-        hidden = f" · {len(event.runs) - room} more in `tilefuzz status`" * (len(event.runs) > room)
-        text = printable("\n".join([*rows, totals + hidden]))
-        self._live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
+        if len(event.runs) > room:
+            totals += f" · {len(event.runs) - room} more in `tilefuzz status`"
+        table = printable("\n".join([*rows, totals]))
+        self._live.update(Text(table, no_wrap=True, overflow="ellipsis"), refresh=True)
+
+
+def _opening(event: Started) -> str:
+    what = f"Fuzzing {count(event.tasks, 'pair' if event.are_pairs else 'target')}"
+    if old := event.resumed:
+        campaign = f"campaign {old.id} ({' '.join(old.targets) or 'the built-in kernels'})"
+        if not old.has_budget_left:
+            return (
+                f"No kernel runs now, since {campaign} has used its budget. These are its old results. "
+                "For new ones, give --time or more --cases, or leave out --resume."
+            )
+        what = f"Resuming {campaign} after {count(old.cases, 'case')} and {duration(old.seconds)},"
+    return f"{what} with --seed {event.seed}. Findings go to {event.corpus}"

@@ -10,9 +10,8 @@ from xml.etree import ElementTree
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.fuzz.reporting import json_records, text
-from tilefuzz.fuzz.reporting.events import TargetRun
+from tilefuzz.fuzz.reporting.results import Replayed, ReplayStatus, TargetRun
 from tilefuzz.fuzz.reporting.terminal import printable
-from tilefuzz.fuzz.triage.replay import Replayed, Status
 
 Verdict = Literal["failure", "error", "skipped"] | None
 
@@ -28,17 +27,16 @@ class Item:
 
 
 def of_runs(runs: list[TargetRun], problems: list[str], corpus: Path | None) -> list[Item]:
-    """One item for each target, and one for each problem."""
+    """Returns one item for each target, and one for each problem."""
     items = []
     for run in runs:
-        summary = text.summary_text(run)
-        body = "\n\n".join([*(text.sighting_text(run, each, corpus) for each in run.findings.values()), summary])
-        findings = [each.entry.finding for each in run.findings.values() if not each.entry.finding.known]
-        message = "; ".join(f"{each.kind} {each.id}: {each.report.smallest}" for each in findings)
+        reports = [text.found_text(run, stats, corpus) for stats in run.findings.values()]
+        findings = [stats.entry.finding for stats in run.findings.values() if not stats.entry.finding.known]
+        message = "; ".join(f"{finding.kind} {finding.id}: {finding.report.smallest}" for finding in findings)
         verdict: Verdict = "failure" if findings else "skipped" if run.skipped or not run.cases else None
-        name = run.spec.name + f" against {run.against}" * bool(run.against)
+        name, body = text.pair_name(run.spec.name, run.against), "\n\n".join([*reports, text.summary_text(run)])
         items.append(Item(run.spec.op, name, verdict, message or run.skipped or "no case ran", body, run.seconds))
-    return items + [of_problem(f"problem {at}", each) for at, each in enumerate(dict.fromkeys(problems), 1)]
+    return items + [of_problem(f"problem {number}", problem) for number, problem in enumerate(problems, 1)]
 
 
 def of_problem(name: str, problem: str) -> Item:
@@ -46,7 +44,7 @@ def of_problem(name: str, problem: str) -> Item:
 
 
 def of_replay(result: Replayed) -> Item:
-    verdict: Verdict = "error" if result.status is Status.COULD_NOT_RUN else None
+    verdict: Verdict = "error" if result.status is ReplayStatus.COULD_NOT_RUN else None
     if result.failure:
         verdict = "skipped" if result.known else "failure"
     message = f"known: {result.finding.known}" if result.known else f"{result.status} {result.note}".strip()
@@ -55,7 +53,7 @@ def of_replay(result: Replayed) -> Item:
 
 @contextlib.contextmanager
 def reporting_refusals(path: Path | None, title: str) -> Iterator[None]:
-    """A broken set-up must not leave an earlier run's report standing."""
+    """Writes a broken set-up as a report of one error, so that an earlier run's report does not stay in its place."""
     json_records.check_writable(path, "--junit")
     try:
         yield
@@ -72,9 +70,9 @@ def _legal(text: str) -> str:
 def write(path: Path | None, title: str, items: list[Item]) -> None:
     if path is None:
         return
-    verdicts = [each.verdict for each in items]
-    totals = {key: str(verdicts.count(each)) for key, each in _TOTALS.items()}
-    totals |= {"name": title, "tests": str(len(items)), "time": f"{sum(each.seconds for each in items):.3f}"}
+    verdicts = [item.verdict for item in items]
+    totals = {key: str(verdicts.count(verdict)) for key, verdict in _TOTALS.items()}
+    totals |= {"name": title, "tests": str(len(items)), "time": f"{sum(item.seconds for item in items):.3f}"}
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", totals)
     for item in items:

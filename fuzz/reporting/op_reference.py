@@ -10,7 +10,7 @@ Rows = list[tuple[str, ...]]
 
 
 def tables(op: Op) -> dict[tuple[str, ...], Rows]:
-    """By their column headings."""
+    """Returns the rows that describe an op, by the column headings of their tables."""
 
     def axes(written: str) -> str:
         return " or ".join(f"[{form}]" for form in written.split(" / ")) if written else "scalar"
@@ -18,22 +18,25 @@ def tables(op: Op) -> dict[tuple[str, ...], Rows]:
     def notes(*parts: str) -> str:
         return "; ".join(filter(None, parts))
 
-    tensors: Rows = [
-        (each.name, axes(each.axes), notes("optional" * each.optional, each.about)) for each in op.arguments
-    ]
-    results, buffers = op.outputs[: len(op.results)], op.outputs[len(op.results) :]
-    tensors += [("result" + f" {each.name}" * (len(results) > 1), axes(each.axes), each.about) for each in results]
-    tensors += [(each.name, axes(each.axes), notes("optional float32 buffer to fill", each.about)) for each in buffers]
-    fields: Rows = [
-        (
-            each.name, notes(each.about, f"needs the argument {each.needs}" if each.needs else ""), str(each.default),
-            ", ".join(map(str, each.opt_in)),
-        )
-        for each in op.fields
-    ]  # fmt: skip
-    more: Rows = [("rule", rule.text) for rule in op.constraints]
+    tensors: Rows = []
+    for argument in op.arguments:
+        about = notes("optional", argument.about) if argument.optional else argument.about
+        tensors.append((argument.name, axes(argument.axes), about))
+    for output in op.outputs:
+        if output.optional:
+            about = notes(f"optional {output.dtype} buffer to fill", output.about)
+            tensors.append((output.name, axes(output.axes), about))
+        else:
+            label = f"result {output.name}" if len(op.results) > 1 else "result"
+            tensors.append((label, axes(output.axes), output.about))
+    fields: Rows = []
+    for field in op.fields:
+        about = notes(field.about, f"needs the argument {field.needs}" if field.needs else "")
+        fields.append((field.name, about, str(field.default), ", ".join(map(str, field.opt_in))))
+    more: Rows = [("constraint", constraint.text) for constraint in op.constraints]
     more += [("convention", f"{name}: {', '.join(values)}") for name, values in op.conventions.items()]
-    more += [("presets", ", ".join(op.presets))] * bool(op.presets)
+    if op.presets:
+        more.append(("presets", ", ".join(op.presets)))
     return {
         ("Argument", "Axes", "Notes"): tensors,
         ("Field", "Meaning", "Default", "Opt-in"): fields,

@@ -8,25 +8,29 @@ Snapshot = dict[str, Any]
 
 
 def _findings(target: Snapshot) -> str:
-    known = sum(bool(each["known"]) for each in target["findings"])
-    return count(len(target["findings"]) - known, "finding") + f", {known} known" * bool(known)
+    known = sum(bool(finding["known"]) for finding in target["findings"])
+    failing = count(len(target["findings"]) - known, "finding")
+    return f"{failing}, {known} known" if known else failing
 
 
 def _coverage(target: Snapshot) -> str:
-    return share(target["coverage"]["reached"], target["coverage"]["cells"]) if target["cases"] else "0%"
+    reached = share(target["coverage"]["reached"], target["coverage"]["cells"]) if target["cases"] else "0%"
+    return f"{reached} coverage"
+
+
+def kind_text(finding: Snapshot) -> str:
+    return f"{finding['kind']} (known)" if finding["known"] else str(finding["kind"])
 
 
 def line(target: Snapshot) -> str:
-    counts = f"{count(target['cases'], 'case')}, {_coverage(target)} coverage, {_findings(target)}"
+    counts = f"{count(target['cases'], 'case')}, {_coverage(target)}, {_findings(target)}"
     return f"{target['name']}: {counts} · {target['doing']}"
 
 
 def table(targets: list[Snapshot]) -> list[str]:
-    rows = [
-        (
-            each["name"], count(each["cases"], "case"), duration(each["seconds"]),
-            f"{_coverage(each)} coverage", _findings(each), each["doing"] or "skipped" * bool(each["skipped"]),
-        )
-        for each in targets
-    ]  # fmt: skip
+    rows = []
+    for target in targets:
+        doing = target["doing"] or ("skipped" if target["skipped"] else "")
+        cases, seconds = count(target["cases"], "case"), duration(target["seconds"])
+        rows.append((target["name"], cases, seconds, _coverage(target), _findings(target), doing))
     return columns(rows, right=(1, 2, 3))

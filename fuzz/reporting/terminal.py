@@ -17,7 +17,7 @@ _STYLES = {
 
 
 def say(text: str, console: "Console | None" = None) -> None:
-    """Colours a verdict at its start. `console` is for when a live table is on the screen."""
+    """Prints text, with a verdict at its start in colour. `console` is for when a live table is on the screen."""
     text = printable(text)
     verdicts = [(match, style) for words, style in _STYLES.items() if (match := re.match(rf"({words}) ", text))]
     if not (console.is_terminal if console else verdicts and sys.stdout.isatty()):
@@ -40,16 +40,16 @@ def complain(text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """A kernel's output or a saved file must not drive the terminal."""
+    """Removes control characters, so that a kernel's output or a saved file cannot drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", re.sub(r"\x1b\[[\d;]*m", "", text))
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def share(part: int, whole: int) -> str:
-    """Rounded down, so that 100% means all."""
+    """Returns a percentage, rounded down so that 100% means all."""
     return f"{100 * part // whole if whole else 100}%"
 
 
@@ -67,5 +67,6 @@ def columns(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[
 
 
 def lines(heading: str, rows: list[tuple[str, str]]) -> str:
+    """Returns a heading with labelled lines below it. Rows without text are left out."""
     indented = [f"{label:<12}" + text.replace("\n", "\n" + " " * 12) for label, text in rows if text]
     return "\n".join([heading, *indented])

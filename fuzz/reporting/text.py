@@ -1,146 +1,194 @@
-"""Results as plain text."""
+"""Findings, summaries and replays as plain text."""
 
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from tilefuzz.corpus.finding import Finding
-from tilefuzz.fuzz.reporting.events import FindingStats, TargetRun
+from tilefuzz.fuzz.reporting.case_text import value_text
+from tilefuzz.fuzz.reporting.results import FindingStats, Replayed, ReplayStatus, TargetRun
 from tilefuzz.fuzz.reporting.terminal import count, duration, lines, share
-from tilefuzz.fuzz.triage.build_finding import value_text
-from tilefuzz.fuzz.triage.replay import Replayed, Status
+
+# Labelled lines. Those without text are left out when they are printed.
+Rows = list[tuple[str, str]]
 
 _LOG_LINES = 12
-_GAPS_SHOWN = 3
-_STALE = " (still marked known)"
+_GAPS_SHOWN = _REASONS_SHOWN = _EARLIER_CALLS_SHOWN = 3
 
 
-def corpus_words(corpus: Path | None) -> list[str]:
-    return ["--corpus", str(corpus)] * bool(corpus)
+def _corpus_words(corpus: Path | None) -> list[str]:
+    return ["--corpus", str(corpus)] if corpus else []
 
 
-def resume_text(corpus: Path | None, targets: Sequence[str] = ()) -> str:
-    return shlex.join(["tilefuzz", "run", *targets, "--resume", *corpus_words(corpus)])
+def resume_command(corpus: Path | None, targets: Sequence[str] = ()) -> str:
+    return shlex.join(["tilefuzz", "run", *targets, "--resume", *_corpus_words(corpus)])
+
+
+def finding_command(command: str, finding: Finding, source: str, corpus: Path | None) -> str:
+    """Returns the command line that runs a command, such as replay, on a finding in the set-up it was found in."""
+    words = ["tilefuzz", command, finding.id]
+    if source:
+        words += ["--target", source]
+    words += _corpus_words(corpus)
+    if finding.device != "auto" and not finding.compile_for:
+        words += ["--device", finding.device]
+    if other := finding.against:
+        words += ["--against", other.source]
+        if other.device != finding.device:
+            words += ["--against-device", other.device]
+    return shlex.join(words)
 
 
 def gaps_text(first: Sequence[str], total: int) -> str:
-    shown = first[:_GAPS_SHOWN]
-    return "; ".join(shown) + f"; and {total - len(shown):,} more" * (total > len(shown))
+    shown = list(first[:_GAPS_SHOWN])
+    if total > len(shown):
+        shown.append(f"and {total - len(shown):,} more")
+    return "; ".join(shown)
 
 
 def metrics_text(metrics: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:.3g}" for name, value in metrics.items())
 
 
-def _tail(log: str) -> str:
-    return "\n".join(line[:300] for line in log.splitlines()[-_LOG_LINES:] if line.strip())
-
-
-def command_text(command: str, finding: Finding, source: str, corpus: Path | None) -> str:
-    options = ["--target", source] * bool(source) + corpus_words(corpus)
-    options += ["--device", finding.device] * (finding.device != "auto" and not finding.compile_for)
-    if other := finding.against:
-        options += ["--against", other.source] + ["--against-device", other.device] * (other.device != finding.device)
-    return shlex.join(["tilefuzz", command, finding.id, *options])
-
-
 def stale_text(finding: Finding) -> str:
     return f"it is marked known, but passes now. Remove the mark with `tilefuzz known {finding.id} --clear`"
 
 
+def _log_tail(log: str) -> str:
+    return "\n".join(line[:300] for line in log.splitlines()[-_LOG_LINES:] if line.strip())
+
+
+def pair_name(name: str, against: str | None) -> str:
+    return f"{name} against {against}" if against else name
+
+
+def seen_text(seen: int, cases: int) -> str:
+    return f"seen {count(seen, 'time')} in {count(cases, 'case')}" if seen else "its saved case still fails"
+
+
 def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: Path | None) -> str:
-    heading, rows = finding_parts(finding, seen, cases, source, corpus)
-    return lines(" · ".join(heading), rows)
+    name = pair_name(finding.target, finding.against.target if finding.against else None)
+    heading = [f"{'KNOWN' if finding.known else 'FAIL'} {name}", finding.case.op, finding.kind, finding.id]
+    return lines(" · ".join([*heading, seen_text(seen, cases)]), finding_rows(finding, source, corpus))
 
 
-def finding_parts(
-    finding: Finding, seen: int, cases: int, source: str, corpus: Path | None
-) -> tuple[list[str], list[tuple[str, str]]]:
-    """The words of its heading, and its labelled rows, some of them empty."""
+def finding_rows(finding: Finding, source: str, corpus: Path | None) -> Rows:
     report = finding.report
-    heading = [
-        f"{'KNOWN' if finding.known else 'FAIL'} {finding.target}",
-        finding.case.op,
-        finding.kind,
-        finding.id,
-    ]
-    heading.append(f"seen {count(seen, 'time')} in {count(cases, 'case')}" if seen else "its saved case still fails")
-    no_effect = f";  no effect: {report.no_effect}" if report.no_effect else ""
-    heading[0] += f" against {finding.against.target}" if finding.against else ""
-    counts = ", ".join(f"{name}×{number}" for name, number in finding.instructions.items())
-    changes = [
-        " ".join(f"{name}={value_text(each[name])}" for name in each if each[name] != finding.case[name])
-        or "the same case"
-        for each in finding.before[-3:]
-    ]
-    after = f"{count(len(finding.before), 'earlier call')} in the same process, with " + "; then ".join(changes)
-    return heading, [
+    neighbours = ("no effect", report.no_effect)
+    if report.passes_if:
+        neighbours = ("passes if", report.passes_if + (f";  no effect: {report.no_effect}" if report.no_effect else ""))
+    return [
         ("known", finding.known or ""),
+        ("output", (finding.output or "") if finding.has_several_outputs else ""),
         ("smallest" if finding.shrunk else "case", report.smallest),
-        ("only after", after if finding.before else ""),
+        ("only after", _earlier_calls_text(finding)),
         ("cause", report.cause),
         ("where", report.where),
         ("worst", report.worst),
+        ("also wrong", report.also_wrong),
         ("leaked", report.leak),
         ("results", report.results),
         ("errors", metrics_text(finding.metrics)),
         ("fails if", report.fails_if),
-        ("passes if", report.passes_if + no_effect) if report.passes_if else ("no effect", report.no_effect),
+        neighbours,
         ("to accept", report.to_accept),
-        ("flaky", "does not fail the same way on every call" * finding.flaky),
+        ("flaky", "does not fail the same way on every call" if finding.flaky else ""),
         ("memory", report.memory),
-        ("stderr", _tail(report.log)),
-        ("compiled", counts and f"{sum(finding.instructions.values())} compute instructions, in listing.txt: {counts}"),
+        ("stderr", _log_tail(report.log)),
+        ("compiled", _instructions_text(finding.instructions)),
         ("ran on", report.ran_on),
-        ("replay", command_text("replay", finding, source, corpus)),
-        ("shrink", "" if finding.shrunk else command_text("shrink", finding, source, corpus)),
-    ]  # fmt: skip
-
-
-def sighting_text(run: TargetRun, sighting: FindingStats, corpus: Path | None) -> str:
-    return finding_text(sighting.entry.finding, sighting.seen, max(run.cases, sighting.seen), run.source, corpus)
-
-
-def summary_text(run: TargetRun, lanes: int = 1) -> str:
-    spec = run.spec
-    if run.skipped:
-        return f"SKIPPED {spec.name} · {run.skipped}"
-    known = sum(bool(each.entry.finding.known) for each in run.findings.values())
-    found = [count(len(run.findings) - known, "finding")] * run.failed + [f"{known} known"] * bool(known)
-    word = "FAILED" if run.failed else "NOT RUN" if not run.cases else "ok"
-    heading = [
-        f"{word} {spec.name}" + f" against {run.against}" * bool(run.against),
-        f"{count(run.cases, 'case')} in {duration(run.seconds)}" + " of lane time" * (lanes > 1),
-        *found,
+        ("replay", finding_command("replay", finding, source, corpus)),
+        ("shrink", "" if finding.shrunk else finding_command("shrink", finding, source, corpus)),
     ]
-    drawn = run.cases + run.rejected + run.declined.total()
-    cells, gaps = (len(run.coverage.cells), run.coverage.gaps(run.reached)) if run.cases else (0, [])
-    reasons = "; ".join(f"{reason} ({times:,})" for reason, times in run.declined.most_common(3))
-    return lines(" · ".join([*heading, f"{run.ran_on}, {run.version}"] if run.ran_on else heading), [
-        ("  undecided", f"{count(run.vacuous, 'case')}, where the bound is too wide to judge" if run.vacuous else ""),
-        ("  rejected", f"{run.rejected:,} of {count(drawn, 'case')}, by `requires`" if run.rejected else ""),
-        ("  declined", f"{count(run.declined.total(), 'case')}: {reasons}" if reasons else ""),
-        ("  avoided", f"{count(run.avoided, 'case')} likely to repeat a hang or a runaway" if run.avoided else ""),
-        ("  too slow", f"{count(run.too_slow, 'large case')} left out; raise --timeout" if run.too_slow else ""),
-        ("  now pass", ", ".join(name + _STALE * bool(mark) for name, mark in run.now_passing.items())),
-        ("  coverage", f"{share(run.reached.bit_count(), cells)} of {count(cells, 'combination')}" if cells else ""),
-        ("  unreached", gaps_text(gaps, len(gaps))),
-        ("  not tried", "; ".join(run.space.not_tried()) if run.cases else ""),
-        ("  defaults", f"never varied: {', '.join(spec.left_at_default)}" if spec.left_at_default else ""),
-    ])  # fmt: skip
+
+
+def _earlier_calls_text(finding: Finding) -> str:
+    if not finding.before:
+        return ""
+    calls = []
+    for case in finding.before[-_EARLIER_CALLS_SHOWN:]:
+        changes = [f"{name}={value_text(case[name])}" for name in case if case[name] != finding.case[name]]
+        calls.append(" ".join(changes) or "the same case")
+    return f"{count(len(finding.before), 'earlier call')} in the same process, with {'; then '.join(calls)}"
+
+
+def _instructions_text(instructions: dict[str, int]) -> str:
+    counts = ", ".join(f"{name}×{number}" for name, number in instructions.items())
+    return f"{sum(instructions.values())} compute instructions, in listing.txt: {counts}" if counts else ""
+
+
+def found_text(run: TargetRun, stats: FindingStats, corpus: Path | None) -> str:
+    """Returns a finding with the counts of this run."""
+    return finding_text(stats.entry.finding, stats.seen, max(run.cases, stats.seen), run.source, corpus)
+
+
+def summary_text(run: TargetRun, jobs: int = 1) -> str:
+    """Returns one target's verdict, and a line for each way in which cases went untested."""
+    if run.skipped:
+        return f"SKIPPED {run.spec.name} · {run.skipped}"
+    verdict = "FAILED" if run.failed else "ok" if run.cases else "NOT RUN"
+    time_spent = f"{duration(run.seconds)} of job time" if jobs > 1 else duration(run.seconds)
+    heading = [f"{verdict} {pair_name(run.spec.name, run.against)}", f"{count(run.cases, 'case')} in {time_spent}"]
+    known = sum(bool(stats.entry.finding.known) for stats in run.findings.values())
+    if run.failed:
+        heading.append(count(len(run.findings) - known, "finding"))
+    if known:
+        heading.append(f"{known} known")
+    if run.ran_on:
+        heading.append(f"{run.ran_on}, {run.version}")
+    return lines(" · ".join(heading), [(f"  {label}", text) for label, text in _summary_rows(run)])
+
+
+def _summary_rows(run: TargetRun) -> Rows:
+    rows = []
+    if run.undecided:
+        rows.append(("undecided", f"{count(run.undecided, 'case')}, where {_undecided_bounds(run)} too wide to judge"))
+    if run.rejected:
+        drawn = run.cases + run.rejected + run.declined.total()
+        rows.append(("rejected", f"{run.rejected:,} of {count(drawn, 'case')}, by `requires`"))
+    if run.declined:
+        reasons = "; ".join(f"{reason} ({times:,})" for reason, times in run.declined.most_common(_REASONS_SHOWN))
+        rows.append(("declined", f"{count(run.declined.total(), 'case')}: {reasons}"))
+    if run.avoided:
+        rows.append(("avoided", f"{count(run.avoided, 'case')} likely to repeat a hang or a runaway"))
+    if run.too_slow:
+        rows.append(("too slow", f"{count(run.too_slow, 'large case')} left out; raise --timeout"))
+    now_passing = [f"{name} (still marked known)" if mark else name for name, mark in run.now_passing.items()]
+    rows.append(("now pass", ", ".join(now_passing)))
+    if run.cases:
+        cells, gaps = len(run.coverage.cells), run.coverage.gaps(run.reached)
+        if cells:
+            rows.append(("coverage", f"{share(run.reached.bit_count(), cells)} of {count(cells, 'combination')}"))
+        rows += [("unreached", gaps_text(gaps, len(gaps))), ("not tried", "; ".join(run.space.not_tried()))]
+    if run.spec.left_at_default:
+        rows.append(("defaults", f"never varied: {', '.join(run.spec.left_at_default)}"))
+    return rows
+
+
+def _undecided_bounds(run: TargetRun) -> str:
+    if len(run.space.op.output_names(run.space.optional)) == 1 or not run.undecided_outputs:
+        return "the bound is"
+    return f"the bound of {' or '.join(f'{name} ({cases:,})' for name, cases in run.undecided_outputs.items())} is"
 
 
 def replayed_text(result: Replayed) -> str:
     finding, failure = result.finding, result.failure
     heading = [f"{result.status.upper()} {finding.id}", result.target, finding.case.op]
-    heading += [failure.kind if failure else f"was {finding.kind}"] + ["known"] * result.known
-    return lines(" · ".join(heading), [
-        ("known", (finding.known or "") * result.known),
-        ("note", stale_text(finding) if result.has_stale_mark else result.note),
-        ("case", finding.report.smallest),
-        *([
-            ("cause", failure.cause), ("where", failure.where), ("worst", failure.worst),
-            ("results", result.results), ("errors", metrics_text(failure.metrics)), ("stderr", _tail(failure.log)),
-        ] if failure else []),
-        ("ran on", result.ran_on * (result.status is not Status.COULD_NOT_RUN)),
-    ])  # fmt: skip
+    heading.append(failure.kind if failure else f"was {finding.kind}")
+    rows = []
+    if result.known:
+        heading.append("known")
+        rows.append(("known", finding.known or ""))
+    rows += [("note", stale_text(finding) if result.has_stale_mark else result.note), ("case", finding.report.smallest)]
+    if failure:
+        rows += [
+            ("cause", failure.cause),
+            ("where", failure.where),
+            ("worst", failure.worst),
+            ("results", result.results),
+            ("errors", metrics_text(failure.metrics)),
+            ("stderr", _log_tail(failure.log)),
+        ]
+    if result.status is not ReplayStatus.COULD_NOT_RUN:
+        rows.append(("ran on", result.ran_on))
+    return lines(" · ".join(heading), rows)

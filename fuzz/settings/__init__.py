@@ -1,14 +1,16 @@
 """What users ask for: on the command line, or in `[tool.tilefuzz]` of pyproject.toml."""
 
 import json
+import numbers
 import os
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.formats import dtype_name
 from tilefuzz.fuzz.settings.parsing import parse_memory, parse_time, parse_where
 from tilefuzz.targets.devices import Device
 from tilefuzz.targets.runner import Limits
@@ -43,11 +45,11 @@ class Settings:
     time_from: float | None = None  # the seconds that a resumed campaign had run when it was given its `time`
 
     def given(self) -> dict[str, Any]:
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values = {option.name: getattr(self, option.name) for option in fields(self)}
         return {name: value for name, value in values.items() if value is not None and value != []}
 
     def over(self, weaker: "Settings") -> "Settings":
-        """Time and cases are one budget, so naming either sets both of the weaker's aside."""
+        """Fills in what is not given from weaker settings. Giving either time or cases overrides both of theirs."""
         if self.time is not None or self.cases is not None:
             weaker = replace(weaker, time=None, cases=None)
         named = {text.partition("=")[0].strip() for text in (*self.where, *self.force_where)}
@@ -59,7 +61,7 @@ class Settings:
             source, separator, name = target.partition("::")
             return change(source) + separator + name if is_file(source) else target
 
-        targets, against = [changed(each) for each in self.targets], self.against and changed(self.against)
+        targets, against = [changed(target) for target in self.targets], self.against and changed(self.against)
         return replace(self, targets=targets, against=against, corpus=self.corpus and change(self.corpus))
 
     @property
@@ -73,9 +75,9 @@ class Settings:
 
 
 def read_settings(start: Path | None = None) -> Settings:
-    """From the nearest pyproject.toml at or above a folder. Its paths are relative to it."""
+    """Reads the nearest pyproject.toml at or above a folder. Its paths are relative to that file."""
     here = start or Path.cwd()
-    path = next((each for folder in (here, *here.parents) if (each := folder / "pyproject.toml").is_file()), None)
+    path = next((file for folder in (here, *here.parents) if (file := folder / "pyproject.toml").is_file()), None)
     if path is None:
         return Settings()
     try:
@@ -91,11 +93,11 @@ def read_settings(start: Path | None = None) -> Settings:
         settings = settings_from(table, "")
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
-    return settings.with_paths(lambda each: os.path.relpath(path.parent / os.path.expanduser(each)))
+    return settings.with_paths(lambda given: os.path.relpath(path.parent / os.path.expanduser(given)))
 
 
 def settings_from(table: dict[str, Any], prefix: str) -> Settings:
-    """Errors name each key with the prefix that its user wrote."""
+    """Checks and returns settings that are given by name. Errors name each key with the prefix that its user wrote."""
     values = {}
     for key, value in table.items():
         if (name := key.replace("_", "-")) not in _READERS:
@@ -112,7 +114,7 @@ def _text(key: str, value: object) -> str:
 
 
 def _texts(key: str, value: object) -> list[str]:
-    return [_text(key, each) for each in (value if isinstance(value, list) else [value])]
+    return [_text(key, item) for item in (value if isinstance(value, list) else [value])]
 
 
 def _checked(parse: Callable[[str, str], object]) -> Callable[[str, object], str]:
@@ -140,14 +142,23 @@ def _flag(key: str, value: object) -> bool:
 
 
 def _where(key: str, table: object) -> list[str]:
-    """As --where options, so that the two take the same values."""
+    """Returns a table of domains as --where options, so that the two take the same values."""
 
-    def written(value: object) -> str:
-        return json.dumps(value, default=str) if isinstance(value, list) else str(value)
+    def item_text(value: object) -> str:
+        if isinstance(value, list | tuple):
+            return json.dumps(value, default=str)
+        is_plain = isinstance(value, str | numbers.Number | None)
+        return str(value) if is_plain else dtype_name(value)
 
-    if isinstance(table, dict):
-        listed = {name: value if isinstance(value, list) else [value] for name, value in table.items()}
-        table = [f"{name}={','.join(map(written, values))}" for name, values in listed.items()]
+    def domain_text(values: object) -> str:
+        if isinstance(values, range) and len(values) > 1:
+            return f"{min(values[0], values[-1])}..{max(values[0], values[-1])}:{abs(values.step)}"
+        if isinstance(values, Collection) and not isinstance(values, str):
+            return ",".join(map(item_text, values))
+        return item_text(values)
+
+    if isinstance(table, Mapping):
+        table = [f"{name}={domain_text(values)}" for name, values in table.items()]
     parse_where(_texts(key, table), key)
     return _texts(key, table)
 

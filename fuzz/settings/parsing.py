@@ -14,7 +14,8 @@ _NUMBER = r"(\d+\.?\d*|\.\d+)"
 
 def parse_time(text: str, option: str) -> float:
     written = text.strip().lower().replace(" ", "")
-    written += "s" * bool(re.fullmatch(_NUMBER, written))
+    if re.fullmatch(_NUMBER, written):
+        written += "s"
     part = rf"{_NUMBER}(ms|min|s|m|h|d)"
     if re.fullmatch(f"(?:{part})+", written):
         seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, written))
@@ -31,7 +32,7 @@ def parse_memory(text: str, option: str) -> int:
 
 
 def parse_where(options: list[str], option: str) -> dict[str, Any]:
-    """FIELD=A,B for values, FIELD=A..B for a range with both ends, and FIELD=A..B:STEP."""
+    """Reads FIELD=A,B for values, FIELD=A..B for a range with both ends, and FIELD=A..B:STEP."""
     domains: dict[str, Any] = {}
     for text in options:
         name, equals, written = (part.strip() for part in text.partition("="))
@@ -43,13 +44,13 @@ def parse_where(options: list[str], option: str) -> dict[str, Any]:
             domains[name] = range(int(match[1]), int(match[2]) + 1, int(match[3] or 1))
         else:
             # A bracketed item stays whole: it is a knob's tuple, or a list of lengths as a finding prints it.
-            domains[name] = [_value(each.strip()) for each in re.findall(r"\s*\[[^\]]*\]|[^,]+", written)]
+            domains[name] = [_value(item.strip()) for item in re.findall(r"\s*\[[^\]]*\]|[^,]+", written)]
     return domains
 
 
 def parse_pairs(options: list[str], option: str) -> dict[str, Any]:
-    """NAME=VALUE, given once for each name or joined by commas."""
-    pairs = [each.partition("=") for text in options for each in text.split(",")]
+    """Reads NAME=VALUE, given once for each name or joined by commas."""
+    pairs = [pair.partition("=") for text in options for pair in text.split(",")]
     if not all(name.strip() and value.strip() for name, _, value in pairs):
         raise UsageError(f"{option} takes NAME=VALUE, not {' '.join(options)!r}.")
     return {

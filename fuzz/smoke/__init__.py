@@ -1,14 +1,13 @@
 """Short runs as pytest items."""
 
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.fuzz.pytest_plugin import COLLECTED, CONFIGS
-from tilefuzz.targets.devices import SCRATCH
+from tilefuzz.targets.devices import is_in_worker
 
 __all__ = ["smoke"]
 
@@ -20,7 +19,7 @@ def smoke(
     time: float | str | None = None,
     seed: int | None = None,
 ) -> Callable[..., None]:
-    """A pytest test that replays a kernel's saved findings and then fuzzes it, as items that pytest-xdist spreads.
+    """Returns a pytest test that replays a kernel's saved findings and then fuzzes it, as items that xdist spreads.
 
     Assign it to a name that starts with `test`. pytest's --tilefuzz-* options outrank these arguments, which
     outrank [tool.tilefuzz].
@@ -31,7 +30,7 @@ def smoke(
         time: the most to spend on each target, in seconds or written like "5m".
         seed: the same seed gives the same cases. 0 by default.
     """
-    if SCRATCH in os.environ:  # a worker is importing the test file for its kernels
+    if is_in_worker():
         return lambda: None
     if CONFIGS and CONFIGS[-1] in COLLECTED and sys._getframe(1).f_code.co_flags & inspect.CO_OPTIMIZED:
         raise UsageError("smoke makes a test and runs nothing. Outside any function, write test_NAME = smoke(...).")

@@ -29,40 +29,40 @@ class Session(contextlib.ExitStack):
         given = {name: config.getoption(f"tilefuzz_{name}") for name in _OPTIONS}
         start = config.invocation_params.dir
         # Tests change the working directory, so every path is made absolute now.
-        self.options = settings_from(given, "--tilefuzz-").with_paths(lambda each: str(start / each))
+        self.options = settings_from(given, "--tilefuzz-").with_paths(lambda path: str(start / path))
         self.project = read_settings(self.root).with_paths(os.path.abspath)
         settings = self.options.over(self.project)
         self.corpus = Corpus(Path(settings.corpus or self.root / DEFAULT_CORPUS))
         is_default = self.corpus.root == Path(self.project.corpus or start / DEFAULT_CORPUS)
         self.corpus_option = None if is_default else Path(os.path.relpath(self.corpus.root, start))
         self.start = start
-        self.selection = self.enter_context(Hosts(Setup.of(settings).device))
+        self.hosts = self.enter_context(Hosts(Setup.of(settings).device))
         # pytest-xdist gives each worker a folder inside one that it clears for each run.
         own = config.getoption("basetemp", None) if hasattr(config, "workerinput") else None
         self._shared = Path(own).parent if own else Path(self.enter_context(tempfile.TemporaryDirectory()))
 
     def settings(self, arguments: Settings) -> Settings:
-        """The project's `time` is meant for its campaigns, so here it is only ever a limit."""
+        """Returns the settings for one test. The project's `time` is for campaigns, so here it is only a limit."""
         usual = replace(self.project, cases=self.project.cases or 200)
         return self.options.over(arguments.over(usual))
 
-    def first_said(self, topic: str, text: str) -> str:
-        """What the first worker to ask said on a topic, so that all agree."""
+    def agree_on(self, topic: str, text: str) -> str:
+        """Offers a text on a topic, and returns the text of the first xdist worker that did."""
         path = self._shared / f"tilefuzz-{hashlib.sha256(topic.encode(errors='replace')).hexdigest()[:24]}"
         with tempfile.NamedTemporaryFile(dir=self._shared) as draft, contextlib.suppress(FileExistsError):
             Path(draft.name).write_bytes(os.fsencode(text))
             os.link(draft.name, path)
         return os.fsdecode(path.read_bytes())
 
-    def selection_for_imports(self) -> Hosts:
-        """Its hosts find what this process would, with the folders that pytest has added."""
-        self.selection.environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        return self.selection
+    def hosts_with_search_path(self) -> Hosts:
+        """Returns hosts that find the modules that this process would, in the folders that pytest has added too."""
+        self.hosts.environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        return self.hosts
 
     @contextlib.contextmanager
     def device_for(self, selected: Selected) -> Iterator[None]:
         """Waits until a device is free, and has it alone. The CPU is shared."""
-        device, selection = selected.device, self.selection_for_imports()
+        device, hosts = selected.device, self.hosts_with_search_path()
         kinds = wanted_kinds(device, [selected.spec.devices])
         pins = accelerators(kinds)
         if not pins and kinds and (device.kind or "cpu" not in (selected.spec.devices or ["cpu"])):
@@ -71,15 +71,15 @@ class Session(contextlib.ExitStack):
         if not pins:
             yield
             return
-        with _one_of(pins) as pin, selection:  # leaving it ends the worker, which frees the device
-            selection.close()
-            selection.environment |= pin.environment() if len(pins) > 1 else {}
+        with _one_of(pins) as pin, hosts:  # leaving it ends the worker, which frees the device
+            hosts.close()
+            hosts.environment |= pin.environment() if len(pins) > 1 else {}
             yield
 
 
 @contextlib.contextmanager
 def _one_of(pins: list[Pin]) -> Iterator[Pin]:
-    """The locks are the user's, not the run's, so that two CI jobs on one host take turns as well."""
+    """Waits for a free device, and locks it. Two CI jobs of one user on one host share these locks."""
     folder = Path(tempfile.gettempdir(), f"tilefuzz-devices-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     locks = {pin: Lock(folder / str(pin).replace("/", "-")) for pin in pins}
@@ -95,7 +95,7 @@ _KEY = pytest.StashKey[Session]()
 
 
 def current_session() -> Session | None:
-    """None if the plugin is not loaded."""
+    """Returns None if the plugin is not loaded."""
     if not CONFIGS:
         return None
     config = CONFIGS[-1]

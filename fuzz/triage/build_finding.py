@@ -1,151 +1,139 @@
-"""The words of a finding."""
+"""Builds a finding from a failing case. For a shrunk one, that takes a few more calls and experiments."""
 
 import contextlib
-import json
-from collections.abc import Iterable
-from typing import Any
 
-from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.finding import Against, Calling, Finding, Report
 from tilefuzz.fuzz.execute import pair
-from tilefuzz.fuzz.execute.cache import PLAIN
 from tilefuzz.fuzz.execute.executor import Executor
-from tilefuzz.fuzz.triage.dedup import FailingCase
+from tilefuzz.fuzz.execute.prepared import CallResult, PreparedCase
+from tilefuzz.fuzz.reporting.case_text import case_text, value_text
 from tilefuzz.fuzz.triage.diagnose.heat import heat_of
 from tilefuzz.fuzz.triage.diagnose.leak import find_leaks, leak_text
-from tilefuzz.fuzz.triage.diagnose.suggest_precision import allowance
-from tilefuzz.fuzz.triage.minimise import Shrunk
+from tilefuzz.fuzz.triage.diagnose.suggest_precision import suggest_precision
+from tilefuzz.fuzz.triage.experiments import PLAIN
+from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
 from tilefuzz.targets.frameworks.pallas.tpu_compiler import Listing
 from tilefuzz.targets.spec import Spec
 
-_LONGEST_LIST = 12
-
-
-def value_text(value: Any) -> str:
-    if isinstance(value, list) and len(value) > _LONGEST_LIST:
-        return f"{json.dumps(value[:_LONGEST_LIST], separators=(',', ':'))[:-1]},… {len(value)} in all]"
-    return json.dumps(value, separators=(",", ":")) if isinstance(value, list) else str(value)
-
-
-def case_text(space: Space, case: Case, also: Iterable[str] = ()) -> str:
-    """The fields that are not at their plainest."""
-    default = Space.of(space.op, space.optional)
-    plainest = default.nearest_valid({"dtype": case["dtype"], "batch": case.get("batch", 1)}) or default.simplest()
-    shown = [
-        name for name, field in space.fields.items()
-        if field.headline or name in also or name not in plainest or case[name] != plainest[name]
-        or (name == "batch" and case[name] > 1)
-    ]  # fmt: skip
-    return " ".join(f"{name}={value_text(case[name])}" for name in shown)
-
-
-def finding(executor: Executor, shrunk: Shrunk, source: str, forced: dict[str, Domain]) -> Finding:
-    """Without an id, which the corpus gives."""
-    witness = shrunk.witness
-    reruns, erratic = _rerun(executor, witness) if shrunk.complete else ("", False)
-    device, rival = executor.runner.supervisor.device, executor.rival
-    listing = _listing(executor, witness) if device.compile_for and shrunk.complete else ""
-    against = (
-        Against(rival.executor.spec.name, rival.source, str(rival.executor.runner.supervisor.device)) if rival else None
-    )
-    report, heat, leaks = _report(executor, witness, reruns, shrunk.complete), None, None
-    if shrunk.complete and witness.method == PLAIN and witness.failure.where:
-        with contextlib.suppress(Unsupported):
-            subject = executor.subject(witness.case)
-            heat = heat_of(executor.observe(subject))
-            if witness.failure.kind is Kind.READS_DEAD_MEMORY and (leaks := find_leaks(executor, subject)):
-                report.leak = leak_text(subject, leaks)
-            if witness.failure.kind is Kind.PRECISION:
-                report.to_accept = allowance(executor, witness.case)
-    return Finding(
-        device=str(device), compile_for=device.compile_for, listing=listing, instructions=Listing(listing).counts,
-        against=against, calling=calling_of(executor.spec),
-        inputs=executor.build(witness.case) if executor.space.op.has_own_inputs else None,
-        id="", target=executor.spec.name, kind=witness.failure.kind, case=witness.case, knobs=executor.space.knobs,
-        before=list(witness.method.before), source=source, forced=forced, shrunk=shrunk.complete,
-        flaky=erratic or witness.method.repeats > 1, cases=1, shrink_calls=shrunk.calls,
-        precision=executor.runner.precision, conventions=executor.spec.conventions, metrics=witness.failure.metrics,
-        neighbours=witness.trigger.to_json(witness.case), report=report, heat=heat, leaks=leaks.slots if leaks else {},
-    )  # fmt: skip
+_RERUNS, _FLAKY_RERUNS = 3, 20
+_PRECISION_CAUSE = "weaker arithmetic than declared would explain it. If that is by design, declare it with precision="
 
 
 def calling_of(spec: Spec) -> Calling:
     return Calling(spec.declared_as, spec.framework, spec.parameters, spec.layout, spec.inplace, spec.atomics)
 
 
-def _listing(executor: Executor, witness: FailingCase) -> str:
-    executor.runner.wants_listing = True
-    try:
-        return (
-            "" if witness.failure.slow_to_repeat else executor.observe(executor.subject(witness.case)).outcome.listing
-        )
-    except Unsupported:
-        return ""
-    finally:
-        executor.runner.wants_listing = False
-
-
-def _report(executor: Executor, witness: FailingCase, reruns: str, final: bool) -> Report:
-    failure, trigger = witness.failure, witness.trigger
-    cures = []
-    for name in witness.case:
-        near = [each[name] for each in (trigger.essential, trigger.passes_above, trigger.contents) if name in each]
-        passing = [each[name] for each in near if each not in trigger.failing_otherwise]
-        if passing:
-            cures.append(f"{name}={' or '.join(map(value_text, passing))}")
-    cause = failure.cause
-    if failure.kind is Kind.PRECISION:
-        cause = "weaker arithmetic than declared would explain it. If that is by design, declare it with precision="
-    return Report(
-        smallest=case_text(executor.space, witness.case, trigger.relevant),
-        cause=cause,
+def build_finding(executor: Executor, failing: FailingCase, source: str, forced: dict[str, Domain]) -> Finding:
+    """Returns the finding without an id, which the corpus gives it."""
+    runner, space, other = executor.runner, executor.space, executor.other
+    case, failure, neighbours = failing.case, failing.failure, failing.neighbours
+    report = Report(
+        smallest=case_text(space, case, neighbours.relevant),
+        cause=_PRECISION_CAUSE if failure.kind is Kind.PRECISION else failure.cause,
         where=failure.where,
         worst=failure.worst,
-        results=pair.side_by_side(executor, executor.subject(witness.case), failure)
-        if executor.rival and final
-        else "",
-        fails_if=_rule_text(witness),
-        passes_if=", or ".join(cures),
-        no_effect=", ".join(trigger.no_effect),
-        memory=reruns,
-        ran_on=f"{executor.ran_on}, {executor.version}",
+        fails_if=_rule_text(space, failing),
+        passes_if=_passing_text(failing),
+        no_effect=", ".join(neighbours.no_effect),
+        ran_on=str(runner.ran_on),
         log=failure.log,
     )
+    finding = Finding(
+        id="",
+        target=executor.spec.name,
+        kind=failure.kind,
+        output=failure.output,
+        exception=failure.exception,
+        non_finite=failure.non_finite,
+        timeout=failure.timeout,
+        case=case,
+        knobs=space.knobs,
+        before=list(failing.steps.before),
+        source=source,
+        forced=forced,
+        shrunk=failing.stage is Stage.SHRUNK,
+        flaky=failing.steps.repeats > 1,
+        cases=1,
+        shrink_calls=failing.shrink_calls,
+        neighbours=neighbours.to_json(case),
+        precision=runner.precision,
+        conventions=executor.spec.conventions,
+        metrics=failure.metrics,
+        device=str(runner.device),
+        compile_for=runner.device.compile_for,
+        ran_on=runner.ran_on,
+        against=Against(other.executor.spec.name, other.source, str(other.executor.runner.device)) if other else None,
+        calling=calling_of(executor.spec),
+        report=report,
+        inputs=None if space.op.rebuilds_inputs else executor.build_inputs(case),
+    )
+    if finding.shrunk:
+        with contextlib.suppress(Unsupported):
+            _add_experiments(executor, failing, finding)
+    return finding
 
 
-def _rule_text(witness: FailingCase) -> str:
-    case, trigger = witness.case, witness.trigger
-    if not trigger.condition:
+def _add_experiments(executor: Executor, failing: FailingCase, finding: Finding) -> None:
+    """Adds to a finding what more calls on its smallest case show."""
+    failure, report, prepared = failing.failure, finding.report, executor.prepare(failing.case)
+    if executor.other:
+        report.results = pair.side_by_side(executor, prepared, failure)
+    if failure.slow_to_repeat or failing.steps.before:
+        return
+    calls = [executor.call(prepared) for _ in range(_FLAKY_RERUNS if finding.flaky else _RERUNS)]
+    agreeing = max(sum(executor.agree(call, other, failure.output) for other in calls) for call in calls)
+    notes = _memory_notes(executor, prepared, calls)
+    report.memory = ", ".join([*notes, f"same result {agreeing} of {len(calls)} times"])
+    finding.flaky |= agreeing < len(calls)
+    if finding.compile_for:
+        finding.listing = executor.collect(executor.submit(prepared, wants_listing=True)).outcome.listing
+        finding.instructions = Listing(finding.listing).counts
+    if failure.output is None or failing.steps != PLAIN:
+        return
+    others = [other for other in calls[0].failures if other.output not in (None, failure.output)]
+    report.also_wrong = "\n".join(other.where or other.cause for other in others)
+    if failure.where:
+        finding.heat = heat_of(calls[0], failure.output)
+    if failure.kind is Kind.READS_DEAD_MEMORY and (leaks := find_leaks(executor, prepared, failure.output)):
+        finding.leaks, report.leak = leaks.slots, leak_text(prepared, leaks)
+    if failure.kind is Kind.PRECISION:
+        report.to_accept = suggest_precision(executor, failing.case)
+
+
+def _memory_notes(executor: Executor, prepared: PreparedCase, calls: list[CallResult]) -> list[str]:
+    large_index = prepared.op.large_index
+    if large_index and (skipped := large_index.skipped(prepared.case)):
+        return [f"after {skipped:,} {large_index.axis}s of zeros, which indices here leave out"]
+    if not executor.has_guards or any(call.outcome.stop for call in calls):
+        return []
+    damage = {failure.kind for call in calls for failure in call.outcome.damage}
+    return [
+        "guards overwritten" if Kind.OUT_OF_BOUNDS in damage else "guards intact",
+        "inputs changed" if Kind.INPUT_MODIFIED in damage else "inputs unchanged",
+    ]
+
+
+def _passing_text(failing: FailingCase) -> str:
+    neighbours, changes = failing.neighbours, []
+    for name in failing.case:
+        near = [cases[name] for cases in (neighbours.below, neighbours.above, neighbours.contents) if name in cases]
+        if values := [case[name] for case in near if case not in neighbours.failing_otherwise]:
+            changes.append(f"{name}={' or '.join(map(value_text, values))}")
+    return ", or ".join(changes)
+
+
+def _rule_text(space: Space, failing: FailingCase) -> str:
+    case, rule = failing.case, failing.neighbours.rule
+    if rule is None:
         return ""
     # Where the contents matter, a limit on a size may only say where they happen to hold the bad value.
-    tried = f"on all {trigger.condition.cases} cases tried"
-    if case["seed"] or "values" in trigger.contents:
-        tried += f" with values={case['values']}"
-    if case["seed"]:
-        tried += f" seed={case['seed']}"
-    return f"{trigger.condition}  ({tried})"
-
-
-def _rerun(executor: Executor, witness: FailingCase) -> tuple[str, bool]:
-    """Calls the kernel a few more times. Says what became of memory, and whether the calls differed."""
-    if witness.failure.slow_to_repeat or witness.method.before:
-        return "", False
-    subject = executor.subject(witness.case)
-    seen = []
-    with contextlib.suppress(Unsupported):
-        seen = [executor.observe(subject) for _ in range(3 if witness.method.repeats == 1 else 20)]
-    if not seen:
-        return "", False
-    same = max(sum(executor.agree(one, other) for other in seen) for one in seen)
-    parts = []
-    if (far := executor.space.op.large_index) and (skipped := far.skipped(witness.case)):
-        parts.append(f"after {skipped:,} {far.axis}s of zeros, which indices here leave out")
-    elif executor.framework.guarded and all(each.outcome.outputs for each in seen):
-        damage = {each.kind for observation in seen for each in observation.outcome.damage}
-        parts.append("guards overwritten" if Kind.OUT_OF_BOUNDS in damage else "guards intact")
-        parts.append("inputs changed" if Kind.INPUT_MODIFIED in damage else "inputs unchanged")
-    return ", ".join([*parts, f"same result {same} of {len(seen)} times"]), same < len(seen)
+    tried, seed = f"on all {rule.cases} cases tried", case[space.seed_field]
+    if seed or space.recipe_field in failing.neighbours.contents:
+        tried += f" with {space.recipe_field}={case[space.recipe_field]}"
+    if seed:
+        tried += f" {space.seed_field}={seed}"
+    return f"{rule}  ({tried})"

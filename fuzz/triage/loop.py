@@ -1,237 +1,272 @@
-"""Turns one target's failures into findings: one for each fault, saved before anything else is tried."""
+"""Turns one target's failures into findings: one for each bug, saved before anything else is tried.
+
+Several jobs may do this for one target at once, each on its own device, and none waits for another. A job files a new
+finding only if the store has not changed since it last looked. Otherwise it compares its failure with the news first.
+"""
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from itertools import product
-from typing import Protocol
+from dataclasses import replace
+from pathlib import Path
 
-from tilefuzz.core.case import Case
+import numpy as np
+
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.field import Role
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Entry
-from tilefuzz.fuzz.execute.cache import PLAIN, CachedExecutor, OutOfBudget, ReproSteps
-from tilefuzz.fuzz.execute.executor import PreparedCase
-from tilefuzz.fuzz.triage import build_finding, minimise
-from tilefuzz.fuzz.triage.dedup import FailingCase, at_least, explains, same_symptom, shows
-from tilefuzz.fuzz.triage.merging import EMPTY_LOOP_KINDS, related
-from tilefuzz.fuzz.triage.minimise import FLAKY, OnlySlow, Shrunk
-from tilefuzz.fuzz.triage.neighbours import Trigger
-from tilefuzz.fuzz.triage.replay import method_for
+from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.fuzz.execute.prepared import PreparedCase
+from tilefuzz.fuzz.reporting.case_text import case_text
+from tilefuzz.fuzz.triage import messages
+from tilefuzz.fuzz.triage.build_finding import build_finding
+from tilefuzz.fuzz.triage.dedup import Decision, same_bug
+from tilefuzz.fuzz.triage.dedup.shrunk import EMPTY_LOOP_KINDS
+from tilefuzz.fuzz.triage.dedup.symptoms import same_symptom
+from tilefuzz.fuzz.triage.experiments import FLAKY, PLAIN, Experiments, OutOfTime
+from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
+from tilefuzz.fuzz.triage.messages import Bucket, Send
+from tilefuzz.fuzz.triage.minimise import OnlySlow, minimise, study
+from tilefuzz.fuzz.triage.reproduce import reproduce
+from tilefuzz.fuzz.triage.rounding import beyond_rounding
+from tilefuzz.fuzz.triage.saved_findings import recheck_for_campaign
+from tilefuzz.targets.worker.supervisor import History
 
 # Past this many findings with one symptom, a kernel is too broken for more of them to help.
 _MOST_ALIKE = 8
-_MOST_WITNESSES = 32
 
 
-class Files(Protocol):
-    """Where findings are kept."""
-
-    def add(self, finding: Finding) -> Entry: ...
-
-    def improve(self, entry: Entry, better: Finding) -> Entry: ...
-
-    def discard(self, entry: Entry) -> None: ...
-
-
-@dataclass(eq=False)
-class Bucket:
-    """A finding, and what it takes to recognise its repeats."""
-
-    entry: Entry
-    witnesses: list[FailingCase]
-    new: bool = True
-    # For a costly finding: how often this lane has met it, and the cases that might have repeated it and did not.
-    seen: int = 1
-    suspects_passed: int = 0
-
-    @property
-    def id(self) -> str:
-        return self.entry.finding.id
-
-
-@dataclass
 class Triage:
-    prober: CachedExecutor
-    files: Files
-    source: str
-    forced: dict[str, Domain]
-    tell: Callable[[str], None]
-    buckets: list[Bucket] = field(default_factory=list)
-    counted: set[str] = field(default_factory=set)  # the ids of the findings met since this was last cleared
-    _is_drawn: bool = True  # whether the case at hand is, as opposed to a saved one
-    _recent: dict[str, Bucket] = field(default_factory=dict)
+    def __init__(self, executor: Executor, send: Send, source: str, forced: dict[str, Domain]) -> None:
+        """`send` reaches the target's store. `source` and `forced` say how the target was named, for its findings."""
+        self.experiments = Experiments(executor)
+        self._send, self._source, self._forced = send, source, forced
+        self.buckets: list[Bucket] = []
+        self._revision = 0
+        self._explained: set[tuple[str, str]] = set()
 
-    def learn(self, buckets: list[Bucket]) -> None:
-        """Takes in what other lanes have found."""
-        own = {each.id: each for each in self.buckets}
-        for other in buckets:
-            bucket = own.setdefault(other.id, other)
-            bucket.entry, bucket.witnesses = other.entry, other.witnesses
-        self.buckets = list(own.values())
+    def refresh(self) -> bool:
+        """Takes in what other jobs and runs have filed, and reruns saved findings. Returns whether there was news."""
+        revision = self._revision
+        if unchecked := self._fetch():
+            self._recheck_all(unchecked)
+        return self._revision != revision
 
-    def adopt(self, entry: Entry, case: Case, failure: Failure, *, is_own: bool) -> FailingCase:
-        """Takes in a saved finding, whose fault `case` shows."""
-        finding, method = entry.finding, method_for(entry.finding)
-        trigger = Trigger.from_json(self.prober.space, case, finding.neighbours) if case == finding.case else Trigger()
-        witness = FailingCase(case, failure, method, trigger)
-        if finding.known and method == PLAIN and (not finding.shrunk or case != finding.case):
-            # As it stands it would pass for the cause of every failure with its symptom.
-            witness = minimise.shrink(self.prober, case, failure, method, lambda *_: False).witness
-        elif finding.known and method == PLAIN and not failure.slow_to_repeat:
-            with contextlib.suppress(OutOfBudget):
-                neighbours = (*trigger.essential.values(), *trigger.passes_above.values())
-                witness.beyond = [each for each in neighbours if shows(self.prober, each, failure)]
-        self.buckets.append(Bucket(entry, [witness], is_own))
-        return witness
+    def _fetch(self) -> list[Path]:
+        findings = self._send(messages.GetFindings(self._revision))
+        self._revision = findings.revision
+        if findings.buckets is not None:
+            self.buckets = findings.buckets
+        return findings.unchecked
 
-    def finish(self, entry: Entry, subject: PreparedCase, failure: Failure, *, is_own: bool) -> None:
-        """Goes on with a finding that an interrupted run had only saved."""
-        if self._is_known(subject.case, failure):
-            self.files.discard(entry)
-            return
-        self.tell(f"shrinking ({failure.kind})")
-        shrunk = minimise.shrink(self.prober, subject.case, failure, PLAIN, self._is_known)
-        self.buckets.append(Bucket(self.files.improve(entry, self._finding(shrunk)), [shrunk.witness], is_own))
+    def triage(
+        self, prepared: PreparedCase, failures: list[Failure], history: History, *, is_drawn: bool = True
+    ) -> set[str]:
+        """Counts or files each failure of a case, and returns the ids of their findings.
 
-    def unexplained(self, subject: PreparedCase, failures: list[Failure]) -> list[Failure]:
-        """Counts the others as repeats."""
-        return [each for each in failures if not self._count_repeat(subject, each)]
-
-    def file(
-        self, subject: PreparedCase, failures: list[Failure], new: list[Failure], history: list[Case], *, is_drawn: bool
-    ) -> None:
-        """Makes findings of the `new` among a case's failures. Raises OnlySlow if a timeout was no hang."""
+        `history` is what its worker had run before. Raises OnlySlow if a timeout proves to be mere slowness.
+        """
+        shapes = tuple(value.shape for value in prepared.judge.inputs.values() if isinstance(value, np.ndarray))
+        buckets = {failure: self._repeated(FailingCase(prepared.case, failure, shapes=shapes)) for failure in failures}
+        if not all(buckets.values()) and self.refresh():
+            for failure, bucket in buckets.items():
+                buckets[failure] = bucket or self._repeated(FailingCase(prepared.case, failure))
+        ids = {bucket.id for bucket in buckets.values() if bucket}
+        new = [failure for failure, bucket in buckets.items() if bucket is None]
         if not new:
-            return
-        self._is_drawn = is_drawn
-        # If the run is cut short, these are findings as they stand.
-        saved = [self._save(Shrunk(FailingCase(subject.case, each, PLAIN, Trigger()), False, 0)) for each in new]
-        self.tell(f"shrinking ({new[0].kind})")
+            return ids
+        seen = [self._finding(FailingCase(prepared.case, failure), is_drawn) for failure in new]
+        provisional = [self._send(messages.SaveProvisional(finding)) for finding in seen]
+        self._send(messages.Doing(f"shrinking ({new[0].kind})"))
+        counted = [failure for failure in failures if failure not in new]
         try:
-            self._investigate(subject, new, [each for each in failures if each not in new], history)
+            ids |= self._investigate(prepared, new, counted, history, is_drawn)
         except OnlySlow:
-            self._discard(saved)
+            self._discard(provisional)
             raise
-        self._discard(saved)
+        self._discard(provisional)
+        return ids
 
-    def _discard(self, provisional: list[Bucket]) -> None:
-        for bucket in provisional:
-            if all(bucket.id != each.id for each in self.buckets):
-                self.files.discard(bucket.entry)
+    def _discard(self, provisional: list[Entry]) -> None:
+        for entry in provisional:
+            self._send(messages.DiscardProvisional(entry))
 
     def _investigate(
-        self, subject: PreparedCase, seen: list[Failure], counted: list[Failure], history: list[Case]
-    ) -> None:
-        case = subject.case
-        if seen[-1].slow_to_repeat:
-            # Shrinking first uses short timeouts, and its result is confirmed anyway.
-            shrunk = minimise.shrink(self.prober, case, seen[-1], PLAIN, self._is_known)
-            if shrunk.witness.method == PLAIN:
-                self._file(shrunk)
-                return
-        stateful = next((each for each in self.buckets if each.witnesses[0].method.before), None)
-        method, failures = minimise.reproduce(self.prober, subject, None if stateful else history)
-        if stateful and (method.before or not failures):
-            self._count_for(stateful)
-            return
-        if not failures:
-            self._file(Shrunk(FailingCase(case, seen[0], FLAKY, Trigger()), False, 0))
-        for failure in failures:
-            if not any(same_symptom(each, failure) for each in counted):
-                self._pursue(case, failure, method)
+        self, prepared: PreparedCase, new: list[Failure], counted: list[Failure], history: History, is_drawn: bool
+    ) -> set[str]:
+        """Reproduces the new failures of a case, and files them. `counted` are its failures that were repeats."""
+        case = prepared.case
+        if new[-1].slow_to_repeat:
+            # Shrinking comes first, since it uses short timeouts and confirms its result anyway.
+            start = FailingCase(case, new[-1])
+            smallest = minimise(self.experiments, start, self._is_known)
+            if smallest.steps == PLAIN:
+                return {self._file(smallest, start, is_drawn)}
+        # Once the kernel is known to keep state, searching its history again would only find the same.
+        keeps_state = any(bucket.cases[0].steps.before for bucket in self.buckets)
+        reproduced = reproduce(self.experiments, prepared, None if keeps_state else history.cases)
+        if not reproduced and history.has_other_targets:
+            reason = "it passes in a fresh worker, and its own worker had run other targets"
+            self._send(messages.Explain(f"{self._describe(FailingCase(case, new[0]))} is dropped: {reason}"))
+            return set()
+        if not reproduced:
+            seen_once = [FailingCase(case, failure, FLAKY, Stage.UNREPRODUCED) for failure in new]
+            return {self._file(failing, None, is_drawn) for failing in seen_once}
+        ids: set[str] = set()
+        for failure, steps in reproduced:
+            if not any(same_symptom(repeat, failure) for repeat in counted):
+                ids |= self._shrink_and_file(FailingCase(case, failure, steps), is_drawn)
+        return ids
 
-    def _pursue(self, case: Case, failure: Failure, method: ReproSteps) -> None:
-        if failure.kind is Kind.PRECISION and method == PLAIN:
-            # The faint side of a gross fault comes and goes with the values, and so shrinks badly.
-            case, failure = minimise.gross_on_other_values(self.prober, case) or (case, failure)
-        if not method.before and self._count(case, failure):
-            return
-        # Shrinking may slide into a simpler fault. Once that one is known, a second go steers clear of it.
+    def _shrink_and_file(self, start: FailingCase, is_drawn: bool) -> set[str]:
+        if start.failure.kind is Kind.PRECISION and start.steps == PLAIN:
+            # A logic bug can look like a rounding error on some inputs. Inputs with a large error shrink far better.
+            start = beyond_rounding(self.experiments, start) or start
+        if bucket := self._repeated(start):
+            return {bucket.id}
+        ids = set()
+        # Shrinking may slide into a simpler bug. Once that one is known, a second attempt steers clear of it.
         for _ in range(2):
-            shrunk = minimise.shrink(self.prober, case, failure, method, self._is_known)
-            self._file(shrunk)
-            if not shrunk.complete or shrunk.witness.method != PLAIN or self._is_known(case, failure):
-                return
+            smallest = minimise(self.experiments, start, self._is_known)
+            ids.add(self._file(smallest, start, is_drawn))
+            if smallest.stage is not Stage.SHRUNK or smallest.steps != PLAIN or self._is_known(start):
+                break
+        return ids
 
-    def _explanation(self, case: Case, failure: Failure) -> Bucket | None:
-        alike = [each for each in self.buckets if each.witnesses[0].failure.signature == failure.signature]
-        for bucket in self.buckets:
-            if not bucket.new and bucket.entry.finding.shrunk and same_symptom(bucket.witnesses[0].failure, failure):
-                self._study(bucket)
-        for thorough, bucket in product((False, True), self.buckets):
-            if any(explains(self.prober, each, case, failure, thorough=thorough) for each in bucket.witnesses):
-                return bucket
-        failing = [each for each in alike if not each.entry.finding.known]
-        return failing[-1] if len(failing) >= _MOST_ALIKE else None
+    def _file(
+        self, smallest: FailingCase, start: FailingCase | None, is_drawn: bool, replaces: Entry | None = None
+    ) -> str:
+        """Adds a shrunk failure to the finding of its bug, or files a new one. Returns the finding's id."""
+        finding = None
+        while True:
+            if self.refresh() and start and (bucket := self._repeated(start)):
+                return bucket.id  # another job was quicker
+            if bucket := self._bucket_for(smallest):
+                self._extend(bucket, smallest, is_drawn)
+                return bucket.id
+            finding = finding or self._finding(smallest, is_drawn)
+            cases = self._with_by_products(smallest)
+            if new_id := self._send(messages.AddFinding(self._revision, finding, cases, replaces)):
+                self._fetch()
+                return new_id
 
-    def _study(self, bucket: Bucket) -> None:
-        saved = bucket.witnesses[0]
-        if not saved.trigger.complete:
-            bucket.witnesses[0] = minimise.witness_for(
-                self.prober, saved.case, saved.failure, saved.method, study_it=True
+    def _extend(self, bucket: Bucket, smallest: FailingCase, is_drawn: bool) -> None:
+        """Adds one more smallest case to a finding. It becomes the saved one if it shows the bug better."""
+        saved, space = bucket.cases[0], self.experiments.space
+        if same_symptom(smallest.failure, saved.failure):
+            is_better = space.rank(smallest.case) < space.rank(saved.case)
+        else:  # a result that is silently wrong is the side of a bug that matters most
+            is_wrong = smallest.failure.wrong_result and smallest.failure.kind is not Kind.PRECISION
+            is_better = is_wrong and saved.failure.kind in EMPTY_LOOP_KINDS
+        cases = self._with_by_products(smallest)
+        if is_better and bucket.is_new and smallest.stage is Stage.SHRUNK:
+            self._send(messages.ExtendFinding(bucket.id, cases, self._finding(smallest, is_drawn)))
+        elif smallest.neighbours.is_complete or smallest.steps != PLAIN:
+            self._send(messages.ExtendFinding(bucket.id, cases))
+        self._fetch()
+
+    def _with_by_products(self, smallest: FailingCase) -> list[FailingCase]:
+        """Returns a shrunk case, and a copy for each other output that the same bug spoils on it.
+
+        Failures of those outputs are then recognised as repeats too, without being shrunk all over again.
+        """
+        cases = [smallest]
+        if len(self.experiments.space.op.outputs) > 1 and smallest.neighbours.is_complete and smallest.steps == PLAIN:
+            with contextlib.suppress(OutOfTime):
+                for failure in self.experiments.failures(smallest.case) or ():
+                    other = replace(smallest, failure=failure, recent_repeats=[])
+                    is_other_output = failure.output and failure.output != smallest.failure.output
+                    if is_other_output and same_bug(smallest, other, self.experiments):
+                        cases.append(other)
+        return cases
+
+    def _finding(self, failing: FailingCase, is_drawn: bool) -> Finding:
+        finding = build_finding(self.experiments.executor, failing, self._source, self._forced)
+        return replace(finding, found_at_case=int(is_drawn))
+
+    def _compare(self, bucket: Bucket, failing: FailingCase, *, tries_other_values: bool = True) -> Decision:
+        """Compares a failure with each smallest case of a finding, until one is the same bug."""
+        decisions = []
+        for known in bucket.cases:
+            decisions.append(
+                same_bug(
+                    known, failing, self.experiments, is_marked=bucket.is_marked, tries_other_values=tries_other_values
+                )
             )
+            if decisions[-1]:
+                return decisions[-1]
+        return decisions[0]
 
-    def _is_known(self, case: Case, failure: Failure) -> bool:
-        return self._explanation(case, failure) is not None
+    def _match(self, failing: FailingCase) -> tuple[Bucket, str] | None:
+        """Returns the finding that an unshrunk failure repeats, if any, and the reason."""
+        alike = [bucket for bucket in self.buckets if same_symptom(bucket.cases[0].failure, failing.failure)]
+        for bucket in alike:
+            if bucket.entry.finding.shrunk and not bucket.cases[0].neighbours.is_complete:
+                study(self.experiments, bucket.cases[0])
+        # Quick experiments on every finding come before thorough ones on any.
+        for tries_other_values in (False, True):
+            for bucket in self.buckets:
+                if decision := self._compare(bucket, failing, tries_other_values=tries_other_values):
+                    return bucket, decision.reason
+        unmarked = [bucket for bucket in alike if not bucket.is_marked]
+        if len(unmarked) >= _MOST_ALIKE:
+            return unmarked[-1], f"{_MOST_ALIKE} findings have this symptom already, which is the limit"
+        return None
 
-    def _count_repeat(self, subject: PreparedCase, failure: Failure) -> bool:
-        """An experiment on a compiled kernel costs a compilation, so one verdict serves a run of like shapes."""
-        case, executor = subject.case, self.prober.executor
-        shapes = [getattr(each, "shape", each) for each in subject.judge.inputs.values()]
-        settings = [case[name] for name in executor.space.named(Role.SETTING)]
-        key = repr((shapes, settings, failure.signature, failure.kind, failure.non_finite))
-        bucket = self._recent.get(key) or self._explanation(case, failure)
-        if bucket:
-            self._count_for(bucket)
-            if executor.compiles:
-                self._recent = dict([*self._recent.items(), (key, bucket)][-8:])
-        return bucket is not None
+    def _is_known(self, failing: FailingCase) -> bool:
+        return self._match(failing) is not None
 
-    def _count(self, case: Case, failure: Failure) -> bool:
-        if bucket := self._explanation(case, failure):
-            self._count_for(bucket)
-        return bucket is not None
+    def _repeated(self, failing: FailingCase) -> Bucket | None:
+        """Returns the finding that an unshrunk failure repeats, if any. Explains each reason once."""
+        if (match := self._match(failing)) is None:
+            return None
+        bucket, reason = match
+        if (bucket.id, reason) not in self._explained:
+            self._explained.add((bucket.id, reason))
+            self._send(messages.Explain(f"{self._describe(failing)} repeats {bucket.id}: {reason}"))
+        return bucket
 
-    def _count_for(self, bucket: Bucket) -> None:
-        bucket.seen += bucket.id not in self.counted
-        self.counted.add(bucket.id)
-
-    def _file(self, shrunk: Shrunk) -> None:
-        witness, space = shrunk.witness, self.prober.space
+    def _bucket_for(self, smallest: FailingCase) -> Bucket | None:
+        """Returns the finding whose bug a shrunk failure shows, if any. Explains each comparison."""
         for bucket in self.buckets:
-            is_known = bool(bucket.entry.finding.known)
-            if any(related(self.prober, old, witness, is_known=is_known) for old in bucket.witnesses):
-                self._count_for(bucket)
-                first = bucket.witnesses[0]
-                if same_symptom(witness.failure, first.failure):
-                    better = space.rank(witness.case) < space.rank(first.case)
-                else:  # a silently wrong result is the side of a fault that matters most
-                    gross = witness.failure.wrong_result and witness.failure.kind is not Kind.PRECISION
-                    better = gross and first.failure.kind in EMPTY_LOOP_KINDS
-                if bucket.new and shrunk.complete and better:
-                    bucket.entry = self.files.improve(bucket.entry, self._finding(shrunk))
-                    bucket.witnesses.insert(0, witness)
-                elif witness.trigger.complete or witness.method != PLAIN:
-                    bucket.witnesses.append(witness)
-                del bucket.witnesses[1:-_MOST_WITNESSES]
-                return
-        self.buckets.append(self._save(shrunk))
-        self.counted.add(self.buckets[-1].id)
-
-    def _finding(self, shrunk: Shrunk) -> Finding:
-        finding = build_finding.finding(self.prober.executor, shrunk, self.source, self.forced)
-        return replace(finding, found_at_case=int(self._is_drawn))
-
-    def _save(self, shrunk: Shrunk) -> Bucket:
-        return Bucket(self.files.add(self._finding(shrunk)), [shrunk.witness])
-
-    def costly_suspect(self, case: Case) -> Bucket | None:
-        """A hang or a runaway that this case may well repeat."""
-        for bucket in self.buckets:
-            slow_to_repeat = [each for each in bucket.witnesses if each.failure.slow_to_repeat]
-            if any(at_least(self.prober.space, case, each) for each in slow_to_repeat):
+            decision = self._compare(bucket, smallest)
+            verb = "is the same bug as" if decision else "is not the bug of"
+            self._send(messages.Explain(f"{self._describe(smallest)} {verb} {bucket.id}: {decision.reason}"))
+            if decision:
                 return bucket
         return None
+
+    def _describe(self, failing: FailingCase) -> str:
+        failure = failing.failure
+        what = f"{failure.kind} in {failure.output}" if failure.output else failure.kind
+        return f"{what} at {case_text(self.experiments.space, failing.case, failing.neighbours.relevant)}"
+
+    def _recheck_all(self, folders: list[Path]) -> None:
+        """Reruns saved findings, so that their repeats are recognised, and triages whatever else their cases show."""
+        self._send(messages.Doing("replaying saved findings"))
+        outcomes = []
+        for folder in folders:
+            if saved := self._send(messages.Load(folder)):
+                outcomes.append(outcome := recheck_for_campaign(self.experiments, saved))
+                if outcome.note:
+                    self._send(messages.Explain(outcome.note))
+                if not outcome.to_shrink:
+                    cases = self._with_by_products(outcome.still_fails) if outcome.still_fails else []
+                    self._send(messages.Checked(saved.entry, cases, outcome.passes))
+        self._fetch()
+        # These may turn out to repeat one of the findings above, so they come last.
+        for outcome in outcomes:
+            if outcome.to_shrink:
+                self._finish(outcome.entry, outcome.to_shrink)
+        for outcome in outcomes:
+            for prepared, failures in outcome.other_failures:
+                with contextlib.suppress(OnlySlow):
+                    self.triage(prepared, failures, History(list(outcome.entry.finding.before)), is_drawn=False)
+
+    def _finish(self, provisional: Entry, start: FailingCase) -> None:
+        """Shrinks a failure that an interrupted run had only saved. It keeps its id, unless it is a repeat."""
+        if not self._repeated(start):
+            self._send(messages.Doing(f"shrinking ({start.failure.kind})"))
+            with contextlib.suppress(OnlySlow):
+                smallest = minimise(self.experiments, start, self._is_known)
+                self._file(smallest, start, is_drawn=True, replaces=provisional)
+        self._discard([provisional])

@@ -1,4 +1,4 @@
-"""A simple rule for when a fault shows, such as `cols > 32 and cols % 32 != 0`."""
+"""A simple rule for when a bug shows, such as `cols > 32 and cols % 32 != 0`."""
 
 import math
 import operator
@@ -24,7 +24,7 @@ class Clause:
     other: str | None = None
 
     def left(self, values: Mapping[str, Any]) -> Any:
-        """Of one case, or of columns of cases."""
+        """Evaluates the left side, on one case or on columns of cases."""
         left = values[self.names[0]] if len(self.names) == 1 else math.prod(values[name] for name in self.names)
         return left % values.get(str(self.modulus), self.modulus) if self.modulus else left
 
@@ -32,23 +32,26 @@ class Clause:
         return _RELATIONS[self.relation](self.left(values), values[self.other] if self.other else self.value)
 
     def __str__(self) -> str:
-        left = " * ".join(self.names) + f" % {self.modulus}" * bool(self.modulus)
+        product = " * ".join(self.names)
+        left = f"{product} % {self.modulus}" if self.modulus else product
         return f"{left} {self.relation} {self.other or self.value}"
 
 
 @dataclass(frozen=True)
-class Condition:
+class Rule:
+    """Clauses that all hold where the bug shows."""
+
     clauses: tuple[Clause, ...]
     cases: int  # that were run, and that it told apart without a miss
 
     def excludes(self, case: Mapping[str, Any]) -> bool:
-        """A list of lengths stands for each of them."""
-        names = {name for each in self.clauses for name in (*each.names, each.modulus, each.other) if name in case}
-        lists = {name: case[name] for name in map(str, names) if isinstance(case[name], list)}
-        for at in range(max(map(len, lists.values()), default=1)):
-            values = {**case, **{name: each[at % len(each)] for name, each in lists.items()}}
+        """Whether the rule says that a case passes. A case with lists of lengths fails if any of its sequences does."""
+        mentioned = {name for clause in self.clauses for name in (*clause.names, clause.modulus, clause.other)}
+        lists = {name: value for name, value in case.items() if name in mentioned and isinstance(value, list)}
+        for position in range(max(map(len, lists.values()), default=1)):
+            values = {**case, **{name: lengths[position % len(lengths)] for name, lengths in lists.items()}}
             try:
-                if all(each.holds(values) for each in self.clauses):
+                if all(clause.holds(values) for clause in self.clauses):
                     return False
             except (TypeError, ZeroDivisionError):  # such as a window of None
                 return False
@@ -58,13 +61,13 @@ class Condition:
         return " and ".join(map(str, self.clauses))
 
     def to_json(self) -> dict[str, Any]:
-        return {"clauses": [astuple(each) for each in self.clauses], "cases": self.cases}
+        return {"clauses": [astuple(clause) for clause in self.clauses], "cases": self.cases}
 
     @staticmethod
-    def from_json(record: Any, case: Mapping[str, Any]) -> "Condition":
-        """Raises KeyError, TypeError or ValueError unless it is one, and fits its case."""
+    def from_json(record: Any, case: Mapping[str, Any]) -> "Rule":
+        """Reads a saved rule. Raises KeyError, TypeError or ValueError unless it is one, and fits its case."""
         clauses = tuple(Clause(tuple(names), *rest) for names, *rest in record["clauses"])
-        condition = Condition(clauses, record["cases"])
-        if condition.excludes(case) or not is_integer(condition.cases):
+        rule = Rule(clauses, record["cases"])
+        if rule.excludes(case) or not is_integer(rule.cases):
             raise ValueError
-        return condition
+        return rule

@@ -11,10 +11,10 @@ from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops import OPS
-from tilefuzz.core.ops.declared import RECIPES, op_of, scalar_field
+from tilefuzz.core.ops.declared import RECIPES, declared_op, scalar_field
 from tilefuzz.core.tensor import Tensor
-from tilefuzz.fuzz.user_ops.definitions import Custom, Derived, MakeInputs, Own
-from tilefuzz.fuzz.user_ops.shape_inference import surveyed
+from tilefuzz.fuzz.user_ops.definitions import CustomOracle, MakeInputs, TracedReference, UserDefinition
+from tilefuzz.fuzz.user_ops.shape_inference import with_inferred_results
 
 __all__ = ["custom_op", "op"]
 
@@ -45,7 +45,7 @@ def op(
             tensors are made as usual.
         recipes: more values of the field `values`, for `inputs` to act on.
     """
-    return _decorator(Derived, arguments, name, where, results, inputs, recipes)
+    return _decorator(TracedReference, arguments, name, where, results, inputs, recipes)
 
 
 def custom_op(
@@ -62,13 +62,18 @@ def custom_op(
     The function gets floats as float64. It returns `(exact, bound)`, or a dict of such pairs for several results.
     The bound leaves out the rounding of the result. If it names `precision`, it gets the kernel's `Precision`.
     """
-    return _decorator(Custom, arguments, name, where, results, inputs, recipes)
+    return _decorator(CustomOracle, arguments, name, where, results, inputs, recipes)
 
 
 def _decorator(
-    sort: type[Own], arguments: Mapping[str, Any], name: str | None, where: Mapping[str, Any] | None,
-    results: Results | None, inputs: MakeInputs | None, recipes: Sequence[str],
-) -> Callable[[Function], Function]:  # fmt: skip
+    definition_type: type[UserDefinition],
+    arguments: Mapping[str, Any],
+    name: str | None,
+    where: Mapping[str, Any] | None,
+    results: Results | None,
+    inputs: MakeInputs | None,
+    recipes: Sequence[str],
+) -> Callable[[Function], Function]:
     if not isinstance(arguments, Mapping):
         raise UsageError('describe the arguments, as in @tilefuzz.op({"x": "m n", "eps": [1e-6, 1e-5]}).')
 
@@ -82,8 +87,8 @@ def _decorator(
         def resolved() -> Op:
             """Only once a kernel asks for it, since the reference may call what its file defines further down."""
             try:
-                declaration = surveyed(draft, definition)
-                return op_of(declaration, replace(definition, declaration=declaration))
+                declaration = with_inferred_results(draft, definition)
+                return declared_op(declaration, replace(definition, declaration=declaration))
             except UsageError as error:
                 raise UsageError(f"op {title}: {error}") from None
 
@@ -93,21 +98,23 @@ def _decorator(
             if recipes and (inputs is None or isinstance(recipes, str)):
                 raise UsageError("recipes is a list of names for an `inputs` function to read from case['values'].")
             draft = Declaration(
-                f"user.{title}" if title in OPS else title, about, _arguments(function, arguments, sort), {},
+                f"user.{title}" if title in OPS else title, about, _arguments(function, arguments, definition_type), {},
                 tuple(dict.fromkeys([*RECIPES, *map(str, recipes)])) if inputs else (), _results(results, arguments),
             )  # fmt: skip
             draft = replace(draft, where=_where(draft, where))
-            op_of(draft)
+            declared_op(draft)
         except UsageError as error:
             raise UsageError(f"op {title}: {error}") from None
-        definition = sort(function, draft, inputs)
+        definition = definition_type(function, draft, inputs)
         function.tilefuzz_op = resolved  # type: ignore[attr-defined]
         return function
 
     return declare
 
 
-def _arguments(function: Callable[..., Any], given: Mapping[str, Any], sort: type[Own]) -> dict[str, Tensor | Domain]:
+def _arguments(
+    function: Callable[..., Any], given: Mapping[str, Any], definition_type: type[UserDefinition]
+) -> dict[str, Tensor | Domain]:
     parameters = inspect.signature(function).parameters.values()
     named = {each.name: each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
     for name in given:
@@ -116,7 +123,7 @@ def _arguments(function: Callable[..., Any], given: Mapping[str, Any], sort: typ
         ):
             raise unknown("parameter of the function", name, named)
     for name, each in named.items():
-        if name not in given and each.default is each.empty and name not in sort.extras:
+        if name not in given and each.default is each.empty and name not in definition_type.extras:
             raise UsageError(f'its parameter {name} is not described. Add "{name}": "AXES", or a list of its values.')
     return {name: _argument(name, each) for name, each in given.items()}
 
@@ -140,7 +147,7 @@ def _results(given: Results | None, arguments: Mapping[str, Any]) -> dict[str, T
 def _where(draft: Declaration, given: Mapping[str, Any] | None) -> dict[str, Domain]:
     if given is not None and not isinstance(given, Mapping):
         raise UsageError(f"where must be a dict of field names and their values, not {given!r}.")
-    fields = {each.name: each for each in op_of(draft).fields}
+    fields = {each.name: each for each in declared_op(draft).fields}
     for name in (given or {}).keys() - fields.keys():
         raise unknown("field in where", name, fields)
     return {name: fields[name].domain(values) for name, values in (given or {}).items()}

@@ -45,7 +45,7 @@ def _declining(who: str, function: Callable[..., Any]) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Own:
+class UserDefinition:
     function: Callable[..., Any]
     declaration: Declaration
     make_inputs: MakeInputs | None
@@ -77,7 +77,7 @@ class Own:
         raise NotImplementedError
 
 
-class Derived(Own):
+class TracedReference(UserDefinition):
     def derivation(self, inputs: Inputs, precision: Precision) -> "Derivation":
         if not installed("torch"):
             raise UsageError(install_hint("torch"))
@@ -100,7 +100,7 @@ class Derived(Own):
         return {name: (each.value, each.bound) for name, each in zip(names, ordered, strict=True)}
 
 
-class Custom(Own):
+class CustomOracle(UserDefinition):
     extras = ("precision",)
 
     def bounds(self, inputs: Inputs, precision: Precision) -> Bounds:

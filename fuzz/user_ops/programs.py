@@ -8,11 +8,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported, UsageError, unknown
@@ -26,7 +24,10 @@ from tilefuzz.targets.declare import DECLARED, target
 from tilefuzz.targets.devices import SCRATCH, Unavailable
 from tilefuzz.targets.frameworks.base import Fault
 from tilefuzz.targets.spec import Spec
-from tilefuzz.targets.worker.supervisor import ending
+from tilefuzz.targets.worker.host_process import ending
+
+# The shape and dtype of each result that is not a buffer.
+Returns = dict[str, tuple[tuple[int, ...], str]]
 
 _DECLINED = 77  # as test harnesses since Automake spell "skipped"
 _FOLDER = "{dir}"
@@ -60,7 +61,7 @@ def command(
     signature = find_op(op)
     home = Path(sys._getframe(1).f_globals.get("__file__", "./_")).resolve().parent
     written = shlex.split(arguments) if isinstance(arguments, str) else arguments
-    words = [os.fspath(each) for each in ([written] if isinstance(written, os.PathLike) else written)]
+    words = [os.fspath(word) for word in ([written] if isinstance(written, os.PathLike) else written)]
     if not words:
         raise UsageError("command needs a program to run.")
     valid = ("where", "requires", "layout", "precision", "conventions", "atomics", "runs_as")
@@ -71,8 +72,8 @@ def command(
     if names == "pypto" and naming_for(signature.name) and options.get("layout"):
         raise UsageError('names="pypto" fixes the layout, so leave out layout=.')
     extra = [optional] if isinstance(optional, str) else list(optional)
-    for each in set(extra) - set(signature.optional):
-        raise unknown(f"optional argument of {signature.name}", each, signature.optional)
+    for unknown_name in set(extra) - set(signature.optional):
+        raise unknown(f"optional argument of {signature.name}", unknown_name, signature.optional)
     stored_as = result_dtype and dtype_name(result_dtype)
     if stored_as and stored_as not in FORMATS and stored_as not in _INDEX_DTYPES:
         raise unknown("result_dtype", result_dtype, [*FORMATS, *_INDEX_DTYPES])
@@ -83,67 +84,79 @@ def command(
             raise Unavailable(f"{words[0]} is not an executable program, looking from {home}. Build it first.")
         return label() if callable(label) else label  # type: ignore[no-any-return]
 
-    def kernel(**given: Any) -> Array:
+    def kernel(returns: Returns, **given: Any) -> Array | dict[str, Array]:
         with tempfile.TemporaryDirectory(dir=os.environ.get(SCRATCH)) as folder:
-            return _call(spec, words, home, Path(folder), given, names, stored_as)
+            results = _call(_Program(spec, words, home, names, stored_as), Path(folder), given, returns)
+        return results if len(results) > 1 else results.popitem()[1]
 
-    taken = [*(each.name for each in signature.arguments if not each.optional), *extra, *(knobs or {})]
-    taken += signature.results[1:]
-    parameters = [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in dict.fromkeys(taken)]
+    taken = [*(argument.name for argument in signature.arguments if not argument.optional), *extra, *(knobs or {})]
+    parameters = [inspect.Parameter(parameter, inspect.Parameter.KEYWORD_ONLY) for parameter in dict.fromkeys(taken)]
     kernel.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     kernel.__doc__ = shlex.join(words)
     target(op, framework="program", name=name or Path(words[0]).name, knobs=knobs, runs_as=runs_as, **options)(kernel)
     spec = DECLARED[-1].spec
 
 
-def _call(
-    spec: Spec, words: list[str], home: Path, folder: Path, given: dict[str, Any], names: str, dtype: str | None
-) -> Array:
-    op = find_op(spec.op)
-    shape, usual_dtype = given.pop("result")
-    buffers = {each.name: given.pop(each.name) for each in op.outputs if each.name in given}
-    golden = Golden(Case(op.name, {}, spec.space.optional), given, spec.precision, spec.conventions)
-    if names == "pypto":
+@dataclass(frozen=True)
+class _Program:
+    spec: Spec
+    words: list[str]
+    home: Path
+    names: str
+    result_dtype: str | None  # of the file out.bin, or whatever the first result is called
+
+
+def _call(program: _Program, folder: Path, given: dict[str, Any], returns: Returns) -> dict[str, Array]:
+    """Writes a call's golden files into a folder, runs the program on them, and returns the results that it wrote."""
+    spec, op, result_dtype = program.spec, program.spec.space.op, program.result_dtype
+    buffers = {output.name: given.pop(output.name) for output in op.outputs if output.name in given}
+    golden = Golden(op, Case(op.name, {}, spec.space.optional), given, spec.precision, spec.conventions)
+    if program.names == "pypto":
         try:
             golden, _ = completed(golden, naming_for(op.name), nz=True)
         except UsageError as reason:
             raise Unsupported(str(reason)) from None
-        dtype = dtype or naming_for(op.name).result_dtype
-    results = {
-        name: TensorFile(folder / f"{name}.bin", stored_name(each.dtype), each.shape) for name, each in buffers.items()
-    }
-    first = op.results[0]
-    results[first] = TensorFile(folder / f"{first}.bin", dtype or usual_dtype, tuple(shape))
-    manifest = replace(golden, wanted=results, layouts=spec.layout).write(folder)
+        result_dtype = result_dtype or naming_for(op.name).result_dtype
+    forms = dict(returns) | {name: (buffer.shape, stored_name(buffer.dtype)) for name, buffer in buffers.items()}
+    files = {name: TensorFile(folder / f"{name}.bin", dtype, shape) for name, (shape, dtype) in forms.items()}
+    if result_dtype:
+        files[op.results[0]] = replace(files[op.results[0]], dtype=result_dtype)
+    manifest = replace(golden, wanted=files, layouts=spec.layout).write(folder)
+    _run(program, folder)
+    if program.names == "plain":
+        _copy_back_inputs(folder, manifest["inputs"], given)
+    for name, buffer in buffers.items():
+        buffer[...] = _read(name, files[name])
+    return {name: _read(name, files[name]) for name in returns}
 
-    line = [each.replace(_FOLDER, str(folder)) for each in words]
-    line += [str(folder)] * (line == words)
+
+def _run(program: _Program, folder: Path) -> None:
+    line = [word.replace(_FOLDER, str(folder)) for word in program.words]
+    if line == program.words:
+        line.append(str(folder))
     try:
-        status = subprocess.run(line, cwd=home, stdin=subprocess.DEVNULL, check=False).returncode
+        status = subprocess.run(line, cwd=program.home, stdin=subprocess.DEVNULL, check=False).returncode
     except OSError as error:
-        raise UsageError(f"{words[0]} does not start: {error.strerror}.") from None
+        raise UsageError(f"{line[0]} does not start: {error.strerror}.") from None
     if status == _DECLINED:
         raise Unsupported(f"the program exited with status {_DECLINED}")
     if status:
         raise Fault(Kind.CRASH, ending(status), f"the program {ending(status)}")
 
-    for name, record in manifest["inputs"].items() if names == "plain" else ():
-        # The fuzzer compares the inputs after a call, so a change to a file must reach them.
+
+def _copy_back_inputs(folder: Path, records: dict[str, Any], given: dict[str, Any]) -> None:
+    """Makes a change to an input's file reach the input itself, which the fuzzer compares after a call."""
+    for name, record in records.items():
         file = TensorFile.of(folder, record)
-        if not isinstance(given.get(name), np.ndarray):
-            continue
         if not file.path.is_file() or file.path.stat().st_size != given[name].nbytes:
             raise Fault(Kind.INPUT_MODIFIED, name, f"the program resized or removed {file.path.name}")
         raw(given[name])[...] = raw(file.read())
-    for name, buffer in buffers.items():
-        buffer[...] = _read(name, results[name])
-    return _read(first, results[first])
 
 
-def _read(name: str, slot: TensorFile) -> Array:
-    if not slot.path.is_file():
+def _read(name: str, file: TensorFile) -> Array:
+    if not file.path.is_file():
         raise Fault(Kind.UNWRITTEN_OUTPUT, name, f"the program exited with status 0, but wrote no {name}.bin")
     try:
-        return slot.read()
+        return file.read()
     except UsageError as problem:
-        raise Fault(Kind.WRONG_SHAPE, name, str(problem).replace(f"{slot.path.parent}/", "")) from None
+        raise Fault(Kind.WRONG_SHAPE, name, str(problem).replace(f"{file.path.parent}/", "")) from None

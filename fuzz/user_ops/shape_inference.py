@@ -15,36 +15,37 @@ from tilefuzz.core.case import Case
 from tilefuzz.core.declaration import Declaration
 from tilefuzz.core.errors import Unsupported, UsageError, unknown
 from tilefuzz.core.formats import FLOAT32
-from tilefuzz.core.ops.declared import op_of
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.ops.declared import declared_op
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
 from tilefuzz.core.tensor import Tensor, axis_size
-from tilefuzz.fuzz.user_ops.definitions import Derived, Own
-from tilefuzz.strategies.inputs import build
+from tilefuzz.fuzz.user_ops.definitions import TracedReference, UserDefinition
+from tilefuzz.strategies.inputs import build_inputs
 
 if TYPE_CHECKING:
     from tilefuzz.oracles.tracing.reference import Derivation
 
 T = TypeVar("T")
 Runs = dict[Case, "Derivation"]
-Work = tuple[tuple[float, Mapping[str, int]], ...]
+Cost = tuple[tuple[float, Mapping[str, int]], ...]
 
 # A reference that splits an axis into pairs, heads or groups takes one of these.
 _STARTS = (4, 6, 16, 32, 128, 1)
 _MOST_ELEMENTS = 2**22
-_WORK_PER_ELEMENT = 8
+_COST_PER_ELEMENT = 8
 _HIGHEST_POWER = 3  # beyond it, the values decided the size of a step
 
 
-def surveyed(draft: Declaration, definition: Own) -> Declaration:
-    space = Space.of(op_of(draft, definition))
+def with_inferred_results(draft: Declaration, definition: UserDefinition) -> Declaration:
+    space = Space.of(declared_op(draft, definition))
     sizes = draft.sizes
-    if not isinstance(definition, Derived):
+    if not isinstance(definition, TracedReference):
         for name in {name for each in draft.results.values() for name in each.names} - set(sizes):
             raise unknown("axis of a result", name, sizes)
-        _first_run(space, draft, lambda case: definition.bounds(build(case), Precision()))
+        _first_run(space, draft, lambda case: definition.bounds(build_inputs(space.op, case), Precision()))
         tensors = [*draft.tensors.values(), *draft.results.values()]
-        return replace(draft, work=tuple(_elements(each) for each in tensors))
+        return replace(draft, cost=tuple(_elements(each) for each in tensors))
     runs = _first_run(space, draft, partial(_run, definition))
     (base,) = runs
     others = {}
@@ -59,16 +60,16 @@ def surveyed(draft: Declaration, definition: Own) -> Declaration:
             if (other := space.nearest_valid({**base, name: value})) and other not in runs:
                 with contextlib.suppress(Unsupported):
                     runs[other] = _run(definition, other)
-    return replace(draft, results=_results(draft, runs), work=_work(runs, base, others, sizes))
+    return replace(draft, results=_results(draft, runs), cost=_cost(runs, base, others, sizes))
 
 
 def _elements(tensor: Tensor) -> tuple[float, dict[str, int]]:
     at_one = math.prod(tensor.shape(dict.fromkeys(tensor.names, 1)))
-    return _WORK_PER_ELEMENT * at_one, dict(Counter(Tensor(tensor.axes).names))
+    return _COST_PER_ELEMENT * at_one, dict(Counter(Tensor(tensor.axes).names))
 
 
-def _run(definition: Derived, case: Case) -> "Derivation":
-    return definition.derivation(build(case), Precision())
+def _run(definition: TracedReference, case: Case) -> "Derivation":
+    return definition.derivation(build_inputs(find_op(case.op), case), Precision())
 
 
 def _first_run(space: Space, declaration: Declaration, run: Callable[[Case], T]) -> dict[Case, T]:
@@ -138,7 +139,7 @@ def _axes(draft: Declaration, shapes: Mapping[Case, tuple[int, ...]]) -> str:
     return " ".join(axes)
 
 
-def _work(runs: Runs, base: Case, others: Mapping[str, Case], sizes: list[str]) -> Work:
+def _cost(runs: Runs, base: Case, others: Mapping[str, Case], sizes: list[str]) -> Cost:
     steps, terms = runs[base].work, defaultdict[tuple[int, ...], float](float)
     for at, work in enumerate(steps):
         powers = []

@@ -9,8 +9,9 @@ import numpy as np
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.formats import FLOAT32, FLUSH, FORMATS, HIFLOAT8, INT8, Array, decoded, nan_to_num
-from tilefuzz.core.op import Conventions
+from tilefuzz.core.op import Conventions, Op
 from tilefuzz.core.precision import DEFAULT_ULPS
+from tilefuzz.oracles.answers import Answers
 from tilefuzz.oracles.bounds.arithmetic import Arithmetic
 from tilefuzz.oracles.expected import EPSILON, Expected
 
@@ -157,3 +158,9 @@ def cast(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> di
         detour[np.isfinite(x) & (np.abs(x) > arithmetic.largest)] = np.inf
         others.append(Expected(x, detour, np.abs(x), only_nan=True).rounded_to(to))
     return {"out": replace(expected, others=others, operands={"x": x})}
+
+
+def answers_for(op: Op, inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> Answers:
+    if op.name == "cast":
+        return cast(inputs, arithmetic, conventions)
+    return function(op.name, inputs, arithmetic, conventions)

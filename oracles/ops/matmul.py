@@ -4,8 +4,9 @@ import numpy as np
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.formats import E8M0, Array, decoded
-from tilefuzz.core.op import Conventions
+from tilefuzz.core.op import Conventions, Op
 from tilefuzz.core.ops.matmul import group_spans, mx_places
+from tilefuzz.oracles.answers import Answers
 from tilefuzz.oracles.bounds.arithmetic import Arithmetic
 from tilefuzz.oracles.bounds.dot import product
 from tilefuzz.oracles.expected import Expected
@@ -53,3 +54,7 @@ def add_quant(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) 
         x1, x2 = inputs["x1"][:, start:end], inputs["x2"][start:end]
         _scaled_product(out, group, x1, left, x2, right, arithmetic, y[group])
     return {"out": out}
+
+
+def answers_for(op: Op, inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> Answers:
+    return {"grouped_matmul": grouped, "add_quant_gmm": add_quant}[op.name](inputs, arithmetic, conventions)

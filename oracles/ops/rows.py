@@ -7,7 +7,8 @@ import numpy as np
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.formats import FLUSH, Array, decoded, nan_to_num
-from tilefuzz.core.op import Conventions
+from tilefuzz.core.op import Conventions, Op
+from tilefuzz.oracles.answers import Answers
 from tilefuzz.oracles.bounds.arithmetic import Arithmetic, extra_roundoff, narrow_sum_error
 from tilefuzz.oracles.bounds.softmax import Weights
 from tilefuzz.oracles.expected import EPSILON, Expected
@@ -125,3 +126,17 @@ def slice_copy(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions)
     bits = inputs["x"][:, inputs["start"] : inputs["stop"]]
     value = decoded(bits)
     return {"out": Expected(value, np.zeros_like(value), np.abs(value), bits=bits, final=True)}
+
+
+_ORACLES: dict[str, Callable[[Inputs, Arithmetic, Conventions], Answers]] = {
+    "softmax": softmax,
+    "log_softmax": log_softmax,
+    "rms_norm": norm,
+    "layer_norm": norm,
+    "topk": topk,
+    "slice_copy": slice_copy,
+}
+
+
+def answers_for(op: Op, inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> Answers:
+    return _ORACLES[op.name](inputs, arithmetic, conventions)

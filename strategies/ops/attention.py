@@ -4,6 +4,7 @@ import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.formats import Array
+from tilefuzz.core.op import Op
 from tilefuzz.strategies.values.logits import Tokens
 from tilefuzz.strategies.values.noise import Noise
 from tilefuzz.strategies.values.qkv import Problem, queries_and_keys, values
@@ -12,7 +13,7 @@ from tilefuzz.strategies.values.qkv import Problem, queries_and_keys, values
 _MASKED = -10_000.0
 
 
-def attention_inputs(case: Case) -> Inputs:
+def inputs_for(op: Op, case: Case) -> Inputs:
     batch, dim = case["batch"], case["head_dim"]
     (queries,), (keys,) = case["q_len"], case["seq_len"]
     tokens = Tokens.of([queries] * batch), Tokens.of([keys] * batch)

@@ -12,6 +12,7 @@ from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.declaration import Declaration
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import FLOAT16, FORMATS, Array, Format
+from tilefuzz.core.op import Op
 from tilefuzz.core.tensor import Tensor, axis_size
 from tilefuzz.strategies.values.logits import Tokens, edges
 from tilefuzz.strategies.values.noise import Noise
@@ -19,7 +20,13 @@ from tilefuzz.strategies.values.noise import Noise
 _ON_ONE_TENSOR = ("spike", "negative", "offset", "rising", "falling", "flat", "peaked")
 
 
+def inputs_for(op: Op, case: Case) -> Inputs:
+    assert op.declaration is not None
+    return declared_inputs(op.declaration, case) if op.rebuilds_inputs else op.defined().inputs(case)
+
+
 def declared_inputs(declaration: Declaration, case: Case) -> Inputs:
+    """Returns the tensors of a case, made from their declarations alone."""
     noise, tensors, recipe = Noise(case["seed"]), declaration.tensors, case["values"]
     floats = [name for name, each in tensors.items() if not each.is_whole] or [""]
     odd_one = noise.option("odd one", floats)

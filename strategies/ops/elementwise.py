@@ -9,7 +9,8 @@ import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.formats import E8M0, FLOAT32, FORMATS, Array, Format, nan_to_num, raw
-from tilefuzz.core.ops.elementwise import BINARY, KEYS, ROW_STEP
+from tilefuzz.core.op import Op
+from tilefuzz.core.ops.elementwise import KEYS, ROW_STEP
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.values.noise import Noise
 
@@ -117,8 +118,8 @@ def operand(case: Case, name: str) -> Array:
     return stored.reshape(case["rows"], case["cols"])
 
 
-def inputs(case: Case) -> Inputs:
-    return {name: operand(case, name) for name in ("xy" if case.op in BINARY else "x")}
+def inputs_for(op: Op, case: Case) -> Inputs:
+    return {name: operand(case, name) for name in op.tensors if name not in op.results}
 
 
 def sweeps(space: Space) -> Iterator[list[Case]]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.formats import E8M0, FORMATS, Array, Format
+from tilefuzz.core.op import Op
 from tilefuzz.core.ops.matmul import mx_rows
 from tilefuzz.strategies.values.factors import Factors
 from tilefuzz.strategies.values.noise import Noise
@@ -54,3 +55,7 @@ def add_quant_inputs(case: Case) -> Inputs:
         **scales,
         "group_list": sizes if case["group_list_type"] else np.cumsum(sizes),
     }
+
+
+def inputs_for(op: Op, case: Case) -> Inputs:
+    return {"grouped_matmul": grouped_inputs, "add_quant_gmm": add_quant_inputs}[op.name](case)

@@ -4,6 +4,7 @@ import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.formats import FORMATS, Array
+from tilefuzz.core.op import Op
 from tilefuzz.core.ops.nsa import blocks
 from tilefuzz.strategies.ops.rows import scores_to_select
 from tilefuzz.strategies.values.factors import Factors
@@ -196,3 +197,22 @@ def _sharp_gate(case: Case) -> Inputs:
         sizes = Noise(case["seed"]).normal("gates", _lines(3, heads)) * 2.0 ** (1 - case["inner"].bit_length() // 2)
         gate["w2"] = FORMATS[case["dtype"]].encode(np.abs(gate["w2"].astype(np.float32)) * sizes)
     return gate
+
+
+_BUILDERS = {
+    "nsa_compress": compress_inputs,
+    "nsa_compress_mlp": compress_mlp_inputs,
+    "nsa_compressed_attention": compressed_attention_inputs,
+    "nsa_block_scores": block_scores_inputs,
+    "nsa_select": select_inputs,
+    "nsa_selected_attention": selected_attention_inputs,
+    "nsa_window_attention": window_attention_inputs,
+    "nsa_gate": gate_inputs,
+    "nsa_combine": combine_inputs,
+    "nsa_gate_simple": gate_inputs,
+    "nsa": whole_inputs,
+}
+
+
+def inputs_for(op: Op, case: Case) -> Inputs:
+    return _BUILDERS[op.name](case)

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.formats import Array
+from tilefuzz.core.op import Op
 from tilefuzz.core.ops.paged import pages_needed, pool_size, table_width
 from tilefuzz.strategies.values.logits import Tokens
 from tilefuzz.strategies.values.noise import Noise
@@ -96,3 +97,7 @@ def paged_mla_inputs(case: Case) -> Inputs:
     if "v_cache" in case.optional:
         caches["v_cache"] = problem.store(v)[:, 0]
     return {"q_nope": q[..., :dim].copy(), "q_rope": q[..., dim:].copy(), **_paged(problem, caches)}
+
+
+def inputs_for(op: Op, case: Case) -> Inputs:
+    return {"paged_attention": paged_attention_inputs, "paged_mla": paged_mla_inputs}[op.name](case)

@@ -6,6 +6,7 @@ import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.formats import FLOAT16, FORMATS, Array, Format
+from tilefuzz.core.op import Op
 from tilefuzz.strategies.ops.elementwise import operand
 from tilefuzz.strategies.values.logits import PROFILES, Tokens, edges, profile, spread
 from tilefuzz.strategies.values.noise import Noise
@@ -100,3 +101,17 @@ def _to_normalise(case: Case, noise: Noise, format: Format) -> Array:
     elif recipe == "wild":
         x = np.ldexp(x + noise.normal("base", rows, 1), noise.below("row", 21, rows, 1) - 10)
     return x
+
+
+_BUILDERS = {
+    "softmax": softmax_inputs,
+    "log_softmax": softmax_inputs,
+    "rms_norm": norm_inputs,
+    "layer_norm": norm_inputs,
+    "topk": topk_inputs,
+    "slice_copy": slice_inputs,
+}
+
+
+def inputs_for(op: Op, case: Case) -> Inputs:
+    return _BUILDERS[op.name](case)

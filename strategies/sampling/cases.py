@@ -8,6 +8,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from tilefuzz.core.budget import DEFAULT_BUDGET
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain, is_integer
 from tilefuzz.core.field import Field
@@ -24,10 +25,6 @@ from tilefuzz.strategies.sampling.sizes import (
     picks_from,
 )
 
-# In units of `Op.cost`. A case over its mood's budget gives up its ordinary axes first, so that the one axis
-# that was drawn large stays large, up to the ceiling.
-CEILING = 8_000_000
-_LEAN = CEILING // 8
 # With one key or one column, most ops give the same result whatever they read.
 _NOT_DEGENERATE = 2
 # Hypothesis draws this many lengths of a batch; the rest follow from one seed.
@@ -37,7 +34,7 @@ _DRAWN_LENGTHS = 5
 def cases(
     op: str | Callable[..., Any], *, where: Mapping[str, Any] | None = None, optional: Iterable[str] = ()
 ) -> st.SearchStrategy[Case]:
-    """Valid cases of an op. `materialise` turns one into arguments.
+    """Returns a strategy for valid cases of an op. `materialise` turns one into arguments.
 
     Args:
         op: the name of the operation, or a function under `@tilefuzz.op`.
@@ -45,11 +42,12 @@ def cases(
         optional: the optional arguments to generate. Naming an argument's field in `where` also does.
     """
     named = [optional] if isinstance(optional, str) else optional
-    return cases_in(Space.for_fields(find_op(op), named, where or ()).where(where))
+    return cases_in(Space.for_fields(find_op(op), named, where or ()).where(where).within(DEFAULT_BUDGET))
 
 
 @st.composite
 def cases_in(draw: st.DrawFn, space: Space) -> Case:
+    """Draws a size profile, then each field in turn, and cuts the case down to what it may cost."""
     pick = picks_from(draw)
     profile = pick_profile(pick)
     values: dict[str, Any] = {}
@@ -62,18 +60,18 @@ def cases_in(draw: st.DrawFn, space: Space) -> Case:
             continue
         size_class = size_classes[name] = pick_size_class(pick, profile, sizes)
         if len(domain) <= FEW and size_class in (SizeClass.MEDIUM, SizeClass.POPULAR):
-            size_classes[name] = SizeClass.ANY  # a listed size has to run now and then, whatever the mood's budget
+            size_classes[name] = SizeClass.ANY  # a listed size has to run now and then, whatever the profile's cost
         values[name] = pick_sizes(pick, space, field, size_class, values)
-        if field.beyond and (lot := pick(2 * len(field.beyond)) - len(field.beyond)) >= 0:
+        if field.beyond and (which := pick(2 * len(field.beyond)) - len(field.beyond)) >= 0:
             # With a window or a selection as large as production's, usual lengths would never reach its edge.
-            threshold = math.prod(values[each] for each in field.beyond[lot])
+            threshold = math.prod(values[factor] for factor in field.beyond[which])
             values[name][0] += threshold + pick(threshold + 1) * pick(2)
             size_classes[name] = SizeClass.ANY if threshold > field.usual else size_classes[name]
-    return _within_budget(space, space.nearest_valid(values) or space.simplest(), size_classes, profile.budget)
+    return _within_budget(space, space.nearest_valid(values) or space.simplest(), size_classes, profile.cost)
 
 
 def pick_sizes(pick: Pick, space: Space, field: Field, size_class: SizeClass, drawn: dict[str, Any]) -> Any:
-    """A size, or a list of them, given the fields `drawn` so far."""
+    """Picks a size, or a list of them, given the fields `drawn` so far."""
     domain = space.domains[field.name]
     if field.per:
         return (_pick_parts if field.within else _pick_lengths)(pick, space, field, size_class, drawn)
@@ -90,7 +88,7 @@ def _pick_parts(pick: Pick, space: Space, field: Field, size_class: SizeClass, d
         return [total // count] * count
     cuts = [source.randint(0, total) for _ in range(count - 1)]
     if style == 2:
-        tile = source.choice([each for each in (8, 16, 32, 64, 128) if each <= max(total, 8)])
+        tile = source.choice([tile for tile in (8, 16, 32, 64, 128) if tile <= max(total, 8)])
         cuts = [max(0, cut // tile * tile + source.choice((0, 0, 0, 1, -1))) for cut in cuts]
     if style == 1:
         cuts = [source.choice((cut, cut, 0, total, cuts[0])) for cut in cuts]
@@ -115,51 +113,63 @@ def _pick_lengths(pick: Pick, space: Space, field: Field, size_class: SizeClass,
     return lengths[turn:] + lengths[:turn]
 
 
-def _within_budget(space: Space, case: Case, size_classes: dict[str, SizeClass], budget: int) -> Case:
-    ordinary = {
-        name: 1.0 for name, size_class in size_classes.items() if size_class not in (SizeClass.ANY, SizeClass.TOP)
-    }
+def _lean_cost(space: Space) -> float:
+    """Returns what a case may cost once all but its one large axis have been cut."""
+    return space.budget.ceiling // 8
+
+
+def _within_budget(space: Space, case: Case, size_classes: dict[str, SizeClass], usual_cost: int) -> Case:
+    """Cuts the ordinary axes first, so that an axis that was drawn large stays large, up to the budget's ceiling."""
+    ordinary = {name: 1.0 for name, drawn_as in size_classes.items() if drawn_as not in (SizeClass.ANY, SizeClass.TOP)}
     for name in ordinary:
         # A model's sizes are cut only once its batch and lengths are down to half the usual.
-        if size_classes[name] is SizeClass.POPULAR and case[name] in space.fields[name].popular and name != "batch":
+        is_popular = size_classes[name] is SizeClass.POPULAR and case[name] in space.fields[name].popular
+        if is_popular and name != space.batch_field:
             ordinary[name] = 2 * case[name] / space.fields[name].usual
-    case = _cut(space, case, ordinary, budget, keep=0.25)
-    if case["seed"] % 8:  # most faults of a long axis need no other, and every other multiplies the cost
-        case = _cut(space, case, ordinary, max(budget, _LEAN), least=_NOT_DEGENERATE)
-    return _cut(space, case, dict.fromkeys(size_classes, 1.0), CEILING)
+    case = _cut(space, case, ordinary, usual_cost, keep=0.25)
+    if case[space.seed_field] % 8:  # most bugs of a long axis need no other, and every other multiplies the cost
+        case = _cut(space, case, ordinary, max(usual_cost, _lean_cost(space)), least=_NOT_DEGENERATE)
+    return _cut(space, case, dict.fromkeys(size_classes, 1.0), space.budget.ceiling)
 
 
 def at_size(space: Space, case: Case, name: str, size: int) -> Case | None:
-    """The case with this size, or with one such length, and the others cut to make room. None if it is too large."""
+    """Returns the case with this size, or one such length, and its other sizes cut. None if it still costs too much."""
     field = space.fields[name]
     values = {**case, name: [size, *case[name][1:]] if field.per else size}
-    for count in (each for each in space.fields.values() if each.per == name):
-        values[count.name] = list(islice(cycle(case[count.name]), size))
+    for listed in space.fields.values():
+        if listed.per == name:
+            values[listed.name] = list(islice(cycle(case[listed.name]), size))
     while field.within:  # a part needs a whole that holds it
         field = space.fields[field.within]
         values[field.name] = max(values[field.name], size)
-    grown = {each for each in values if values[each] != case[each] and space.fields[each].per != name}
-    others = {each.name: 1.0 for each in space.fields.values() if each.usual and each.name not in grown}
+    grown = {key for key in values if values[key] != case[key] and space.fields[key].per != name}
+    others = {other.name: 1.0 for other in space.fields.values() if other.usual and other.name not in grown}
     large = space.nearest_valid(values)
-    large = large and _cut(space, large, others, _LEAN, least=_NOT_DEGENERATE)
-    return large if large and space.op.cost(large) <= 2 * CEILING else None
+    large = large and _cut(space, large, others, _lean_cost(space), least=_NOT_DEGENERATE)
+    return large if large and space.op.cost(large) <= 2 * space.budget.ceiling else None
 
 
-def _cut(space: Space, case: Case, protection: dict[str, float], budget: int, keep: float = 0, least: int = 0) -> Case:
-    """Halves the size that is furthest above its usual value, down to `keep` of that or to `least`, until it fits."""
+def _cut(
+    space: Space, case: Case, protection: dict[str, float], most_cost: float, keep: float = 0, least: int = 0
+) -> Case:
+    """Halves the size that is furthest above its usual value, again and again, until the case is cheap enough.
+
+    Only the fields in `protection` are cut, those with a higher factor later. A size stops at `keep` times its usual
+    value, or at `least`.
+    """
 
     def excess(name: str) -> float:
-        largest = max(case[name]) if space.fields[name].per else case[name]
-        can_halve = is_integer(largest) and largest >= 2 * least
-        return float(largest / space.fields[name].usual / protection[name]) if can_halve else 0.0
+        size = space.size(case, name)
+        can_halve = is_integer(size) and size >= 2 * least
+        return float(size / space.fields[name].usual / protection[name]) if can_halve else 0.0
 
-    work = space.op.cost(case)
-    while work > budget:
+    cost = space.op.cost(case)
+    while cost > most_cost:
         for name in sorted((name for name in protection if excess(name) > keep), key=excess, reverse=True):
-            half = [each // 2 for each in case[name]] if space.fields[name].per else case[name] // 2
+            half = [length // 2 for length in case[name]] if space.fields[name].per else case[name] // 2
             smaller = space.nearest_valid({**case, name: half})
-            if smaller and (less := space.op.cost(smaller)) < 0.95 * work:
-                case, work = smaller, less
+            if smaller and (lower_cost := space.op.cost(smaller)) < 0.95 * cost:
+                case, cost = smaller, lower_cost
                 break
         else:
             break

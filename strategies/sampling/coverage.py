@@ -33,18 +33,14 @@ class _Facet:
     mutators: dict[str, Callable[[Values], dict[str, Any]]]
 
 
-def _size(space: Space, case: Values, name: str) -> Any:
-    return max(case[name]) if space.fields[name].per else case[name]
-
-
 def _resized(space: Space, case: Values, name: str, size: Any) -> dict[str, Any]:
     if not space.fields[name].per:
         return {name: size}
-    return {name: [size, *(min(each, size) for each in case[name][1:])]}
+    return {name: [size, *(min(length, size) for length in case[name][1:])]}
 
 
 def _value_facet(space: Space, name: str) -> _Facet:
-    """Each listed value is a label. A wide range has four: its least, the usual sizes, ten times those, and more."""
+    """Returns a label for each value. A wide range gets four: its least, the usual sizes, ten times those, and more."""
     domain, usual = space.domains[name], max(space.fields[name].usual, 2)
     numbers = domain.numbers
     edges: Iterable[int] = range(len(numbers) + 1)
@@ -52,10 +48,10 @@ def _value_facet(space: Space, name: str) -> _Facet:
         ends = (domain.index(max(usual, numbers[0]) * times + 1) - len(domain.named) for times in (1, 10))
         edges = sorted({0, 1, *ends, len(numbers)})
     bands = {numbers[start]: numbers[stop - 1] for start, stop in pairwise(edges)}
-    texts = {low: f"{name}={low}" + f"..{high}" * (high > low) for low, high in bands.items()}
+    texts = {low: f"{name}={low}..{high}" if high > low else f"{name}={low}" for low, high in bands.items()}
 
     def label(case: Values) -> str:
-        value = _size(space, case, name)
+        value = space.size(case, name)
         if not is_integer(value):
             return f"{name}={value}"
         return next((texts[low] for low, high in bands.items() if value <= high), "")
@@ -68,7 +64,7 @@ def _value_facet(space: Space, name: str) -> _Facet:
 
 
 def _tail_facet(space: Space, name: str) -> _Facet:
-    """What is left of a size after its last whole tile."""
+    """Returns the labels for what is left of a size after its last whole tile."""
     own_tile, domain = space.fields[name].tile, space.domains[name]
     texts = {tail: f"{name}%{own_tile or _TILE}={tail}" for tail in _TAILS}
 
@@ -80,16 +76,16 @@ def _tail_facet(space: Space, name: str) -> _Facet:
             tile = case[own_tile] if own_tile else _TILE
             if own_tile and tail != "0" and tile < len(_TAILS):
                 tile = space.domains[own_tile].ceil(len(_TAILS)) or tile
-            size = _size(space, case, name)
+            size = space.size(case, name)
             nearby = domain.numbers[max(0, domain.index(size) - tile) :][: 3 * tile]
-            fitting = (each for each in nearby if tail_of(each, tile) == tail)
-            nearest = min(fitting, key=lambda each: abs(each - size), default=size)
+            fitting = (other for other in nearby if tail_of(other, tile) == tail)
+            nearest = min(fitting, key=lambda other: abs(other - size), default=size)
             return _resized(space, case, name, nearest) | ({own_tile: tile} if own_tile else {})
 
         return changes
 
     def label(case: Values) -> str:
-        return texts[tail_of(_size(space, case, name), case[own_tile] if own_tile else _TILE)]
+        return texts[tail_of(space.size(case, name), case[own_tile] if own_tile else _TILE)]
 
     return _Facet(name, label, {text: mutator(tail) for tail, text in texts.items()})
 
@@ -100,21 +96,29 @@ class Coverage:
     def __init__(self, space: Space) -> None:
         self.space = space
         # The parts of a total follow from it, and cannot be aimed alone.
-        free = [name for name, each in space.fields.items() if name != "seed" and not (each.per and each.within)]
+        free = [name for name, field in space.fields.items() if not (field.per and field.within)]
+        free.remove(space.seed_field)
         values = {name: _value_facet(space, name) for name in free if len(space.domains[name]) > 1}
         tiled = [name for name in values if self._has_a_tail(name)]
         tails = [_tail_facet(space, name) for name in sorted(tiled, key=lambda name: -space.fields[name].usual)]
-        self._facets = [*values.values(), *tails]  # a tail is bent last, since it starts from the size
+        self._facets = [*values.values(), *tails]  # a tail is set last, since it starts from the size
         self._facet_of = {label: facet for facet in self._facets for label in facet.mutators}
-        paired = [at for at, each in enumerate(self._facets) if space.fields[each.field].role is not Role.CONTENT]
-        crossed = [at for at, name in enumerate(values) if name in ("dtype", "table", "values")]
+        paired = [at for at, facet in enumerate(self._facets) if space.fields[facet.field].role is not Role.CONTENT]
+        always_crossed = (space.dtype_field, space.recipe_field)
+        crossed = [at for at, name in enumerate(values) if name in always_crossed or space.fields[name].crossed]
+        if tails:
+            crossed.append(len(values))
         groups = [
             *((at,) for at in range(len(self._facets))),
             *((a, b) for a, b in combinations(paired, 2) if self._facets[a].field != self._facets[b].field),
-            (*crossed, *[len(values)] * bool(tails)),
+            tuple(crossed),
         ]
         self._groups = list(dict.fromkeys(filter(None, groups)))
-        self._cell_makers = [itemgetter(*each if each[1:] else [slice(each[0], each[0] + 1)]) for each in self._groups]
+        # Each takes a case's labels and returns a cell. With one position, only a slice would give a tuple.
+        self._cell_makers = [
+            itemgetter(*group) if len(group) > 1 else itemgetter(slice(group[0], group[0] + 1))
+            for group in self._groups
+        ]
         self.cells = list(self._possible_cells())
         self._bits = {cell: 1 << at for at, cell in enumerate(self.cells)}
 
@@ -124,25 +128,29 @@ class Coverage:
         return not domain.named and (field.tile is not None or wide)
 
     def _possible_cells(self) -> Iterator[Cell]:
-        """Trying every cell would take a second. Only labels that move the same field can rule each other out."""
+        """Yields the cells that some case lies in.
+
+        Aiming at every cell would take a second, so it is done only where two labels move the same field.
+        """
         simplest = self.space.simplest()
-        moved, tied = {}, [rule for rule in self.space.op.constraints if isinstance(rule, AllowedPairs)]
+        moved = {}
+        tied = [constraint for constraint in self.space.op.constraints if isinstance(constraint, AllowedPairs)]
         for label, facet in self._facet_of.items():
             if case := self.aim(simplest, (label,)):
                 moved[label] = {facet.field, *(name for name in case if case[name] != simplest[name])}
-                moved[label] |= {rule.other for rule in tied if rule.dependent == facet.field}
+                moved[label] |= {pairs.other for pairs in tied if pairs.dependent == facet.field}
         for group in self._groups:
             for cell in product(*([label for label in self._facets[at].mutators if label in moved] for at in group)):
                 if all(moved[a].isdisjoint(moved[b]) for a, b in combinations(cell, 2)) or self.aim(simplest, cell):
                     yield cell
 
     def of(self, case: Case) -> int:
-        """The cells that a case lies in."""
+        """Returns the cells that a case lies in."""
         labels = tuple([facet.label(case) for facet in self._facets])
         return sum([self._bits.get(cell_of(labels), 0) for cell_of in self._cell_makers])
 
     def aim(self, case: Case, cell: Cell) -> Case | None:
-        """The case, changed as little as it takes to lie in the cell."""
+        """Returns the case, changed as little as it takes to lie in the cell."""
         values = dict(case)
         for label in cell:
             values |= self._facet_of[label].mutators[label](values)
@@ -154,7 +162,7 @@ class Coverage:
         return [cell for cell, flag in zip(self.cells, flags, strict=False) if flag == "0"]
 
     def gaps(self, reached: int) -> list[str]:
-        """What was never reached, without the cells that follow from a simpler gap."""
+        """Returns what was never reached, without the cells that follow from a simpler gap."""
         missing = self.missing(reached)
         absent = set(missing)
         return [

@@ -6,41 +6,40 @@ from tilefuzz.core.case import Case
 from tilefuzz.core.domain import is_integer
 from tilefuzz.core.field import Role
 from tilefuzz.core.space import Space
-from tilefuzz.strategies.sampling.cases import CEILING, pick_sizes
+from tilefuzz.strategies.sampling.cases import pick_sizes
 from tilefuzz.strategies.sampling.sizes import SizeClass, pick_choice, pick_size
 
 _NUDGE = 6
 
 
-def refilled(space: Space, case: Case, rng: random.Random, *, first: bool, last: bool) -> Case:
-    """The same shapes with new contents."""
-    redrawn = ["seed"] if first else space.named(Role.CONTENT, Role.ARRANGEMENT)
+def with_new_contents(space: Space, case: Case, rng: random.Random, *, first: bool, last: bool) -> Case:
+    """Returns the case with new contents in the same shapes. It is the `first` or `last` to have these shapes."""
+    redrawn = [space.seed_field] if first else space.named(Role.CONTENT, Role.ARRANGEMENT)
     if last and not first and rng.random() < 0.5:
         # Two calls that differ in one setting expose a cache whose key leaves that setting out.
         redrawn.append(rng.choice(space.named(Role.SETTING)))
     variant = _redrawn(space, case, rng, redrawn)
-    ragged = "seq_len" in space.batched
-    return _other_lengths(space, variant, rng) if ragged and not first else variant
+    return _other_lengths(space, variant, rng) if space.ragged and not first else variant
 
 
-def nudged(space: Space, case: Case, rng: random.Random) -> Case:
-    """Often the largest size moves a little, which fills in the residues between tile edges.
+def with_nudged_size(space: Space, case: Case, rng: random.Random) -> Case:
+    """Moves the largest size a little, which fills in the residues between tile edges.
 
-    Now and then it takes another size's value, since kernels guess at layouts from shapes.
+    Now and then that size takes another size's value, since kernels guess at layouts from shapes.
     """
     sizes = sorted((name for name in space.named(Role.SHAPE) if is_integer(case[name])), key=lambda name: -case[name])
     if not sizes:
         return case
-    lot, largest = rng.random(), case[sizes[0]]
-    if lot < 0.15 and sizes[1:]:
+    chance, largest = rng.random(), case[sizes[0]]
+    if chance < 0.15 and sizes[1:]:
         largest = case[rng.choice(sizes[1:3])]
-    elif lot < 0.65 and largest > 2 * _NUDGE:
+    elif chance < 0.65 and largest > 2 * _NUDGE:
         largest += rng.randint(-_NUDGE, _NUDGE)
     return space.nearest_valid({**case, sizes[0]: largest}) or case
 
 
-def mutated(space: Space, case: Case, rng: random.Random) -> Case:
-    """With a few of its shapes and settings drawn again, as long as it stays small.
+def with_redrawn_fields(space: Space, case: Case, rng: random.Random) -> Case:
+    """Draws a few of the case's shapes and settings again, as long as it stays small.
 
     Now and then most of its sizes become production's instead, which is cheap while the lengths are short.
     """
@@ -52,7 +51,7 @@ def mutated(space: Space, case: Case, rng: random.Random) -> Case:
         other = (
             space.nearest_valid({**other, **{name: rng.choice(space.fields[name].popular) for name in chosen}}) or other
         )
-    return other if space.op.cost(other) <= CEILING / 10 else case
+    return other if space.op.cost(other) <= space.budget.large else case
 
 
 def _redrawn(space: Space, case: Case, rng: random.Random, names: list[str]) -> Case:
@@ -67,17 +66,18 @@ def _redrawn(space: Space, case: Case, rng: random.Random, names: list[str]) -> 
 
 
 def _other_lengths(space: Space, case: Case, rng: random.Random) -> Case:
-    """New lengths inside the same tensors, which a compiled kernel takes as run-time values."""
-    field, domain = space.fields["seq_len"], space.domains["seq_len"]
+    """Draws new lengths inside the same tensors, which a compiled kernel takes as run-time values."""
+    name = space.ragged[0]
+    field, domain = space.fields[name], space.domains[name]
     tile, anywhere = case[str(field.tile)], rng.random() < 0.4
     lengths = []
-    for length in case["seq_len"]:
+    for length in case[name]:
         room = -(-length // tile) * tile
         if anywhere:
             other = pick_size(rng.randrange, field, domain, SizeClass.USUAL, tile)
         else:
             other = room - rng.choice((0, tile - 1, rng.randrange(tile), rng.randrange(tile)))
         lengths.append(other if other in domain and other <= room else length)
-    changed = space.op.keep_shapes(case, {**case, "seq_len": lengths})
-    settled = space.nearest_valid(changed)
-    return settled if settled is not None and settled == changed else case
+    changed = space.op.keep_shapes(case, {**case, name: lengths})
+    valid = space.nearest_valid(changed)
+    return valid if valid is not None and valid == changed else case

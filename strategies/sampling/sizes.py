@@ -41,27 +41,24 @@ class SizeClass(Enum):
 
 @dataclass(frozen=True)
 class SizeProfile:
-    """A case draws one mood, and then each size draws its reach from that mood's lots.
+    """Weights over the size classes. Each case picks one profile, from which the class of each axis is sampled.
 
-    So most cases are small with at most one large axis, and a few are large, or true to production, on
-    several at once.
+    So most cases are small with at most one large axis, and a few are large, or true to production, on several at once.
     """
 
-    weighted_classes: tuple[SizeClass, ...]
-    budget: int  # of `Op.cost`, for the axes that were not drawn large
+    weighted_classes: tuple[SizeClass, ...]  # each appears as often as its weight says
+    cost: int  # the most that the axes which were not drawn large may cost
 
 
-def _profile(*, popular: int, medium: int, rest: SizeClass = SizeClass.USUAL, budget: int = 300_000) -> SizeProfile:
-    weighted_classes = (
-        [SizeClass.ANY, SizeClass.TOP, SizeClass.TOP] + [SizeClass.POPULAR] * popular + [SizeClass.MEDIUM] * medium
-    )
-    return SizeProfile((*weighted_classes, *[rest] * (64 - len(weighted_classes))), budget)
+def _profile(*, popular: int, medium: int, rest: SizeClass = SizeClass.USUAL, cost: int = 300_000) -> SizeProfile:
+    classes = [SizeClass.ANY, *[SizeClass.TOP] * 2, *[SizeClass.POPULAR] * popular, *[SizeClass.MEDIUM] * medium]
+    return SizeProfile((*classes, *[rest] * (64 - len(classes))), cost)
 
 
 _PROFILES = (
     *[_profile(popular=1, medium=3)] * 8,
-    *[_profile(popular=10, medium=26, budget=600_000)] * 3,
-    *[_profile(popular=58, medium=0, budget=2_000_000)] * 2,
+    *[_profile(popular=10, medium=26, cost=600_000)] * 3,
+    *[_profile(popular=58, medium=0, cost=2_000_000)] * 2,
     *[_profile(popular=1, medium=8, rest=SizeClass.TINY)] * 3,
 )
 
@@ -69,6 +66,10 @@ _PROFILES = (
 FEW = 16
 _MANY_SIZES = 9
 _WIDE = 2**62
+# Four powers of two near a size, each twice. Where the op has a tile of its own, that replaces the second four.
+_TILE_CHOICES = 8
+# 2¹⁶ over the golden ratio. Multiplying by it spreads the numbers that Hypothesis favours evenly.
+_SPREAD = 40503
 
 
 def pick_profile(pick: Pick) -> SizeProfile:
@@ -76,25 +77,24 @@ def pick_profile(pick: Pick) -> SizeProfile:
 
 
 def pick_size_class(pick: Pick, profile: SizeProfile, sizes: int = _MANY_SIZES) -> SizeClass:
-    """With fewer `sizes` in a case, each can afford to be larger more often."""
-    lot = pick(len(profile.weighted_classes))
-    promoted = lot - profile.weighted_classes.index(profile.weighted_classes[-1]) < len(profile.weighted_classes) * (
-        1 / sizes - 1 / _MANY_SIZES
-    )
-    return (
-        SizeClass.MEDIUM
-        if profile.weighted_classes[lot] is SizeClass.USUAL and promoted
-        else profile.weighted_classes[lot]
-    )
+    """Picks the class of one axis. With fewer `sizes` in a case, each can afford to be medium more often."""
+    classes = profile.weighted_classes
+    index = pick(len(classes))
+    promoted = len(classes) * (1 / sizes - 1 / _MANY_SIZES)
+    if classes[index] is SizeClass.USUAL and index - classes.index(SizeClass.USUAL) < promoted:
+        return SizeClass.MEDIUM
+    return classes[index]
 
 
 def pick_choice(pick: Pick, field: Field, domain: Domain) -> Any:
+    """Picks one of a domain's values, and the field's favoured ones more often."""
     extra = [value for value in field.favour if value in domain]
     index = pick(len(domain) + len(extra))
     return domain[index] if index < len(domain) else extra[index - len(domain)]
 
 
 def pick_size(pick: Pick, field: Field, domain: Domain, size_class: SizeClass, tile: int | None = None) -> Any:
+    """Picks a size of this class from a domain, often next to a multiple of a tile."""
     numbers = domain.numbers
     if not numbers or (domain.named and pick(5) < 2):
         return domain.named[pick(len(domain.named))]
@@ -116,11 +116,12 @@ def pick_size(pick: Pick, field: Field, domain: Domain, size_class: SizeClass, t
 
 
 def _fold(raw: int, domain: Domain, usual: int, size_class: SizeClass) -> int:
+    """Maps a raw number to an index into the part of the domain that a size class covers."""
     count = len(domain.numbers)
     if size_class is SizeClass.ANY:
         return raw
     if size_class is SizeClass.TOP:
-        return raw if raw < count else count - 1 - raw * 40503 % (count * 2 // 3)
+        return raw if raw < count else count - 1 - raw * _SPREAD % (count * 2 // 3)
     # Up to twice its least, one size of a domain costs about as much as another.
     usual = max(usual, domain.numbers[0])
     span = {SizeClass.TINY: 3, SizeClass.USUAL: usual}.get(size_class, 10 * usual)
@@ -129,11 +130,13 @@ def _fold(raw: int, domain: Domain, usual: int, size_class: SizeClass) -> int:
 
 
 def _near_tile_edge(pick: Pick, size: int, own_tile: int | None) -> int:
-    """The size itself, or a nearby multiple of a tile, give or take one."""
-    lot = pick(60) - 36
-    if lot < 0:
+    """Returns the size itself 3 times in 5, and otherwise a nearby multiple of a tile, give or take one."""
+    edges = _TILE_CHOICES * 3
+    unchanged = edges * 3 // 2
+    edge = pick(unchanged + edges) - unchanged
+    if edge < 0:
         return size
-    which, step = divmod(lot, 3)
+    which, step = divmod(edge, 3)
     tile = 1 << max(3, size.bit_length() - which % 4)
     if own_tile and which >= 4:
         tile = own_tile

@@ -36,7 +36,7 @@ class Call:
     slots: list[TensorSlot]
     memory: Array
     fresh: int  # the byte that memory which the kernel allocates should start as
-    result: tuple[list[int], str]  # the shape and dtype that a buffer for it would have
+    returns: dict[str, tuple[tuple[int, ...], str]]  # the shape and dtype that a buffer for each result would have
 
 
 class Framework:
@@ -50,7 +50,7 @@ class Framework:
 
     def __init__(self, device: Device, allowed: Sequence[str]) -> None:
         """`allowed` holds the kinds of device that the target can run on. Raises Unavailable."""
-        self.device_name = "cpu"
+        self.kind = self.device_name = "cpu"
         self.mode = ""  # what really runs, if not the kernel on its hardware
         self.profile: str | None = None  # the device, as `Precision` names it
         self.checks: dict[str, str] = {}  # for `doctor`
@@ -61,6 +61,14 @@ class Framework:
         """Imports what every worker would. It must not bring up a device."""
         for module in reversed(cls.modules):
             importlib.import_module(module)
+
+    @property
+    def is_interpreted(self) -> bool:
+        """Whether an interpreter that a reproducer would have to switch on is running the kernel."""
+        return False
+
+    def forget_calls(self) -> None:
+        """Forgets what earlier calls have shown about the kernel, since another target comes next."""
 
     def version(self) -> str:
         return ", ".join(f"{module} {importlib.import_module(module).__version__}" for module in self.modules)
@@ -99,7 +107,7 @@ class Program(Framework):
 
     def __init__(self, device: Device, allowed: Sequence[str]) -> None:
         super().__init__(device, allowed)
-        self.device_name = "a program of its own"
+        self.kind, self.device_name = "program", "a program of its own"
 
     def version(self) -> str:
         return "through files"
@@ -108,7 +116,7 @@ class Program(Framework):
         raise UsageError("its tensors are files, which would take gigabytes. Leave that value of strides out.")
 
     def call(self, call: Call) -> Any:
-        return call.kernel(result=call.result, **{slot.name: slot.view(call.memory) for slot in call.slots})
+        return call.kernel(returns=call.returns, **{slot.name: slot.view(call.memory) for slot in call.slots})
 
 
 def last_line(error: BaseException) -> str:

@@ -75,6 +75,15 @@ class Jax(Framework):
         else:  # a forgotten interpret=True must not pass for a run on the hardware
             private.when_interpreting(lambda: setattr(self, "mode", "Pallas interpreter"))
 
+    @property
+    def is_interpreted(self) -> bool:
+        return self._interpreter is not None and self._interpreter.is_for_tpu
+
+    def forget_calls(self) -> None:
+        self.mode = ""
+        if self._interpreter is not None:
+            self._interpreter.mode, self._interpreter.is_for_tpu = "", False
+
     def call(self, call: Call) -> Any:
         if self._interpreter is None:
             result, buffers = self._run(call)

@@ -122,4 +122,4 @@ class Torch(Framework):
 def _tensor(slot: TensorSlot, data: Any) -> Any:
     import torch
 
-    return data.view(getattr(torch, slot.dtype.name)).as_strided(slot.placement.shape, slot.placement.strides)
+    return data.view(getattr(torch, slot.dtype.name)).as_strided(slot.shape, slot.strides)

@@ -24,18 +24,16 @@ def keep_freed_memory() -> None:
     _mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
-def give_back_now_and_then() -> bool:
-    """Or a long run would keep as much as its largest case took. Returns whether it was time."""
+def give_back_now_and_then() -> None:
+    """Hands freed memory back every few seconds, or a long run would keep as much as its largest case took."""
     global _given_back
-    if time.monotonic() - _given_back < _KEPT_SECONDS:
-        return False
-    _malloc_trim(0)
-    _given_back = time.monotonic()
-    return True
+    if time.monotonic() - _given_back >= _KEPT_SECONDS:
+        _malloc_trim(0)
+        _given_back = time.monotonic()
 
 
 def cover_numpy() -> None:
-    """numpy recycles small buffers without asking malloc. Call before the kernel's module is imported."""
+    """Makes `np.empty` fill its arrays, since numpy recycles small buffers. Call it before importing a kernel."""
     for name in ("empty", "empty_like"):
         setattr(np, name, _filling(getattr(np, name)))
 
@@ -53,6 +51,7 @@ def _filling(allocate: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def filled_with(byte: int) -> Iterator[None]:
+    """Makes memory that is allocated on the CPU start as this byte."""
     global _fill
     _fill = byte
     _mallopt(_M_PERTURB, 0x100 | byte ^ 0xFF)  # a value of 0 would mean "off"
@@ -64,7 +63,7 @@ def filled_with(byte: int) -> Iterator[None]:
 
 
 def on_device(byte: int) -> Any:
-    """A context in which torch's uninitialised tensors start as this byte. A device's allocator cannot be told to."""
+    """Returns a context in which torch's uninitialised tensors start as this byte, on any device."""
     import torch
 
     allocators = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}

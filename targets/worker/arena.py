@@ -1,60 +1,74 @@
-"""The shared memory in which a call's tensors lie, each between two guards."""
+"""The shared memory in which the tensors of calls lie, each tensor between two guards.
+
+Each call in flight has a region to itself. In the worker, pages that cannot be touched lie around every region, so a
+kernel that runs off its tensors crashes before it reaches those of another call.
+"""
 
 import contextlib
+import ctypes
 import mmap
 import os
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import Array, numpy_dtype, raw, stored_name
-from tilefuzz.core.strides import Placement, place
+from tilefuzz.core.strides import place
 
+# Calls take the regions in turn. So a kernel that keeps an earlier call's tensor finds the earlier values in it, as it
+# would in a real program.
+REGIONS = 40
+WIDEST_RESULT = 8  # bytes in an element of a returned array, for which a region has room
 _ALIGNMENT = 512  # as CUDA's allocator gives
 _SMALLEST_GUARD, _LARGEST_GUARD = 2**12, 2**20
-# Calls take turns along this stretch, so that a kernel which keeps an earlier call's tensor finds the
-# earlier values in it, as it would in a real program.
-_RING = 2**22
+# A region is a fence, a margin, the call's tensors, room for what it returns, a margin and a fence.
+_FENCE, _MARGIN = 2**23, 2**20
+_FIRST_BYTE = _FENCE + _MARGIN
+# A region keeps this many bytes between calls. A larger call's pages go back to the system.
+_KEPT_BYTES = 2**20
+_PROT_NONE = 0
 # An ordinary number in every format, so that adding to it or zeroing it both show.
 _OUTPUT_GUARD = 0x3D
 
 
-@dataclass(frozen=True)
-class TensorSlot:
-    """A tensor and its guards, as byte offsets: `begin` ≤ `start` < `end`."""
+class TensorSlot(NamedTuple):
+    """Where a tensor and its guards lie in a region.
+
+    `strides` count elements. The other numbers are byte offsets: the guards are from `begin` to `start` and from
+    `stop` to `end`, and the tensor's first element is at `first`.
+    """
 
     name: str
-    dtype: np.dtype[Any]
-    placement: Placement
+    dtype_name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
     begin: int
     start: int
+    first: int
+    stop: int
     end: int
     is_output: bool
 
-    def view(self, memory: Array, base: int = 0) -> Array:
-        return self.placement.view(memory, self.start - base, self.dtype)
-
     @property
-    def first(self) -> int:
-        """Where its first element lies."""
-        return self.start + self.placement.offset * self.dtype.itemsize
+    def dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self.dtype_name)
+
+    def view(self, memory: Array, base: int = 0) -> Array:
+        """Returns the tensor inside `memory`, whose first byte is the region's byte `base`."""
+        dtype = self.dtype
+        strides = [stride * dtype.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, dtype, memory, self.first - base, strides)
 
     def following(self, memory: Array) -> Array:
+        """Returns the bytes from the tensor's first element to the end of its guard."""
         return memory[self.first : self.end]
 
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"dtype": stored_name(self.dtype), "placement": vars(self.placement)}
 
-    @staticmethod
-    def from_json(record: dict[str, Any]) -> "TensorSlot":
-        record.update(dtype=numpy_dtype(record["dtype"]), placement=Placement(**record["placement"]))
-        return TensorSlot(**record)
-
-
-@dataclass(frozen=True)
-class Tensor:
+class TensorToStage(NamedTuple):
     """An input, or with no `data` a buffer for the kernel to fill. An input that is updated in place is both."""
 
     shape: tuple[int, ...]
@@ -65,91 +79,164 @@ class Tensor:
     is_output: bool = True
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-class Arena:
-    def __init__(self) -> None:
+class Region:
+    """The fuzzer's side of the memory for one call."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
         self.fd = os.memfd_create("tilefuzz")  # it has no name, so a killed run leaves nothing behind
         self.memory: Array = np.zeros(0, np.uint8)
-        self._next = 0
+        self._pages: mmap.mmap | None = None
+        self._used = 0
+
+    def reserve(self, end: int) -> None:
+        """Grows the region, if need be, so that it has room up to the byte `end`."""
+        if end + _MARGIN + _FENCE > len(self.memory):
+            size = 2 * _FIRST_BYTE + max(_KEPT_BYTES, 1 << (end - _FIRST_BYTE).bit_length())
+            os.ftruncate(self.fd, size)
+            self._pages = mmap.mmap(self.fd, size)
+            self.memory = np.frombuffer(self._pages, np.uint8)
+        self._used = end
+
+    def trim(self) -> None:
+        """Frees the pages that only a large call uses."""
+        if self._pages and self._used > _FIRST_BYTE + _KEPT_BYTES:
+            with contextlib.suppress(OSError):
+                self._pages.madvise(mmap.MADV_REMOVE, _FIRST_BYTE + _KEPT_BYTES)
 
     def close(self) -> None:
-        self.memory = np.zeros(0, np.uint8)
+        self.memory, self._pages = np.zeros(0, np.uint8), None
         os.close(self.fd)
 
-    def give_back(self) -> None:
-        """Frees what only large calls use."""
-        if len(self.memory) > 2 * _RING:
-            with mmap.mmap(self.fd, len(self.memory)) as pages, contextlib.suppress(OSError):
-                pages.madvise(mmap.MADV_REMOVE, 2 * _RING)
 
-    def stage(self, tensors: dict[str, Tensor], fresh_byte: int) -> "Staged":
-        base = end = _LARGEST_GUARD + self._next
-        slots = []
+class Arena:
+    def __init__(self, regions: int) -> None:
+        self._regions = [Region(number) for number in range(regions)]
+        self._free = deque(self._regions)
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [region.fd for region in self._regions]
+
+    def close(self) -> None:
+        for region in self._regions:
+            region.close()
+
+    def release(self, staged: "Staged") -> None:
+        staged.region.trim()
+        self._free.append(staged.region)
+
+    def release_all(self) -> None:
+        """Takes back the regions of calls that nobody is going to collect."""
+        self._free.extend(region for region in self._regions if region not in self._free)
+
+    def stage(self, tensors: dict[str, TensorToStage], fresh_byte: int, returned_bytes: int) -> "Staged":
+        """Lays out a call's tensors in a free region, which is the call's until it is released."""
+        slots, end = [], _FIRST_BYTE
         for name, tensor in tensors.items():
-            placement = place(tensor.shape, tensor.style)
-            # Wide enough for an index of -1, or one past the end, on the outermost axis.
-            outer = max(placement.strides) * tensor.dtype.itemsize
-            guard = _aligned(min(max(2 * outer, _SMALLEST_GUARD), _LARGEST_GUARD))
-            begin, end = end, end + 2 * guard + _aligned(placement.span * tensor.dtype.itemsize)
-            slots.append(TensorSlot(name, tensor.dtype, placement, begin, begin + guard, end, tensor.is_output))
-        self._next = end - _LARGEST_GUARD if end < _RING else 0
-        if end + _LARGEST_GUARD > len(self.memory):
-            size = 1 << (end + _RING).bit_length()
-            os.ftruncate(self.fd, size)
-            self.memory = np.frombuffer(mmap.mmap(self.fd, size), np.uint8)
-        image = np.empty(end - base, np.uint8)
+            slots.append(_slot(name, tensor, end))
+            end = slots[-1].end
+        image = np.empty(end - _FIRST_BYTE, np.uint8)
         for slot, tensor in zip(slots, tensors.values(), strict=True):
             guard_byte = _OUTPUT_GUARD if slot.is_output else tensor.guard_byte
-            covered = slot.placement.span * slot.dtype.itemsize * (tensor.style == "contiguous" and all(tensor.shape))
-            image[slot.begin - base : slot.start - base] = guard_byte
-            image[slot.start + covered - base : slot.end - base] = guard_byte
-            fresh = int.from_bytes(bytes([fresh_byte]) * slot.dtype.itemsize)
-            raw(slot.view(image, base))[...] = fresh if tensor.data is None else raw(tensor.data)
-        self.memory[base:end] = image
-        return Staged(slots, self.memory, image, base)
+            if tensor.style == "contiguous" and all(tensor.shape):
+                image[slot.begin - _FIRST_BYTE : slot.start - _FIRST_BYTE] = guard_byte
+                image[slot.stop - _FIRST_BYTE : slot.end - _FIRST_BYTE] = guard_byte
+            else:  # the gaps between its elements are guards too
+                image[slot.begin - _FIRST_BYTE : slot.end - _FIRST_BYTE] = guard_byte
+            bits = raw(slot.view(image, _FIRST_BYTE))
+            bits[...] = int.from_bytes([fresh_byte] * bits.itemsize) if tensor.data is None else raw(tensor.data)
+        region = self._free.popleft()
+        region.reserve(end + _SMALLEST_GUARD + returned_bytes)
+        region.memory[_FIRST_BYTE:end] = image
+        return Staged(region, slots, image, return_at=end + _SMALLEST_GUARD)
+
+
+def _slot(name: str, tensor: TensorToStage, begin: int) -> TensorSlot:
+    placement, itemsize = place(tensor.shape, tensor.style), tensor.dtype.itemsize
+    # Wide enough for an index of -1, or one past the end, on the outermost axis.
+    guard = aligned(min(max(2 * max(placement.strides) * itemsize, _SMALLEST_GUARD), _LARGEST_GUARD))
+    start, size = begin + guard, placement.span * itemsize
+    return TensorSlot(
+        name=name,
+        dtype_name=stored_name(tensor.dtype),
+        shape=tensor.shape,
+        strides=placement.strides,
+        begin=begin,
+        start=start,
+        first=start + placement.offset * itemsize,
+        stop=start + size,
+        end=start + aligned(size) + guard,
+        is_output=tensor.is_output,
+    )
 
 
 @dataclass(frozen=True)
 class Staged:
+    """The tensors of one call in their region."""
+
+    region: Region
     slots: list[TensorSlot]
-    memory: Array
-    image: Array  # a private copy of what was staged at `base`
-    base: int
+    image: Array  # a private copy of what was staged
+    return_at: int
 
     def outputs(self) -> dict[str, Array]:
-        return {slot.name: slot.view(self.memory).copy() for slot in self.slots if slot.is_output}
+        return {slot.name: slot.view(self.region.memory).copy() for slot in self.slots if slot.is_output}
 
     def damage(self) -> list[Failure]:
-        """Every write outside the outputs."""
+        """Returns a failure for writes to the guards, and one for writes to an input."""
+        memory = self.region.memory
         for slot in self.slots:
             if slot.is_output:
-                raw(slot.view(self.image, self.base))[...] = raw(slot.view(self.memory))
-        now = self.memory[self.base : self.base + len(self.image)]
-        if np.array_equal(now.view(np.uint64), self.image.view(np.uint64)):
+                raw(slot.view(self.image, _FIRST_BYTE))[...] = raw(slot.view(memory))
+        now = memory[_FIRST_BYTE : _FIRST_BYTE + len(self.image)]
+        if (now.view(np.uint64) == self.image.view(np.uint64)).all():
             return []
         changed = (now != self.image).view(np.uint8)
-        modified, overrun = [], []
+        modified, overruns = [], {}
         for slot in self.slots:
-            elements = raw(slot.view(changed, self.base))
+            elements = raw(slot.view(changed, _FIRST_BYTE))
             if count := np.count_nonzero(elements):
-                first = [int(each) for each in np.unravel_index((elements != 0).argmax(), elements.shape)]
+                first = list(map(int, np.unravel_index((elements != 0).argmax(), elements.shape)))
                 cause = f"changed {count} of the {elements.size} elements of {slot.name}, first {first}"
-                modified.append(Failure(Kind.INPUT_MODIFIED, slot.name, cause))
+                modified.append(Failure(Kind.INPUT_MODIFIED, place=slot.name, cause=cause))
                 elements[...] = 0
-            if len(touched := np.flatnonzero(changed[slot.begin - self.base : slot.end - self.base])):
-                failure = Failure(Kind.OUT_OF_BOUNDS, slot.name, _overrun(slot, touched + slot.begin))
-                overrun.append((not slot.is_output, failure))
-        # A long overrun goes on through its neighbours. It most likely began at the first output hit.
-        spilled = len(overrun) > 1
-        return [failure for _, failure in sorted(overrun, key=lambda each: each[0])[:1]] + modified[: not spilled]
+            if len(touched := np.flatnonzero(changed[slot.begin - _FIRST_BYTE : slot.end - _FIRST_BYTE])):
+                overruns[slot] = Failure(Kind.OUT_OF_BOUNDS, place=slot.name, cause=_overrun(slot, touched))
+        if len(overruns) > 1:
+            # A long overrun goes on through its neighbours. It most likely began at the first output that it hit.
+            return [overruns[min(overruns, key=lambda slot: not slot.is_output)]]
+        return [*overruns.values(), *modified[:1]]
 
 
-def _overrun(slot: TensorSlot, addresses: Array) -> str:
-    elements = np.unique((addresses - slot.start) // slot.dtype.itemsize)
-    side = "before the start of" if elements[0] < 0 else "in the gaps of"
-    if elements[0] >= slot.placement.span:
+def _overrun(slot: TensorSlot, offsets: Array) -> str:
+    """Describes writes to a slot's guards, given their offsets from its beginning."""
+    addresses = offsets + slot.begin
+    elements = len(np.unique((addresses - slot.start) // slot.dtype.itemsize))
+    side = "in the gaps of"
+    if addresses[0] < slot.start:
+        side = "before the start of"
+    elif addresses[0] >= slot.stop:
         side = "past the end of"
-    return f"wrote {len(elements)} element{'s' * (len(elements) > 1)} {side} {slot.name}"
+    return f"wrote {elements} {'elements' if elements > 1 else 'element'} {side} {slot.name}"
+
+
+class MappedArena:
+    """The worker's side of the arena."""
+
+    def __init__(self, descriptors: Sequence[int]) -> None:
+        self._descriptors = descriptors
+        self._mapped: dict[int, Array] = {}
+
+    def memory(self, region: int, size: int) -> Array:
+        """Returns a region, with its fences shut."""
+        if len(self._mapped.get(region, ())) != size:
+            memory = self._mapped[region] = np.frombuffer(mmap.mmap(self._descriptors[region], size), np.uint8)
+            for fence in (0, size - _FENCE):
+                address = ctypes.c_void_p(memory.ctypes.data + fence)
+                ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(_FENCE), _PROT_NONE)
+        return self._mapped[region]

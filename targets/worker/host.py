@@ -6,6 +6,7 @@ started threads, as initialising a device does, forking is unsafe and the host b
 
 import contextlib
 import faulthandler
+import json
 import os
 import resource
 import shutil
@@ -17,12 +18,16 @@ from functools import partial
 from pathlib import Path
 
 from tilefuzz.core.errors import UsageError
-from tilefuzz.targets.devices import SCRATCH, Device
+from tilefuzz.targets.devices import SCRATCH
 from tilefuzz.targets.frameworks import FRAMEWORKS
+from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.worker import allocator, loader, wire
+from tilefuzz.targets.worker.arena import MappedArena
+from tilefuzz.targets.worker.log import Log
+from tilefuzz.targets.worker.messages import Imported, ServeKernel, SetUpError, WorkerEnded
 from tilefuzz.targets.worker.pdeathsig import when_parent_dies
-from tilefuzz.targets.worker.reference_worker import serve_definition
-from tilefuzz.targets.worker.serve import serve
+from tilefuzz.targets.worker.reference_worker import serve_references
+from tilefuzz.targets.worker.serve import serve_kernels
 
 _workers: list[int] = []
 
@@ -34,7 +39,7 @@ def _end_workers() -> None:
 
 
 def _leave(*_: object) -> None:
-    """Once the fuzzer has gone, nobody else will clear up."""
+    """Ends the workers and removes their files. Once the fuzzer has gone, nobody else will."""
     _end_workers()
     shutil.rmtree(os.environ[SCRATCH], ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
@@ -50,39 +55,45 @@ def _can_fork() -> bool:
     return len(list(Path("/proc/self/task").iterdir())) == 1
 
 
-def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
+def _preload(spec: Spec) -> None:
+    """Does once, for all workers, the slow steps of their start-up that bring up no device."""
+    spec.load_dtypes()
+    with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
+        FRAMEWORKS[spec.framework].preload()
+
+
+def main(source: str, parent: int, control_fd: int, *regions: int) -> None:
     when_parent_dies(parent, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # shrinking a crash would leave a core file per step
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    for descriptor in (control_fd, arena_fd):
+    for descriptor in (control_fd, *regions):
         os.set_inheritable(descriptor, False)
     control = socket.socket(fileno=control_fd)
+    log = Log(os.dup(sys.stderr.fileno()))  # before the user's code can redirect that
     sys.argv = [source]
     allocator.keep_freed_memory()
     allocator.cover_numpy()
     try:
         targets = {target.spec.name: target for target in loader.load(source)}
     except UsageError as error:
-        wire.send(control, {"error": str(error)})
+        wire.send(control, SetUpError(error))
         return
-    wire.send(control, {"specs": [target.spec.to_json() for target in targets.values()]})
+    specs = [json.dumps(target.spec.to_json()) for target in targets.values()]
+    wire.send(control, Imported(specs, has_threads=not _can_fork()))
     while True:
         _, (channel_fd,), _, _ = socket.recv_fds(control, 1, 1)
         channel = socket.socket(fileno=channel_fd)
         channel.set_inheritable(False)
-        request, _ = wire.receive(channel)
-        target, device = targets[request["target"]], Device(**request["device"])
-        target.spec.load_dtypes()
-        work = partial(serve, target, device, channel, arena_fd)
-        if request["for_its_op"]:
-            work = partial(serve_definition, target.spec, channel)
+        request = wire.receive(channel)
+        if isinstance(request, ServeKernel):
+            _preload(targets[request.target].spec)
+            work = partial(serve_kernels, targets, request, channel, MappedArena(regions), log)
         else:
-            with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
-                FRAMEWORKS[target.spec.framework].preload()
+            work = partial(serve_references, targets, channel)
         if not _can_fork():
             when_parent_dies(parent, signal.SIGKILL)
-            work()
+            work(is_host=True)
         # From here on the host only waits, so it can take along whatever its workers have started.
         signal.signal(signal.SIGHUP, _leave)
         when_parent_dies(parent, signal.SIGHUP)
@@ -91,12 +102,12 @@ def main(source: str, parent: int, control_fd: int, arena_fd: int) -> None:
             when_parent_dies(host, signal.SIGKILL)
             os.setpgid(0, 0)  # so that what it starts can be ended with it
             control.close()
-            work()
+            work(is_host=False)
         _workers.append(worker)
         channel.close()
         status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
         _end_workers()
-        wire.send(control, {"exit": status})
+        wire.send(control, WorkerEnded(status))
 
 
 if __name__ == "__main__":

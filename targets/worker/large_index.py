@@ -3,33 +3,33 @@
 import math
 import mmap
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tilefuzz.core.arrays import by_name
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Unsupported, UsageError
+from tilefuzz.core.failure import Failure, Limit
 from tilefuzz.core.formats import Array
 from tilefuzz.targets.spec import Spec
-
-# For each tensor that grows, the position of the axis in its layout, and the entries that come before its own.
-Growth = Mapping[str, Sequence[int]]
+from tilefuzz.targets.worker.messages import Growth
 
 # What numpy, torch and jax raise on the CPU.
-OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|RESOURCE_EXHAUSTED")
+_OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|RESOURCE_EXHAUSTED")
 _MAP_NORESERVE = 0x4000
 # An offset that has wrapped points this many elements before the tensor at most.
 _WRAP = 2**31
 
 
 def growth_for(spec: Spec, case: Case, inputs: Inputs) -> tuple[Growth, Inputs]:
-    """With the inputs as they are once the tensors have grown. Raises Unsupported."""
+    """Returns how each tensor grows, and the inputs with their indices shifted to match. Raises Unsupported."""
     op = spec.space.op
     if not (op.large_index and (skipped := op.large_index.skipped(case))):
         return {}, inputs
     growth = {}
-    for name in [each.name for each in op.arguments if each.axes] + [each.name for each in op.outputs]:
+    for name in op.tensors:
         axes = op.axes(name, spec.space.optional)
         laid_out = spec.layout[name].axes(axes) if name in spec.layout else axes
         if op.large_index.axis in axes:
@@ -41,7 +41,11 @@ def growth_for(spec: Spec, case: Case, inputs: Inputs) -> tuple[Growth, Inputs]:
     return growth, inputs
 
 
-def out_of_memory(spec: Spec, case: Case) -> UsageError:
+def is_out_of_memory(failure: Failure) -> bool:
+    return failure.limit is Limit.MEMORY or bool(_OUT_OF_MEMORY.search(failure.cause))
+
+
+def out_of_memory_error(spec: Spec, case: Case) -> UsageError:
     return UsageError(
         f"with strides={case['strides']}, {spec.name} took more memory than --memory or the machine allows, as any "
         "copy of a whole tensor may. Raise the limit, or run it on a device."
@@ -49,7 +53,7 @@ def out_of_memory(spec: Spec, case: Case) -> UsageError:
 
 
 def lazy_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    """Only the pages that are written take memory. More zeros lie before it, for wrapped offsets to land in."""
+    """Returns zeros that take memory only where they are written. More lie before them, for wrapped offsets."""
     before = _WRAP * dtype.itemsize
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     try:
@@ -63,17 +67,26 @@ def end_of(axis: int, skipped: int) -> tuple[slice, ...]:
 
 
 def grown_shape(shape: Sequence[int], axis: int, skipped: int) -> list[int]:
-    return [size + skipped * (at == axis) for at, size in enumerate(shape)]
+    return [size + skipped if at == axis else size for at, size in enumerate(shape)]
 
 
 def call_grown(
-    kernel: Callable[..., Any], grow: Callable[[Any, int, int], Any], growth: Growth, written: set[str], /,
+    kernel: Callable[..., Any], grow: Callable[[Any, int, int], Any], growth: Growth, written: set[str],
+    returned: list[str], /,
     **arguments: Any,
 ) -> Any:  # fmt: skip
-    """Behaves as the kernel would on the small tensors. Those that it may have `written` are copied back."""
+    """Calls the kernel on huge tensors, and returns the ends of its results.
+
+    The ends of the tensors that it may have `written` are copied back into the small ones.
+    """
     huge = {name: grow(arguments[name], *growth[name]) for name in growth if name in arguments}
     result = kernel(**arguments | huge)
     for name in written & huge.keys():
         arguments[name][...] = huge[name][end_of(*growth[name])]
-    is_huge = "out" in growth and len(getattr(result, "shape", ())) > growth["out"][0]
-    return result[end_of(*growth["out"])] if is_huge else result
+    results = by_name(result, returned) if returned else None
+    if results is None:
+        return result
+    for name in results.keys() & growth.keys():
+        if len(getattr(results[name], "shape", ())) > growth[name][0]:
+            results[name] = results[name][end_of(*growth[name])]
+    return results if len(returned) > 1 else results[returned[0]]

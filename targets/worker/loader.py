@@ -1,4 +1,4 @@
-"""Importing a file or a module for the targets that it declares. Only a worker does this."""
+"""Imports a file or a module for the targets that it declares. Only a host does this."""
 
 import importlib
 import importlib.machinery
@@ -17,11 +17,16 @@ from tilefuzz.targets.frameworks.base import asks_for_a_gpu
 _OWN_FILES = (str(Path(__file__).parents[2]), "<frozen", str(Path(importlib.__file__).parent))
 
 
+class NoSuchModule(UsageError):
+    """The source is the name of a module that does not exist."""
+
+
 def is_file(source: str) -> bool:
     return source.endswith(".py") or os.sep in source
 
 
 def load(source: str) -> list[Target]:
+    """Imports a source, and returns the targets that it declares. Raises UsageError."""
     sys.path.insert(0, os.getcwd())
     try:
         if is_file(source):
@@ -29,7 +34,9 @@ def load(source: str) -> list[Target]:
         else:
             importlib.import_module(source)
     except BaseException as error:
-        raise UsageError(f"cannot import {source}: {_explain(error)}") from None
+        is_absent = isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}.")
+        error_type = NoSuchModule if is_absent and not is_file(source) else UsageError
+        raise error_type(f"cannot import {source}: {_explain(error)}") from None
     for name, count in Counter(target.spec.name for target in DECLARED).items():
         if count > 1:
             raise UsageError(f"{source} declares {count} targets named {name}. Tell them apart with name=.")
@@ -39,7 +46,7 @@ def load(source: str) -> list[Target]:
 
 
 def import_root(path: Path) -> Path:
-    """The folder that a file is imported from: its own, or the one that holds its package."""
+    """Returns the folder that a file is imported from: its own, or the one that holds its package."""
     root = path.parent
     while (root / "__init__.py").exists() and root.name.isidentifier():
         root = root.parent
@@ -70,6 +77,6 @@ def _explain(error: BaseException) -> str:
         text = install_hint(error.name)
     elif asks_for_a_gpu(error):
         text = f"it asks for a GPU as it is imported. Use one, or make that line depend on the tensors' device: {text}"
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_OWN_FILES)]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN_FILES)]
     mine = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     return f"{text} ({Path(mine[-1].filename).name}, line {mine[-1].lineno})" if mine else text

@@ -1,13 +1,13 @@
-"""The worker's loop: takes calls from the fuzzer and makes them."""
+"""The worker's loop: takes requests from the fuzzer, and calls the kernel."""
 
 import inspect
-import mmap
 import os
 import socket
 import sys
 import time
 import traceback
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,35 +17,48 @@ import numpy as np
 from tilefuzz.core.arrays import by_name, to_numpy
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported, UsageError
-from tilefuzz.core.failure import Kind
+from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.formats import FORMATS, Array, stored_name
+from tilefuzz.core.ran_on import RanOn
 from tilefuzz.targets.declare import Target
-from tilefuzz.targets.devices import Device, Unavailable
+from tilefuzz.targets.devices import Unavailable
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.frameworks.base import Call, Fault, Framework
 from tilefuzz.targets.worker import allocator, large_index, wire
-from tilefuzz.targets.worker.arena import TensorSlot
+from tilefuzz.targets.worker.arena import WIDEST_RESULT, MappedArena, aligned
+from tilefuzz.targets.worker.log import Log
+from tilefuzz.targets.worker.messages import (
+    ArrayInRegion,
+    CallKernel,
+    CheckRequires,
+    Declined,
+    Handshake,
+    Returned,
+    ServeKernel,
+    SetUpError,
+    Stopped,
+)
 
-Reply = tuple[dict[str, Any], bytes]
-
-# A result this much larger than the whole staged call, and than it should be, has the wrong shape, whatever it holds.
+# A result this many times as large as the call's whole region has the wrong shape, whatever it holds.
 _LARGEST_RESULT = 4
 _JAX_NOTE = "--------------------\nFor simplicity"  # which would take the place of the real last line
 _OWN_FRAMES = (__file__, str(Path(__file__).parents[1] / "frameworks"))
 
 
-def serve(target: Target, device: Device, channel: socket.socket, arena_fd: int) -> NoReturn:
+def serve_kernels(
+    targets: Mapping[str, Target],
+    first: ServeKernel,
+    channel: socket.socket,
+    arena: MappedArena,
+    log: Log,
+    is_host: bool,
+) -> NoReturn:
     status = 1
     try:
-        framework = _start(target, device, channel)
-        memory = np.zeros(0, np.uint8)
+        worker = _Worker(targets, arena, log, is_host)
+        wire.send(channel, worker.answer(first))
         while True:
-            request, _ = wire.receive(channel)
-            if "case" in request:
-                wire.send(channel, _accepts(target, request))
-                continue
-            if len(memory) != request["arena_size"]:
-                memory = np.frombuffer(mmap.mmap(arena_fd, request["arena_size"]), np.uint8)
-            wire.send(channel, *_call(target, framework, request, memory))
+            wire.send(channel, worker.answer(wire.receive(channel)))
             allocator.give_back_now_and_then()
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
@@ -57,108 +70,170 @@ def serve(target: Target, device: Device, channel: socket.socket, arena_fd: int)
     os._exit(status)
 
 
-def _start(target: Target, device: Device, channel: socket.socket) -> Framework:
-    spec = target.spec
-    try:
-        framework = FRAMEWORKS[spec.framework](device, spec.devices)
-        handshake = {
-            "pid": os.getpid(), "ran_on": _ran_on(target, framework), "version": framework.version(),
-            "profile": framework.profile, "checks": framework.checks, "compiles": framework.compiles,
-        }  # fmt: skip
-    except Unavailable as reason:
-        handshake = {"error": str(reason), "unavailable": True}
-    except Exception as error:
-        handshake = {"error": f"cannot start {spec.framework}: {type(error).__name__}: {error}"}
-    wire.send(channel, handshake)
-    if "error" in handshake:
-        raise EOFError
-    return framework
+class _Worker:
+    _target: Target
+    _framework: Framework
+    _ran_on: RanOn
+
+    def __init__(self, targets: Mapping[str, Target], arena: MappedArena, log: Log, is_host: bool) -> None:
+        self._targets, self._arena, self._log, self._is_host = targets, arena, log, is_host
+        self._has_framework = False
+
+    def answer(self, request: ServeKernel | CheckRequires | CallKernel) -> object:
+        self._log.truncate()
+        match request:
+            case CallKernel():
+                return self._call(request)
+            case CheckRequires():
+                return self._check_requires(request.cases)
+            case ServeKernel():
+                return self._switch_to(request)
+
+    def _switch_to(self, request: ServeKernel) -> Handshake | SetUpError:
+        """Serves a target from now on. All targets of one worker have the same framework and devices."""
+        self._target = self._targets[request.target]
+        spec = self._target.spec
+        try:
+            spec.load_dtypes()
+            if not self._has_framework:
+                self._framework, self._has_framework = FRAMEWORKS[spec.framework](request.device, spec.devices), True
+            framework = self._framework
+            framework.forget_calls()
+            self._ran_on = self._describe(framework.version())
+        except Unavailable as reason:
+            return SetUpError(Unavailable(str(reason)))
+        except Exception as error:
+            return SetUpError(UsageError(f"cannot start {spec.framework}: {type(error).__name__}: {error}"))
+        checks = tuple(framework.checks.items())
+        return Handshake(os.getpid(), self._is_host, self._ran_on, framework.profile, checks, framework.compiles)
+
+    def _describe(self, version: str) -> RanOn:
+        framework = self._framework
+        notes = "; ".join(filter(None, dict.fromkeys([self._target.runs_as(), framework.mode])))
+        label = f"{framework.device_name} ({notes})" if notes else framework.device_name
+        return RanOn(label, version, framework.kind, framework.is_interpreted)
+
+    def _check_requires(self, cases: list[dict[str, Any]]) -> list[bool] | SetUpError:
+        target = self._target
+        assert target.requires is not None
+        try:
+            return [bool(target.requires(_CaseWithKnobValues(target, fields))) for fields in cases]
+        except Exception as error:
+            return SetUpError(UsageError(f"requires of {target.spec.name} raised {type(error).__name__}: {error}"))
+
+    def _call(self, request: CallKernel) -> Returned | Stopped | Declined | SetUpError:
+        target, framework = self._target, self._framework
+        memory, function = self._arena.memory(request.region, request.region_size), target.function
+        if request.growth:
+            written = {slot.name for slot in request.slots if slot.is_output or framework.guarded}
+            function = partial(
+                large_index.call_grown, function, framework.grown, request.growth, written, list(request.returns)
+            )
+        kernel = partial(function, **target.with_knob_values(request.scalars))
+        began = time.monotonic()
+        try:
+            returned = framework.call(Call(kernel, request.slots, memory, request.fresh, request.returns))
+            arrays = _as_arrays(returned, list(request.returns), _LARGEST_RESULT * len(memory))
+        except SystemExit:
+            raise
+        except BaseException as raised:
+            error = raised if isinstance(raised, Unsupported | _NotAnArray) else framework.explain(raised)
+            return self._reply_to_error(error, request, time.monotonic() - began)
+        seconds = time.monotonic() - began
+        return Returned(_placed(arrays, memory, request), seconds, self._new_ran_on(), self._listing(request))
+
+    def _reply_to_error(
+        self, error: BaseException, request: CallKernel, seconds: float
+    ) -> Stopped | Declined | SetUpError:
+        name = self._target.spec.name
+        if isinstance(error, Unsupported):
+            return Declined(str(error) or "no reason given")
+        if isinstance(error, ImportError):
+            return SetUpError(UsageError(f"{name} cannot run: {type(error).__name__}: {error}. Fix that import."))
+        if isinstance(error, UsageError):
+            return SetUpError(UsageError(f"{name} cannot run: {error}"))
+        if isinstance(error, _NotAnArray):
+            failure = error.failure
+        elif isinstance(error, Fault):
+            failure = Failure(error.kind, place=error.place, cause=str(error), log=self._log.tail())
+        else:
+            failure = replace(_exception(self._target, error), log=self._log.tail())
+        is_fatal = isinstance(error, Fault) and error.fatal
+        return Stopped(failure, seconds, self._new_ran_on(), self._listing(request), is_fatal)
+
+    def _new_ran_on(self) -> RanOn | None:
+        """Says what runs the kernel, if that has changed. Only a call shows whether Pallas interprets it."""
+        if not self._framework.mode or (now := self._describe(self._ran_on.version)) == self._ran_on:
+            return None
+        self._ran_on = now
+        return now
+
+    def _listing(self, request: CallKernel) -> str:
+        return self._framework.listing if request.wants_listing else ""
 
 
-def _ran_on(target: Target, framework: Framework) -> str:
-    notes = "; ".join(filter(None, dict.fromkeys([target.runs_as(), framework.mode])))
-    return f"{framework.device_name} ({notes})" if notes else framework.device_name
-
-
-def _accepts(target: Target, request: dict[str, Any]) -> dict[str, Any]:
-    assert target.requires is not None
-    fields = target.with_knob_values(request["case"])
-    try:
-        return {"accepts": bool(target.requires(_Shown(target.spec.op, request["case"], fields)))}
-    except Exception as error:
-        return {"error": f"requires of {target.spec.name} raised {type(error).__name__}: {error}"}
-
-
-class _Shown(Case):
+class _CaseWithKnobValues(Case):
     """A case whose knobs hold the user's own objects, not their labels."""
 
-    def __init__(self, op: str, labels: dict[str, Any], fields: dict[str, Any]) -> None:
-        super().__init__(op, labels)
-        self._fields = fields
+    def __init__(self, target: Target, fields: dict[str, Any]) -> None:
+        super().__init__(target.spec.op, fields)
+        self._fields = target.with_knob_values(fields)
 
 
-def _call(target: Target, framework: Framework, request: dict[str, Any], memory: Any) -> Reply:
-    slots = [TensorSlot.from_json(record) for record in request["slots"]]
-    function = target.function
-    if request["growth"]:
-        written = {slot.name for slot in slots if slot.is_output or framework.guarded}
-        function = partial(large_index.call_grown, function, framework.grown, request["growth"], written)
-    kernel = partial(function, **target.with_knob_values(request["scalars"]))
-    began = time.monotonic()
-    try:
-        result = framework.call(Call(kernel, slots, memory, request["fresh"], request["result"]))
-        reply, payload = _results(result, target.spec.returned, max(len(memory), request["result_bytes"]))
-    except SystemExit:
-        raise
-    except BaseException as error:
-        reply, payload = _failure(target, error if isinstance(error, Unsupported) else framework.explain(error)), b""
-    reply["seconds"] = time.monotonic() - began
-    if framework.mode:  # which a call may have been the first to show
-        reply["ran_on"] = _ran_on(target, framework)
-    return reply | ({"listing": framework.listing} if request["listing"] else {}), payload
+class _NotAnArray(Exception):
+    """The kernel returned something that cannot be read as its results."""
+
+    def __init__(self, what: str, names: list[str]) -> None:
+        remedy = f"the result, or name `{names[0]}` and fill it" if len(names) == 1 else f"({', '.join(names)})"
+        self.failure = Failure(Kind.WRONG_SHAPE, cause=f"returned {what}. Return {remedy}")
 
 
-def _failure(target: Target, error: BaseException) -> dict[str, Any]:
-    if isinstance(error, Unsupported):
-        return {"declined": str(error) or "no reason given"}
-    if isinstance(error, Fault):
-        return {"kind": error.kind, "place": error.place, "cause": str(error), "fatal": error.fatal}
-    if isinstance(error, ImportError):
-        return {"error": f"{target.spec.name} cannot run: {type(error).__name__}: {error}. Fix that import."}
-    if isinstance(error, UsageError):
-        return {"error": f"{target.spec.name} cannot run: {error}"}
-    return _exception(target, error)
-
-
-def _results(returned: object, names: list[str], size: int) -> Reply:
+def _as_arrays(returned: object, names: list[str], most_bytes: int) -> dict[str, Array]:
+    """Reads what a kernel returned as one numpy array for each of these results."""
     results = by_name(returned, names) if names else {}
     if results is None:
-        held = f" of {len(returned)}" if isinstance(returned, Sized) and not hasattr(returned, "shape") else ""
-        return {"not_an_array": _type_text(returned) + held}, b""
+        length = f" of {len(returned)}" if isinstance(returned, Sized) and not hasattr(returned, "shape") else ""
+        raise _NotAnArray(_type_text(returned) + length, names)
     for name, result in results.items():
         if not hasattr(result, "shape"):
-            return {"not_an_array": _type_text(result)}, b""
+            raise _NotAnArray(_type_text(result), names)
         array = np.atleast_1d(to_numpy(result))
-        if array.dtype.kind in "OUSM" or array.dtype.fields or array.nbytes > _LARGEST_RESULT * size:
-            return {"not_an_array": f"an array of {array.dtype} with shape {array.shape}"}, b""
-        results[name] = array.astype(array.dtype.newbyteorder("="), copy=False) if array.dtype.kind == "f" else array
-    return wire.pack(results)
+        if array.dtype.kind in "OUSM" or array.dtype.fields or array.nbytes > most_bytes:
+            raise _NotAnArray(f"an array of {array.dtype} with shape {array.shape}", names)
+        results[name] = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return results
+
+
+def _placed(arrays: dict[str, Array], memory: Array, request: CallKernel) -> dict[str, ArrayInRegion | Array]:
+    """Copies returned arrays into the call's region, so that the worker need not wait for the fuzzer to read them."""
+    placed: dict[str, ArrayInRegion | Array] = {}
+    start = request.return_at
+    for name, array in arrays.items():
+        dtype = stored_name(array.dtype)
+        is_plain = dtype in FORMATS or array.dtype.kind in "biuf"
+        if is_plain and array.shape == request.returns[name][0] and array.itemsize <= WIDEST_RESULT:
+            np.ndarray(array.shape, array.dtype, memory, start)[...] = array
+            placed[name], start = ArrayInRegion(array.shape, dtype, start), start + aligned(array.nbytes)
+        else:
+            placed[name] = array
+    return placed
 
 
 def _type_text(value: object) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def _exception(target: Target, error: BaseException) -> dict[str, Any]:
+def _exception(target: Target, error: BaseException) -> Failure:
+    """Prints the end of an error's traceback to the log, and returns it as a failure."""
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN_FRAMES)
     ]
     home = getattr(getattr(inspect.unwrap(target.function), "__code__", None), "co_filename", None)
-    # The kernel's own line tells apart two faults that end on the same line of a library.
+    # The kernel's own line tells apart two bugs that end on the same line of a library.
     sites = [frame for frame in frames if frame.filename == home][-1:] + frames[-1:]
     lines = dict.fromkeys(f"{Path(frame.filename).name}:{frame.lineno}" for frame in sites)
     summary = "".join(traceback.format_exception_only(error)).partition(_JAX_NOTE)[0].strip()
     print("".join(traceback.format_list(frames[-6:])) + summary, file=sys.stderr)
     message = summary.splitlines()
     cause = message[0] if len(message) == 1 else f"{message[0][:200]} … {message[-1]}"
-    return {"kind": Kind.EXCEPTION, "cause": cause[:500], "place": f"{type(error).__name__} at {', '.join(lines)}"}
+    return Failure(Kind.EXCEPTION, exception=type(error).__name__, place=", ".join(lines), cause=cause[:500])

@@ -1,283 +1,312 @@
-"""Starts, watches and replaces the processes in which kernels run."""
+"""Starts, watches and replaces the worker in which kernels run, and keeps the queue of requests to it."""
 
 import contextlib
-import fcntl
-import mmap
+import math
 import os
 import re
-import select
 import signal
 import socket
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from tilefuzz.core.case import Case
 from tilefuzz.core.errors import UsageError
-from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.targets.devices import SCRATCH, Device, Unavailable
+from tilefuzz.core.failure import Failure, Kind, Limit
+from tilefuzz.targets.devices import Device
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.worker import wire
-from tilefuzz.targets.worker.arena import Arena
+from tilefuzz.targets.worker.arena import REGIONS, Arena
+from tilefuzz.targets.worker.host_process import START_TIMEOUT, HostProcess, ending, readable
+from tilefuzz.targets.worker.messages import Handshake, ServeKernel, ServeReferences, Stopped
+from tilefuzz.targets.worker.watchdog import Watchdog, private_memory
 
-# Importing a framework, bringing up a device and compiling can take minutes, but not for ever.
-_START_TIMEOUT = 600.0
 _POLL = 0.02
-# Turning to other work during a shorter call costs more than it saves.
-QUICK_CALL = 0.001
-_LOG_TAIL = 4000
-_LOG_LIMIT = 2**26
-# A printed stack goes on to our own frames and a list of every extension module. A program's worker only waits.
-_NOT_THE_KERNELS = re.compile(
-    r'Current thread [^\n]*\n(  File [^\n]*\n)*?  File "[^"\n]*fuzz/user_ops/programs\.py".*'
-    r'|  File "[^"\n]*targets/(worker/serve|frameworks/(base|torch|jax))\.py".*|\nExtension modules:.*',
-    re.DOTALL,
-)
+_LONGEST_STACK = 2**20
 _COMPILER = re.compile(
     r"/(triton/(compiler/\w+|runtime/build)|jax/_src/compiler|torch/utils/cpp_extension"
     r"|torch/_dynamo/(symbolic_convert|output_graph)|torch/_inductor/(compile_fx|graph|scheduler))\.py"
 )
 
 
-class WorkerLost(Exception):
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+@dataclass(frozen=True)
+class WorkerLost:
+    """Stands for the reply of a worker that died, hung or ran away with memory on this request."""
+
+    failure: Failure
+
+
+class NeverStarted:
+    """Stands for the reply to a request that was still waiting when its worker ended."""
+
+
+@dataclass(frozen=True)
+class History:
+    """What a worker has been given to run, and so may have left state in it.
+
+    Attributes:
+        cases: one for each call of its current target.
+        has_other_targets: whether it called other targets of the same file before that.
+    """
+
+    cases: list[Case] = field(default_factory=list)
+    has_other_targets: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.cases) or self.has_other_targets
+
+
+@dataclass(eq=False)
+class Request:
+    timeout: float
+    memory_limit: int
+    reply: Any = None
+    # The seconds for which the fuzzer has watched the worker on this request. Time in which the fuzzer did something
+    # else, or was itself suspended, does not count towards the timeout.
+    watched: float = 0.0
+    compiling: float = 0.0  # the part of that in which it was compiling
 
 
 class Supervisor:
-    """One source file or module, and at most one worker for one of its targets.
+    """One source file or module, and at most one worker for it. The worker answers requests in order."""
 
-    Use it from one long-lived thread: the host is tied to the life of the thread that starts it.
-    """
-
-    def __init__(self, source: str, device: Device, environment: Mapping[str, str]) -> None:
+    def __init__(self, source: str, device: Device, environment: Mapping[str, str], regions: int = REGIONS) -> None:
         if sys.platform != "linux":
             raise UsageError("running kernels needs Linux. The strategies and assert_correct work anywhere.")
         self.source, self.device, self._environment = source, device, dict(environment)
-        self._scratch = tempfile.TemporaryDirectory(prefix="tilefuzz-", ignore_cleanup_errors=True)
-        self.arena = Arena()
-        self.handshake: dict[str, Any] = {}
-        self.on_wait: Callable[[], None] = lambda: None
-        # Called while the worker is busy. It does a short piece of other work, or says that there is none.
-        self.meanwhile: Callable[[], bool] = lambda: False
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
-        self._host: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-        self._channel: socket.socket | None = None
-        self._specs: list[Spec] = []
-        self._companion: Supervisor | None = None
+        self.arena = Arena(regions)
+        self.handshake = Handshake(pid=0, is_host=False)
+        self.history = History()
+        self.started_at, self.memory_at_start = 0.0, 0
+        self._host: HostProcess | None = None
+        self._worker: tuple[socket.socket, Watchdog] | None = None
+        self._serving: Spec | None = None
+        self._queue: deque[Request] = deque()
+        self._references: Supervisor | None = None
 
-    def __enter__(self) -> "Supervisor":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._companion:
-            self._companion.__exit__()
+    def close(self) -> None:
+        if self._references:
+            self._references.close()
         self._stop_host()
-        self._log.close()
-        self._scratch.cleanup()
         self.arena.close()
 
     @property
-    def running(self) -> bool:
-        return self._channel is not None
+    def is_running(self) -> bool:
+        return self._worker is not None
 
     @property
-    def companion(self) -> "Supervisor":
+    def references(self) -> "Supervisor":
         """The same source in a process that runs no kernel and takes no device, for the references of users' ops."""
-        self._companion = self._companion or Supervisor(self.source, Device("cpu"), self._environment)
-        self._companion.on_wait = self.on_wait
-        return self._companion
+        if self._references is None:
+            self._references = Supervisor(self.source, Device("cpu"), self._environment, regions=0)
+        return self._references
+
+    def start_host(self) -> HostProcess:
+        """Starts to import the source, unless a host is up. It does not wait for the import."""
+        if self._host and not self._host.is_alive and self._host.has_imported:
+            self._stop_host()
+        if self._host is None:
+            self._host = HostProcess(self.source, self.device, self._environment, self.arena.descriptors)
+        return self._host
 
     def specs(self) -> list[Spec]:
-        """Imports the source, if the host is not up, and says what it declares."""
-        if self._host is None:
-            control, theirs = socket.socketpair()
-            descriptors = (theirs.fileno(), self.arena.fd)
-            arguments = [self.source, str(os.getpid()), *map(str, descriptors)]
-            with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-u", "-m", "tilefuzz.targets.worker.host", *arguments],
-                    stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, pass_fds=descriptors,
-                    env=self.device.environment() | self._environment | {SCRATCH: self._scratch.name},
-                    start_new_session=True,  # Ctrl-C is for the fuzzer, which then ends the whole group
-                )  # fmt: skip
-            self._host = process, control
-            reply = self._start_up_reply(control, f"importing {self.source}")
-            self._specs = [Spec.from_json(record) for record in reply["specs"]]
-        return self._specs
-
-    def start(self, target: str, *, for_its_op: bool = False) -> None:
-        """Replaces the worker with a fresh one, which serves the target's kernel or else the definition of its op."""
-        self.stop()
-        if self._host and self._host[0].poll() is not None:
+        """Returns the targets that the source declares. Raises UsageError if it cannot be imported."""
+        try:
+            return self.start_host().specs()
+        except UsageError:
             self._stop_host()
-        spec = next((each for each in self.specs() if each.name == target), None)
-        if spec is None:
-            raise UsageError(f"{self.source} no longer declares the target {target}.")
-        assert self._host is not None
-        channel, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(self._host[1], [b"w"], [theirs.fileno()])
-        wire.send(channel, {"target": target, "device": asdict(self.device), "for_its_op": for_its_op})
-        spec.load_dtypes()  # while the host does the same
-        self.handshake = self._start_up_reply(channel, f"starting {target}")
-        self._channel = channel
+            raise
+
+    def serve(self, spec: Spec, *, fresh: bool) -> None:
+        """Makes a worker serve a target. Raises UsageError.
+
+        Where a new worker costs another import, the one that is running goes on, unless a `fresh` one is needed.
+        """
+        serving = self._serving if self.is_running else None
+        is_same_target = serving is not None and serving.declared_as == spec.declared_as
+        if is_same_target and not self.history:
+            return
+        is_same_back_end = serving and (serving.framework, serving.devices) == (spec.framework, spec.devices)
+        if fresh or not (is_same_back_end and self.handshake.is_host):
+            self._start_worker(ServeKernel(spec.declared_as, self.device), spec)
+        elif not is_same_target:
+            self._switch_target(spec)
+        self._serving = spec
+
+    def serve_references(self) -> None:
+        """Makes a worker serve the references of the source's ops. Raises UsageError."""
+        if not self.is_running:
+            self._start_worker(ServeReferences(), None)
+
+    def _start_worker(self, request: ServeKernel | ServeReferences, spec: Spec | None) -> None:
+        self.stop()
+        declared = [declared.name for declared in self.specs()]
+        if spec and spec.declared_as not in declared:
+            raise UsageError(f"{self.source} no longer declares the target {spec.declared_as}.")
+        host = self.start_host()
+        channel = host.new_channel()
+        try:
+            wire.send(channel, request)
+            if spec:
+                spec.load_dtypes()  # while the host does the same
+            self.handshake = host.start_up_reply(channel, f"starting {spec.declared_as if spec else 'the references'}")
+        except BaseException:
+            channel.close()
+            self._stop_host()
+            raise
+        channel.settimeout(START_TIMEOUT)
+        self._worker = channel, Watchdog(self.handshake.pid, channel, host.log)
+        self.history = History()
+        self.started_at, self.memory_at_start = time.monotonic(), self.memory()
+
+    def _switch_target(self, spec: Spec) -> None:
+        request = ServeKernel(spec.declared_as, self.device)
+        reply = self.ask(request, START_TIMEOUT, sys.maxsize)
+        if isinstance(reply, Handshake):
+            self.handshake, self.history = reply, History(has_other_targets=bool(self.history))
+        else:  # a new worker either does better, or says why not
+            self._start_worker(request, spec)
 
     def stop(self) -> None:
-        if self.running:
+        """Ends the worker. Requests that it has not answered get `NeverStarted`."""
+        if self.is_running:
             self._end_worker(grace=0.0)
+
+    def discard_requests(self) -> None:
+        """Forgets the requests in flight, which an error may have left behind."""
+        if self._queue:
+            self.stop()
+        self.arena.release_all()
+
+    def release_device(self) -> None:
+        """Ends every process that may hold a device. A host that can fork holds none, and is kept."""
+        if self.handshake.pid and not self.handshake.is_host:
+            self.stop()
+        elif self.is_running or (self._host and self._host.has_threads):
+            self._stop_host()
 
     def memory(self) -> int:
-        """The worker's private resident memory, in bytes."""
-        return _private_memory(self.handshake["pid"])
+        """Returns the worker's private resident memory, in bytes."""
+        return private_memory(self.handshake.pid)
 
-    def _largest_child(self) -> int:
-        """The memory of the largest process that the worker has started."""
-        worker, sizes = self.handshake["pid"], [0]
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            with contextlib.suppress(OSError):
-                sizes += [_private_memory(pid)] if pid != worker and os.getpgid(pid) == worker else []
-        return max(sizes)
+    def submit(self, message: object, timeout: float, memory_limit: int) -> Request:
+        """Sends a request to the running worker, and returns at once. The limits are for this request alone."""
+        assert self._worker is not None
+        channel, watchdog = self._worker
+        request = Request(timeout, memory_limit)
+        self._queue.append(request)
+        watchdog.limit = max(memory_limit, watchdog.limit or 0)
+        with contextlib.suppress(ConnectionError):  # `wait` finds out on which request the worker died
+            wire.send(channel, message)
+        return request
 
-    def log(self) -> str:
-        """The end of what the worker printed during the last request."""
-        size = os.fstat(self._log.fileno()).st_size
-        text = os.pread(self._log.fileno(), _LOG_TAIL, max(0, size - _LOG_TAIL)).decode(errors="replace")
-        return _NOT_THE_KERNELS.sub("", text).strip()
+    def wait(self, request: Request, seconds: float = math.inf) -> bool:
+        """Waits up to this long, and returns whether the request has its reply."""
+        deadline = time.monotonic() + seconds
+        while request.reply is None:
+            left = deadline - time.monotonic()
+            if not self._await_reply(min(max(left, 0.0), _POLL)) and left <= _POLL:
+                break
+        return request.reply is not None
 
-    def ask(
-        self, request: dict[str, Any], timeout: float, memory_limit: int, payload: bytes = b""
-    ) -> tuple[dict[str, Any], bytearray]:
-        """Raises WorkerLost if the worker dies, hangs or runs away with memory; it is then gone."""
-        assert self._channel is not None and self._host is not None
-        channel, (host, control) = self._channel, self._host
-        if os.fstat(self._log.fileno()).st_size:
-            self._log.truncate(0)
-        began, polls, patience = time.monotonic(), 0, QUICK_CALL
-        deadline, ceiling = began + timeout, 0
-        try:
-            channel.settimeout(max(timeout, 10.0))
-            wire.send(channel, request, payload)
-            self.on_wait()
-            while channel not in (ready := select.select([channel, control], [], [], patience)[0]):
-                if ready or host.poll() is not None:  # dead, but a child of its own holds the channel open
-                    raise EOFError
-                polls, ceiling = polls + 1, ceiling or self.memory() + memory_limit
-                if self.memory() > ceiling or (patience and polls % 8 == 0 and self._largest_child() > ceiling):
-                    self._end_worker(grace=0.0)
-                    cause = f"runaway memory: one call took more than {memory_limit / 2**30:.3g} GiB (--memory)"
-                    raise WorkerLost(Failure(Kind.CRASH, "memory", cause, log=self.log(), slow_to_repeat=True))
-                if (now := time.monotonic()) > deadline:
-                    if not self._is_compiling() or now > began + _START_TIMEOUT:
-                        raise TimeoutError
-                    deadline = now + timeout
-                if os.fstat(self._log.fileno()).st_size > _LOG_LIMIT:
-                    self._log.truncate(0)
-                self.on_wait()
-                patience = 0 if self.meanwhile() else _POLL
-            return wire.receive(channel)
-        except TimeoutError:
-            self._end_worker(grace=0.0)
-            cause = f"no result after {timeout:g} s (--timeout)"
-            raise WorkerLost(Failure(Kind.HANG, cause=cause, log=self.log(), slow_to_repeat=True)) from None
-        except (EOFError, ConnectionError):
-            end = ending(self._end_worker(grace=5.0))
-            raise WorkerLost(Failure(Kind.CRASH, end, f"the worker {end}", log=self.log())) from None
+    def wait_for_all(self) -> None:
+        if self._queue:
+            self.wait(self._queue[-1])
+
+    def ask(self, message: object, timeout: float, memory_limit: int) -> Any:
+        """Sends a request to the running worker, and waits for the reply."""
+        request = self.submit(message, timeout, memory_limit)
+        self.wait(request)
+        return request.reply
+
+    def _await_reply(self, seconds: float) -> bool:
+        """Watches the worker on its oldest request for up to this long. Returns whether that now has a reply."""
+        assert self._worker is not None and self._host is not None
+        (channel, watchdog), request = self._worker, self._queue[0]
+        ready = readable([channel, self._host.control], seconds)
+        if channel.fileno() in ready:
+            try:
+                request.reply = wire.receive(channel)
+            except (EOFError, ConnectionError, TimeoutError):
+                return self._lose_worker()
+            self._queue.popleft()
+            watchdog.replies += 1
+            if not self._queue:
+                watchdog.limit = None
+            if isinstance(request.reply, Stopped) and request.reply.fatal:
+                self.stop()
+            return True
+        if ready or not self._host.is_alive:  # it is dead, but a child of its own holds the channel open
+            return self._lose_worker()
+        request.watched += seconds
+        if request.watched - request.compiling <= request.timeout:
+            return False
+        if request.watched < START_TIMEOUT and self._is_compiling():
+            request.compiling = request.watched
+            return False
+        return self._lose_worker(is_hung=True)
+
+    def _lose_worker(self, *, is_hung: bool = False) -> bool:
+        """Ends the worker, and answers its oldest request with what became of it."""
+        assert self._worker is not None and self._host is not None
+        request, (_, watchdog), log = self._queue[0], self._worker, self._host.log.tail()
+        end = ending(self._end_worker(grace=0.0 if is_hung else 5.0))
+        if is_hung:
+            cause = f"no result after {request.timeout:g} s"
+            failure = Failure(Kind.HANG, limit=Limit.TIME, timeout=request.timeout, cause=cause, log=log)
+        elif watchdog.has_killed:
+            cause = f"runaway memory: one call took more than {request.memory_limit / 2**30:.3g} GiB"
+            failure = Failure(Kind.CRASH, limit=Limit.MEMORY, cause=cause, log=log)
+        else:
+            failure = Failure(Kind.CRASH, place=end, cause=f"the worker {end}", log=log)
+        request.reply = WorkerLost(failure)
+        return True
 
     def _is_compiling(self) -> bool:
         """Has the worker print its stack. If it is not compiling, that stays in the log to say where it is stuck."""
-        log = self._log.fileno()
-        size = os.fstat(log).st_size
+        assert self._host is not None
+        log = self._host.log
+        size = log.size
         for _ in range(20):
-            self._log.truncate(size)
+            log.truncate(size)
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.handshake["pid"], signal.SIGUSR1)
+                os.kill(self.handshake.pid, signal.SIGUSR1)
             time.sleep(_POLL)
-            stack = os.pread(log, _LOG_LIMIT // 64, size).decode(errors="replace")
+            stack = log.read(size, _LONGEST_STACK)
             if _COMPILER.search(stack):
-                self._log.truncate(size)
+                log.truncate(size)
                 return True
             if " in _bench" not in stack:  # Triton's autotuner times one configuration, then compiles the next
                 break
         return False
 
-    def _start_up_reply(self, channel: socket.socket, doing: str) -> dict[str, Any]:
-        deadline = time.monotonic() + _START_TIMEOUT
-        try:
-            while not select.select([channel], [], [], 0.1)[0]:
-                if time.monotonic() > deadline:
-                    raise UsageError(f"{doing} took more than {_START_TIMEOUT:g} s.")
-                self.on_wait()
-            reply, _ = wire.receive(channel)
-        except (EOFError, ConnectionError):
-            assert self._host is not None
-            end = ending(self._exit_status(5.0))
-            reply = {"error": f"{doing} failed: the process {end}.\n{self.log()}".strip()}
-        if "error" in reply:
-            self._stop_host()
-            raise (Unavailable if "unavailable" in reply else UsageError)(reply["error"])
-        return reply
-
-    def _exit_status(self, patience: float) -> int | None:
-        """The host reports its worker's end, or ends itself if it was the worker."""
-        assert self._host is not None
-        process, control = self._host
-        try:
-            control.settimeout(patience)
-            return int(wire.receive(control)[0]["exit"])
-        except TimeoutError:
-            return process.poll()
-        except (EOFError, ConnectionError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(patience)
-            return process.poll()
-
     def _end_worker(self, grace: float) -> int | None:
-        assert self._channel is not None and self._host is not None
-        status = self._exit_status(grace) if grace else None
+        """Gives the worker some seconds to exit, and then kills it. Returns its exit status, if there is one."""
+        assert self._host is not None
+        status = self._host.exit_status(grace) if grace else None
+        self._disconnect()
         if status is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.handshake["pid"], signal.SIGKILL)
-            status = self._exit_status(10.0)
-        self._channel.close()
-        self._channel = None
-        if status is None or self._host[0].poll() is not None:
+            status = self._host.exit_status(10.0)
+        if status is None or not self._host.is_alive:
             self._stop_host()
         return status
 
+    def _disconnect(self) -> None:
+        if self._worker is None:
+            return
+        (channel, watchdog), self._worker = self._worker, None
+        watchdog.stop()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.handshake.pid, signal.SIGKILL)
+        channel.close()
+        while self._queue:
+            self._queue.popleft().reply = NeverStarted()
+
     def _stop_host(self) -> None:
-        if self._channel is not None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.handshake["pid"], signal.SIGKILL)
-            self._channel.close()
-            self._channel = None
+        self._disconnect()
         if self._host is not None:
-            (process, control), self._host = self._host, None
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            # A process stuck in a driver cannot be killed; waiting for it would hang the run too.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(10.0)
-            control.close()
-
-
-def _private_memory(pid: int) -> int:
-    try:
-        with open(f"/proc/{pid}/statm", "rb", buffering=0) as statm:
-            _, resident, shared, *_ = statm.read(256).split()
-    except (OSError, ValueError):
-        return 0
-    return (int(resident) - int(shared)) * mmap.PAGESIZE
-
-
-def ending(status: int | None) -> str:
-    if status is None:
-        return "stopped answering"
-    if status >= 0:
-        return f"exited with status {status}"
-    names = {each.value: each.name for each in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}"
+            host, self._host = self._host, None
+            host.close()

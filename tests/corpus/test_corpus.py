@@ -5,11 +5,10 @@ from pathlib import Path
 import pytest
 import safetensors
 
-from helpers import KERNELS, wait_for
+from helpers import KERNELS, build, wait_for
 from tilefuzz.core.ops import OPS
 from tilefuzz.corpus.tensors import digest
 from tilefuzz.strategies import Case
-from tilefuzz.strategies.inputs import build
 
 FROZEN = Path(__file__).parent / "frozen"
 FAULT = "if cols > 40: y[:, -1] = 0"

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from helpers import campaign_cases
+from helpers import build, campaign_cases
 from kernels import nsa
 from tilefuzz import Precision, UsageError
 from tilefuzz.core.ops import OPS
@@ -17,7 +17,6 @@ from tilefuzz.core.space import Space
 from tilefuzz.fuzz.export.golden import golden_outputs
 from tilefuzz.oracles import assert_correct
 from tilefuzz.oracles.verdict import Judge
-from tilefuzz.strategies.inputs import build
 
 F16, F32 = np.float16, np.float32
 
@@ -192,4 +191,4 @@ def test_the_rounded_reference_passes_on_opt_in_inputs_and_under_weak_arithmetic
     for case, precision in zip(campaign_cases(op, 30, where=where), cycle([Precision(), weak])):
         judge = Judge(OPS[op], build(case), case.optional, precision, OPS[op].resolve_conventions({}))
         for name, files in golden_outputs(judge, None).items():
-            assert not judge.misshapen(name, files["expected"]) and not judge.mismatch(name, files["expected"]), case
+            assert not judge.verdicts({name: files["expected"]})[name].failure, case

@@ -5,11 +5,10 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from helpers import campaign_cases
+from helpers import build, campaign_cases
 from tilefuzz import Precision
 from tilefuzz.core.ops import OPS
 from tilefuzz.oracles.verdict import Judge
-from tilefuzz.strategies.inputs import build
 
 SMALL = {"batch": range(1, 4), "seq_len": range(1, 150), "q_len": range(1, 6), "head_dim": range(1, 20)}
 

@@ -36,7 +36,7 @@ def check(target, cases):
         arguments = {name: each.copy() if name == spec.inplace else each for name, each in inputs.items()}
         arguments |= {name: case[name] for name in spec.knobs}
         if "out" in spec.parameters:
-            shape, dtype = spec.space.op.output_specs(inputs, case.optional)["out"]
+            shape, dtype = spec.space.op.buffers(inputs, case.optional)["out"]
             arguments["out"] = np.full(shape, -2 if dtype.kind == "i" else np.nan, dtype)
         result = target.function(**arguments)
         result = arguments.get(spec.inplace or "out", result)

@@ -5,11 +5,10 @@ import pytest
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
-from helpers import campaign_cases
+from helpers import build, campaign_cases
 from tilefuzz import UsageError, strategies
 from tilefuzz.core.ops import FAMILIES, OPS
 from tilefuzz.strategies import cases, materialise
-from tilefuzz.strategies.inputs import build
 
 
 def live_mask(inputs, pages, block_size):

@@ -6,8 +6,8 @@ import pytest
 
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz.triage.neighbours import find_condition, study
-from tilefuzz.fuzz.triage.rule import Condition
+from tilefuzz.fuzz.triage.neighbours import find_neighbours, find_rule
+from tilefuzz.fuzz.triage.rule import Rule
 
 
 def fitted(condition, smallest, op="softmax"):
@@ -19,8 +19,8 @@ def fitted(condition, smallest, op="softmax"):
     space = Space.of(OPS[op])
     case = space.nearest_valid(smallest)
     assert fails(case)
-    trigger = study(space, case, fails)
-    return trigger, find_condition(space, case, trigger, fails)
+    neighbours = find_neighbours(space, case, fails)
+    return neighbours, find_rule(space, case, neighbours, fails)
 
 
 @pytest.mark.parametrize(
@@ -50,14 +50,14 @@ def test_no_rule_is_stated_where_no_simple_one_holds():
 
 
 def test_the_passing_neighbours_name_the_fields_that_matter():
-    trigger, _ = fitted("cols > 32 and cols % 32", {"cols": 33})
-    assert (trigger.essential["cols"]["cols"], trigger.passes_above["cols"]["cols"]) == (32, 64)
-    assert (trigger.relevant, trigger.no_effect) == ({"cols"}, ["dtype", "rows"])
+    neighbours, _ = fitted("cols > 32 and cols % 32", {"cols": 33})
+    assert (neighbours.below["cols"]["cols"], neighbours.above["cols"]["cols"]) == (32, 64)
+    assert (neighbours.relevant, neighbours.no_effect) == ({"cols"}, ["dtype", "rows"])
 
 
 def test_a_saved_rule_is_read_back_only_if_it_fits_its_case():
     rule = fitted("cols > 40", {"cols": 41})[1]
-    assert Condition.from_json(rule.to_json(), {"cols": 41}) == rule
+    assert Rule.from_json(rule.to_json(), {"cols": 41}) == rule
     assert rule.excludes({"cols": 40}) and not rule.excludes({"cols": 4000})
     with pytest.raises(ValueError):
-        Condition.from_json(rule.to_json(), {"cols": 40})
+        Rule.from_json(rule.to_json(), {"cols": 40})

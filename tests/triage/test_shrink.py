@@ -4,8 +4,8 @@ import pytest
 
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz.execute.cache import OutOfBudget
-from tilefuzz.fuzz.triage.shrink import reduce
+from tilefuzz.fuzz.triage.experiments import OutOfTime
+from tilefuzz.fuzz.triage.shrink import shrink_case
 
 MATRIX = {"dtype": "float32", "rows": 300, "cols": 4099, "values": "wild", "seed": 12345}
 PAGED = {
@@ -20,7 +20,7 @@ def shrunk(op, start, fails, where=None):
     space, tried = Space.of(OPS[op]).where(where), set()
     case = space.nearest_valid(start)
     assert fails(case)
-    smallest, is_complete = reduce(space, case, lambda other: tried.add(other) or fails(other))
+    smallest, is_complete = shrink_case(space, case, lambda other: tried.add(other) or fails(other))
     assert is_complete and all(space.nearest_valid(other) == other for other in tried)
     return {name: value for name, value in smallest.items() if value != space.simplest()[name]}, len(tried)
 
@@ -74,9 +74,9 @@ def test_the_best_case_so_far_is_kept_when_time_runs_out():
 
     def fails(case):
         if len(tried) == 6:
-            raise OutOfBudget
+            raise OutOfTime
         tried.append(case)
         return case["cols"] > 1024
 
-    best, is_complete = reduce(space, space.nearest_valid(MATRIX), fails)
+    best, is_complete = shrink_case(space, space.nearest_valid(MATRIX), fails)
     assert not is_complete and best["cols"] > 1024 and space.rank(best) < space.rank(space.nearest_valid(MATRIX))

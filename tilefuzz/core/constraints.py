@@ -1,4 +1,8 @@
-"""Rules across fields. They repair a case in place, so that nothing drawn is thrown away."""
+"""Constraints across fields.
+
+Each has a `repair` method, which changes a case's values in place until the constraint holds, and returns whether it
+could. So nothing that was drawn is thrown away.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,7 +20,7 @@ _SEARCH = 1024
 
 
 def _outwards(domain: Domain, size: int) -> Iterator[int]:
-    """A domain's sizes from this one downwards, and then upwards."""
+    """Yields a domain's sizes from this one downwards, and then upwards."""
     at = domain.index(domain.clamp(size))
     return chain(domain.numbers[at::-1][:_SEARCH], domain.numbers[at + 1 :][:_SEARCH])
 
@@ -50,7 +54,7 @@ class AtMost:
     large: str
     text: str
     when: Callable[[Values], bool] = lambda values: True
-    # The values that lift the rule, for domains in which it cannot hold.
+    # The values that lift the constraint, for domains in which it cannot hold.
     escape: tuple[str, Any] | None = None
 
     def repair(self, values: Values, domains: Domains) -> bool:

@@ -1,4 +1,4 @@
-"""A user's op as data, which can be saved and sent, and the code that stays in the process that declared it."""
+"""An op as data, which can be saved and sent, and its code, which stays in the process that declared it."""
 
 import json
 from collections.abc import Mapping
@@ -17,11 +17,13 @@ Bounds = dict[str, tuple[Array, Array]]
 
 
 class Definition(Protocol):
-    """Both methods raise Unsupported for a case that the user's code refuses."""
+    """The code of a declared op. Both methods raise Unsupported for a case that the code refuses."""
 
-    def inputs(self, case: Case) -> Inputs: ...
+    def inputs(self, case: Case) -> Inputs:
+        """Returns the tensors of a case. It is called only if the declaration has `recipes`."""
 
-    def bounds(self, inputs: Inputs, precision: Precision) -> Bounds: ...
+    def bounds(self, inputs: Inputs, precision: Precision) -> Bounds:
+        """Returns the exact value and the bound of each result."""
 
 
 @dataclass(frozen=True)
@@ -33,46 +35,46 @@ class Declaration:
     recipes: tuple[str, ...] = ()  # all of them, if it takes the user's code to make inputs
     results: Mapping[str, Tensor] = field(default_factory=dict)
     # The terms of `Op.cost`, each a factor and the powers of the sizes that multiply it.
-    work: tuple[tuple[float, Mapping[str, int]], ...] = ()
+    cost: tuple[tuple[float, Mapping[str, int]], ...] = ()
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: each for name, each in self.arguments.items() if isinstance(each, Tensor)}
+        return {name: tensor for name, tensor in self.arguments.items() if isinstance(tensor, Tensor)}
 
     @property
     def input(self) -> str:
         """The tensor whose dtype is "the input dtype"."""
-        numeric = [name for name, each in self.tensors.items() if each.dtype in (None, *FORMATS)]
+        numeric = [name for name, tensor in self.tensors.items() if tensor.dtype in (None, *FORMATS)]
         if not numeric:
             raise UsageError("it needs at least one tensor of floats or of int8.")
         return min(numeric, key=lambda name: self.tensors[name].dtype is not None)
 
     @property
     def sizes(self) -> list[str]:
-        return list(dict.fromkeys(name for each in self.tensors.values() for name in each.names))
+        return list(dict.fromkeys(name for tensor in self.tensors.values() for name in tensor.names))
 
     def to_text(self) -> str:
         return json.dumps({
-            "name": self.name, "about": self.about, "recipes": self.recipes, "work": self.work,
-            "arguments": {name: _to_json(each) for name, each in self.arguments.items()},
-            "where": {name: each.to_json() for name, each in self.where.items()},
-            "results": {name: _to_json(each) for name, each in self.results.items()},
+            "name": self.name, "about": self.about, "recipes": self.recipes, "work": self.cost,
+            "arguments": {name: _to_json(argument) for name, argument in self.arguments.items()},
+            "where": {name: domain.to_json() for name, domain in self.where.items()},
+            "results": {name: _to_json(tensor) for name, tensor in self.results.items()},
         })  # fmt: skip
 
     @staticmethod
     def from_text(text: str) -> "Declaration":
-        """Raises KeyError, TypeError or ValueError if it is not one."""
+        """Reads what `to_text` wrote. Raises KeyError, TypeError or ValueError if the text is not a declaration."""
         record = json.loads(text)
         arguments: dict[str, Tensor | Domain] = {
-            name: Tensor(**each) if "axes" in each else Domain.from_json(each)
-            for name, each in record["arguments"].items()
+            name: Tensor(**argument) if "axes" in argument else Domain.from_json(argument)
+            for name, argument in record["arguments"].items()
         }
-        results = {name: Tensor(**each) for name, each in record["results"].items()}
+        results = {name: Tensor(**tensor) for name, tensor in record["results"].items()}
         if not results or not all(name.isidentifier() for name in (*arguments, *results)):  # they name files
             raise ValueError("an op needs results, and plain names for them and its arguments")
         return Declaration(
             str(record["name"]), str(record["about"]), arguments,
-            {name: Domain.from_json(each) for name, each in record["where"].items()},
+            {name: Domain.from_json(domain) for name, domain in record["where"].items()},
             tuple(map(str, record["recipes"])), results,
             tuple((float(factor), dict(powers)) for factor, powers in record["work"]),
         )  # fmt: skip

@@ -12,10 +12,14 @@ class Unsupported(Exception):
     """Raised by a target to decline a case, which is then neither a finding nor a pass."""
 
 
+def suggestion(name: object, valid: list[str]) -> str:
+    """Returns " Did you mean ...?" with the valid name that is closest to a wrong one, or "" if none is close."""
+    completions = [candidate for candidate in valid if name and candidate.startswith(str(name))]
+    close = sorted(completions, key=len) or difflib.get_close_matches(str(name), valid, n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
 def unknown(what: str, name: object, valid: Iterable[object]) -> UsageError:
-    """The error for a name that is not among the valid ones."""
-    names = [str(each) for each in valid]
-    completions = [each for each in names if name and each.startswith(str(name))]
-    close = sorted(completions, key=len) or difflib.get_close_matches(str(name), names, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    return UsageError(f"unknown {what} {name!r}.{hint} Valid: {', '.join(names) or 'none'}.")
+    """Returns the error for a name that is not among the valid ones."""
+    names = list(map(str, valid))
+    return UsageError(f"unknown {what} {name!r}.{suggestion(name, names)} Valid: {', '.join(names) or 'none'}.")

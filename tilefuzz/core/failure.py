@@ -1,6 +1,6 @@
 """One way in which a kernel went wrong on one case."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 
 
@@ -21,24 +21,48 @@ class Kind(StrEnum):
     COMPILE_ERROR = "compile-error"
 
 
+class Limit(StrEnum):
+    """What a call used up before its worker was killed."""
+
+    TIME = "time"
+    MEMORY = "memory"
+
+
 @dataclass(frozen=True)
 class Failure:
+    """Logic reads the fields down to `timeout`. The four texts are only for people.
+
+    Attributes:
+        output: the output that is wrong. None if the call as a whole failed, or if it damaged memory.
+        place: the tensor that was damaged, the signal, or the line of source that raised.
+        exception: the name of the type that was raised.
+        wrong_result: whether the output is wrong even when all memory around the inputs is zero. One such bug can show
+            as several kinds: reading the wrong page is `reads-dead-memory` if that page is dead, else `wrong-value`.
+        non_finite: whether a wrong element, or its true value, is NaN or infinite.
+        is_gross: whether some error is about as large as the results themselves.
+        index: the position of the worst element.
+        limit: the limit that the call exceeded, if any.
+        timeout: for a hang, the seconds that the call was given.
+    """
+
     kind: Kind
-    place: str = ""  # an output, an argument, a signal or a line of source
+    _: KW_ONLY
+    output: str | None = None
+    place: str = ""
+    exception: str = ""
+    wrong_result: bool = False
+    non_finite: bool = False
+    is_gross: bool = False
+    index: tuple[int, ...] = ()
+    metrics: dict[str, float] = field(default_factory=dict, compare=False)
+    limit: Limit | None = None
+    timeout: float | None = None
     cause: str = ""
     where: str = ""
     worst: str = ""
     log: str = ""
-    # Wrong even when all memory around the inputs is zero. One fault of this sort can take several
-    # kinds: reading the wrong page is `reads-dead-memory` if that page is dead, else `wrong-value`.
-    wrong_result: bool = False
-    non_finite: bool = False
-    is_gross: bool = False  # some error is as large as the results themselves
-    index: tuple[int, ...] = ()  # of the worst element
-    metrics: dict[str, float] = field(default_factory=dict, compare=False)
-    slow_to_repeat: bool = False  # every repeat takes a timeout, or gigabytes
 
     @property
-    def signature(self) -> tuple[str, str]:
-        """What shrinking must preserve."""
-        return ("wrong-result" if self.wrong_result else self.kind, self.place)
+    def slow_to_repeat(self) -> bool:
+        """Whether every repeat takes a timeout, or gigabytes."""
+        return self.limit is not None

@@ -23,20 +23,34 @@ class Role(Enum):
     CONTENT = auto()  # the numbers inside them
 
 
+class Purpose(Enum):
+    """Marks the fields that mean the same in every op."""
+
+    DTYPE = auto()
+    STRIDES = auto()
+    RECIPE = auto()
+    POISON = auto()
+    SEED = auto()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Field:
+    """One aspect of a case, with its valid values and hints for sampling them."""
+
     name: str
     about: str
     default: Domain
     role: Role
+    purpose: Purpose | None = None
     # A choice is one of a closed set; the others take any number in range; a knob takes anything,
     # and a scalar of a user's op whatever JSON can hold.
     type: Literal["choice", "dtype", "size", "real", "knob", "scalar"] = "choice"
     opt_in: tuple[Any, ...] = ()  # valid, but tried only when `where` asks
-    favour: tuple[Any, ...] = ()  # extra lots in the draw
+    favour: tuple[Any, ...] = ()  # values that are drawn more often, once more for each mention
     needs: str | None = None  # the optional argument without which the field does not exist
     feature: bool = False  # switches on a code path of its own, so faults that share it are related
     headline: bool = False  # a finding shows it even at its simplest value
+    crossed: bool = False  # coverage crosses it with the dtype, the recipe and the tail of the longest axis
     usual: int = 0  # most draws of a size stay within this
     popular: tuple[int, ...] = ()  # sizes that production uses
     tile: str | None = None  # the field whose multiples are this one's edges
@@ -47,7 +61,7 @@ class Field:
     follows: str | None = None  # takes that field's `where` when it has none of its own
 
     def domain(self, given: object) -> Domain:
-        """The domain that a user wrote for this field: one value, a collection or a range."""
+        """Returns the domain that a user wrote for this field: one value, a collection or a range."""
         if isinstance(given, range):
             given = Domain.of(given)
         if not isinstance(given, Domain):
@@ -91,14 +105,14 @@ class Field:
     def _number(self, value: Any) -> Any:
         if self.type == "real":
             if not math.isfinite(value) or (value <= 0 and value not in self.opt_in):
-                allowed = "".join(f" or {each}" for each in self.opt_in)
+                allowed = "".join(f" or {special}" for special in self.opt_in)
                 raise UsageError(f"{self.name} must be a finite positive number{allowed}, not {value!r}.")
             return float(value)
         if self.type != "size":
             if isinstance(value, numbers.Integral) and int(value) in self.default:
                 return int(value)
             raise unknown(self.name, value, (*self.default, *self.opt_in))
-        least = min(each for each in (self.default.numbers[0], *self.opt_in) if is_integer(each))
+        least = min(valid for valid in (self.default.numbers[0], *self.opt_in) if is_integer(valid))
         if not isinstance(value, numbers.Integral) or not least <= int(value) <= LARGEST_SIZE:
             raise UsageError(f"{self.name} takes whole numbers from {least} to {LARGEST_SIZE}, not {value!r}.")
         return int(value)
@@ -107,16 +121,16 @@ class Field:
 def size(
     name: str, about: str, most: int, *, usual: int, least: int = 1, role: Role = Role.SHAPE, **more: Any
 ) -> Field:
-    """A whole number, which decides a shape unless it is given another `role`."""
+    """Returns a field of whole numbers, which decides a shape unless it is given another `role`."""
     default = Domain.of(range(least, most + 1))
     return Field(name=name, about=about, default=default, type="size", usual=usual, role=role, **more)
 
 
 def choice(name: str, about: str, values: tuple[Any, ...], role: Role, **more: Any) -> Field:
-    """One of a few values, simplest first."""
+    """Returns a field of a few values, which are given simplest first."""
     return Field(name=name, about=about, default=Domain.of(values), role=role, **more)
 
 
 def knob(name: str, domain: Domain) -> Field:
-    """A setting of the kernel's own."""
+    """Returns the field for a setting of the kernel's own."""
     return Field(name=name, about="a knob", default=domain, role=Role.SETTING, type="knob", usual=16, feature=True)

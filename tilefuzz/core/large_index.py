@@ -15,7 +15,7 @@ LARGE_INDEX_STRIDES = {"past_int32": 2**31, "past_uint32": 2**32}
 class LargeIndex:
     """How an op's tensors grow: each that has the `axis` gets entries of zeros before its own.
 
-    It is also a rule across fields, which keeps entries so large that there need not be too many of them.
+    It is also a constraint across fields, which keeps entries so large that there need not be too many of them.
     """
 
     axis: str
@@ -28,7 +28,7 @@ class LargeIndex:
         return f"huge tensors need {' · '.join(self.sizes)} of at least {self.least}"
 
     def skipped(self, case: Mapping[str, Any]) -> int:
-        """How many entries come before the problem's."""
+        """Returns how many entries come before the problem's."""
         return int(-(-LARGE_INDEX_STRIDES.get(case["strides"], 0) // math.prod(case[name] for name in self.sizes)))
 
     def repair(self, values: dict[str, Any], domains: Mapping[str, Domain]) -> bool:

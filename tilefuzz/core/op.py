@@ -1,4 +1,7 @@
-"""The signature of an operation: its arguments, their axes, and the fields of its cases."""
+"""An operation: its tensors, the fields of its cases, and the constraints between them.
+
+Built-in ops and users' ops are both instances of `Op`, and the engine treats them alike.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,127 +14,99 @@ from tilefuzz.core.case import Inputs
 from tilefuzz.core.constraints import Constraint
 from tilefuzz.core.declaration import Declaration, Definition
 from tilefuzz.core.errors import UsageError, unknown
-from tilefuzz.core.field import Field
-from tilefuzz.core.formats import BFLOAT16, FLOAT16, FLOAT32, WIDE_FLOATS, Array, Format, format_of, numpy_dtype
+from tilefuzz.core.field import Field, Purpose
+from tilefuzz.core.formats import Array, Format, format_of, numpy_dtype
 from tilefuzz.core.large_index import LargeIndex
+from tilefuzz.core.tensor_spec import Argument, TensorSpec
 
 Conventions = Mapping[str, str]
 Fields = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
-Specs = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
-Dtypes = Callable[[Format, Inputs], tuple[str, ...]]
-
-
-def indices(input: Format, inputs: Inputs) -> tuple[str, ...]:
-    return ("int32", "int64", "int16", "uint32", "uint64", "uint16")
-
-
-def only_float32(input: Format, inputs: Inputs) -> tuple[str, ...]:
-    return (FLOAT32.name,)
-
-
-def like_input(input: Format, inputs: Inputs) -> tuple[str, ...]:
-    return (input.name, FLOAT32.name) if input.name in WIDE_FLOATS else (FLOAT32.name, FLOAT16.name, BFLOAT16.name)
+# The shape and dtype of a buffer for each output.
+Buffers = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
 
 @dataclass(frozen=True)
-class Argument:
-    name: str
-    # Names separated by spaces; a scalar has none. " / " separates the forms of one whose rank varies.
-    axes: str = ""
-    about: str = ""
-    optional: bool = False
-    integer: bool = False
-    # For an optional argument, the value that changes nothing. It lets a case run on a more able target.
-    neutral: Callable[[Inputs], Any] = lambda inputs: None
-    needs: str | None = None  # another optional argument
+class Paging:
+    """The arguments of an op that reads caches through a block table. A cache's first axes are page and slot."""
 
-
-@dataclass(frozen=True)
-class Output:
-    """A result, which for a built-in op is named "out", or an optional buffer that the kernel fills."""
-
-    name: str
-    axes: str
-    about: str = ""
-    dtypes: Dtypes = like_input  # those that it may have; a buffer for it has the first
+    table: str
+    lengths: str
+    caches: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Op:
+    """What every part of tilefuzz knows about an operation.
+
+    Attributes:
+        family: the module in `strategies.ops` that makes its inputs, and the one in `oracles.ops` that judges it.
+        cost: the cost of a case, roughly in array elements touched. Sampling keeps it within a `Budget`.
+        input: the argument whose dtype is "the input dtype", if not the first.
+        uses_matrix_unit: whether a device's matrix unit may round its operands, which widens its bounds there.
+        sizes: returns the sizes of axes that follow from the inputs' values or from other axes. It raises UsageError
+            for inputs that make no sense.
+        conventions: points on which correct kernels differ, each with its default first.
+        dead: returns a mask over the leading axes of each argument that has dead memory.
+        keep_shapes: given a case and a changed copy, adds the padding that keeps the tensors' shapes as they were.
+        focus: given a case and an index into an output, returns changes that keep little but that element's inputs.
+        sequence_of: given a case and an index into an output, returns the sequence that the element belongs to.
+        widens: default domains that an optional argument widens, as (argument, field, added values).
+        presets: named cases. `export` writes them, and a run tries those that it can afford.
+        rebuilds_inputs: whether every release makes the same inputs from a case. If not, findings store them.
+        declaration: the data that it was built from, if any.
+        definition: the code that goes with `declaration`. Only the process that imported it has it.
+    """
+
     name: str
     about: str
+    family: str
     arguments: tuple[Argument, ...]
-    outputs: tuple[Output, ...]
+    outputs: tuple[TensorSpec, ...]
     fields: tuple[Field, ...]
-    # The cost of a case, roughly in array elements touched. Generation keeps it within a budget.
     cost: Callable[[Fields], float]
-    input: str = ""  # the argument whose dtype is "the input dtype", if not the first
-    # The sizes of axes that follow from the inputs' values, or from other axes. May refuse the inputs.
+    input: str = ""
+    uses_matrix_unit: bool = False
     sizes: Callable[[Inputs], dict[str, int]] = lambda inputs: {}
     constraints: tuple[Constraint, ...] = ()
-    # Points on which correct kernels differ, each with its default first.
     conventions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # For each argument that has dead memory, a mask of it over the argument's leading axes.
     dead: Callable[[Inputs], dict[str, Array]] = lambda inputs: {}
-    # Given a case and a changed copy, makes up for the change with padding, so that shapes stay as they were.
-    keep_shapes: Callable[[Fields, Fields], dict[str, Any]] = lambda case, new: dict(new)
-    # Given a case and an index into its result, changes that keep little but that element's inputs.
+    paging: Paging | None = None
+    keep_shapes: Callable[[Fields, Fields], dict[str, Any]] = lambda case, changed: dict(changed)
     focus: Callable[[Fields, tuple[int, ...]], Iterable[dict[str, Any]]] = lambda case, index: ()
-    # Default domains that an optional argument widens: (argument, field, added values).
+    sequence_of: Callable[[Fields, tuple[int, ...]], int] = lambda case, index: index[0]
     widens: tuple[tuple[str, str, tuple[Any, ...]], ...] = ()
-    # Named configurations. `export` writes them, and a run tries those that are within its reach.
     presets: Mapping[str, Fields] = field(default_factory=dict)
-    # Of a user's op. Only the process that imported its file has the definition.
+    rebuilds_inputs: bool = True
     declaration: Declaration | None = None
     definition: Definition | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Between processes an op travels by name, since its functions cannot."""
-        from tilefuzz.core.ops import find_op
-
-        return find_op, (self.name,)
 
     @cached_property
     def results(self) -> tuple[str, ...]:
         """The outputs that every kernel must give."""
-        return tuple(each.name for each in (self.outputs if self.declaration else self.outputs[:1]))
+        return tuple(output.name for output in self.outputs if not output.optional)
+
+    @cached_property
+    def optional(self) -> tuple[str, ...]:
+        """The optional arguments and outputs."""
+        return tuple(spec.name for spec in (*self.arguments, *self.outputs) if spec.optional)
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorSpec]:
+        """The tensors among its arguments, and then its outputs."""
+        return {spec.name: spec for spec in (*self.arguments, *self.outputs) if isinstance(spec, TensorSpec)}
 
     @cached_property
     def large_index(self) -> LargeIndex | None:
         return next((constraint for constraint in self.constraints if isinstance(constraint, LargeIndex)), None)
 
-    @property
-    def has_own_inputs(self) -> bool:
-        """Whether it takes a user's code to make inputs from a case."""
-        return bool(self.declaration and self.declaration.recipes)
-
-    def defined_by(self, definition: Definition | None) -> Definition:
-        if not (definition := definition or self.definition):
-            raise UsageError(f"{self.name} is not a built-in op. Name a kernel of it with --target FILE.")
-        return definition
-
     @cached_property
-    def optional(self) -> tuple[str, ...]:
-        names = [each.name for each in self.arguments if each.optional]
-        return (*names, *(each.name for each in self.outputs[len(self.results) :]))
+    def _by_purpose(self) -> dict[Purpose, Field]:
+        return {field.purpose: field for field in self.fields if field.purpose}
 
-    @cached_property
-    def _forms(self) -> dict[tuple[str, bool], list[list[str]]]:
-        tensors: list[Argument | Output] = [*self.outputs, *self.arguments]
-        return {
-            (each.name, last): [[axis.split("|")[-last] for axis in form.split()] for form in each.axes.split(" / ")]
-            for each in tensors
-            for last in (False, True)
-        }
-
-    def forms(self, name: str, optional: Collection[str]) -> list[list[str]]:
-        """The axes of an argument or output, in each of its forms. "seq|token" is "token" in a call with `q_lens`."""
-        return self._forms[name, "q_lens" in optional]
-
-    def axes(self, name: str, optional: Collection[str], rank: int | None = None) -> list[str]:
-        forms = self.forms(name, optional)
-        return list(next((form for form in forms if len(form) == rank), forms[0]))
+    def field_for(self, purpose: Purpose) -> Field:
+        """Returns the field that serves a purpose. Only an op with dead memory has one for poison."""
+        return self._by_purpose[purpose]
 
     @property
     def input_name(self) -> str:
@@ -140,40 +115,82 @@ class Op:
     def input_format(self, inputs: Inputs) -> Format:
         return format_of(inputs[self.input_name].dtype)
 
-    def output_dtypes(self, name: str, inputs: Inputs) -> tuple[str, ...]:
-        output = next(each for each in self.outputs if each.name == name)
-        return tuple(dict.fromkeys(output.dtypes(self.input_format(inputs), inputs)))
+    def defined(self) -> Definition:
+        """Returns the code of a declared op. Raises UsageError if this process has only its declaration."""
+        if self.definition is None:
+            raise UsageError(f"{self.name} is not a built-in op. Name a kernel of it with --target FILE.")
+        return self.definition
 
-    def output_specs(self, inputs: Inputs, optional: Collection[str], shapes: Shapes | None = None) -> Specs:
-        """The shape and dtype of the buffer for each output. For a user's op, only its reference knows the `shapes`."""
-        sizes = self.axis_sizes(inputs, optional)
-        return {
-            name: (
-                shapes[name] if shapes else tuple(sizes[axis] for axis in self.axes(name, optional)),
-                numpy_dtype(self.output_dtypes(name, inputs)[0]),
-            )
-            for name in (each.name for each in self.outputs)
-            if name in self.results or name in optional
-        }
+    def forms(self, name: str, optional: Collection[str]) -> list[list[str]]:
+        """Returns the axes of a tensor in each of its forms, in a call that has these optional arguments."""
+        spec = self.tensors[name]
+        return spec.packed_forms if spec.packed_by in optional else spec.unpacked_forms
+
+    def axes(self, name: str, optional: Collection[str], rank: int | None = None) -> list[str]:
+        """Returns the axes of a tensor in the form that has this rank, or else in its first form."""
+        forms = self.forms(name, optional)
+        return list(next((form for form in forms if len(form) == rank), forms[0]))
+
+    def output_names(self, optional: Collection[str]) -> list[str]:
+        """Returns the outputs of a call that has these optional arguments and outputs."""
+        return [output.name for output in self.outputs if not output.optional or output.name in optional]
+
+    def output_dtypes(self, name: str, inputs: Inputs) -> tuple[str, ...]:
+        return self.tensors[name].allowed_dtypes(self.input_format(inputs), inputs)
+
+    def buffers(self, inputs: Inputs, optional: Collection[str], known_shapes: Shapes | None = None) -> Buffers:
+        """Returns the shape and dtype of a buffer for each output of a call.
+
+        A shape that is not among `known_shapes` must follow from the axes of the inputs.
+        """
+        buffers = {}
+        for name in self.output_names(optional):
+            shape = (known_shapes or {}).get(name)
+            if shape is None:
+                sizes = self.axis_sizes(inputs, optional)
+                shape = tuple(sizes[axis] for axis in self.axes(name, optional))
+            buffers[name] = shape, numpy_dtype(self.output_dtypes(name, inputs)[0])
+        return buffers
+
+    def with_neutral_arguments(self, inputs: Inputs, optional: Collection[str]) -> Inputs:
+        """Returns the inputs with a value that changes nothing for each of these optional arguments that they lack."""
+        lacking = [argument for argument in self.arguments if argument.name in optional and argument.name not in inputs]
+        return inputs | {argument.name: argument.neutral(inputs) for argument in lacking}
+
+    def results_in_place(self, argument: str | None) -> dict[str, str]:
+        """Returns {result: argument} for the first result that has the argument's axes and dtype, or else nothing."""
+        held = self.tensors.get(argument or "")
+        if held is None or held.optional or held in self.outputs:
+            return {}
+        for name in self.results:
+            if (self.tensors[name].axes, self.tensors[name].dtype) == (held.axes, held.dtype):
+                return {name: held.name}
+        return {}
+
+    def are_computed_together(self, first: str, second: str) -> bool:
+        """Whether one of two outputs is a by-product of the other."""
+        return self.tensors[first].by_product_of == second or self.tensors[second].by_product_of == first
 
     def axis_sizes(self, inputs: Inputs, optional: Collection[str]) -> dict[str, int]:
-        """Refuses inputs whose axes disagree."""
+        """Returns the size of each axis of the inputs. Raises UsageError if they disagree."""
         sizes: dict[str, int] = {}
         for argument in self.arguments:
-            if argument.axes and argument.name in inputs:
-                shape = inputs[argument.name].shape
-                axes = self.axes(argument.name, optional, len(shape))
-                if len(axes) != len(shape) or any(
-                    sizes.setdefault(axis, size) != size for axis, size in zip(axes, shape, strict=True)
-                ):
-                    wanted = " ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in axes)
-                    raise UsageError(f"{argument.name} has shape {shape}, but its axes are [{wanted}].")
+            if not argument.axes or argument.name not in inputs:
+                continue
+            shape = inputs[argument.name].shape
+            axes = self.axes(argument.name, optional, len(shape))
+            if len(axes) != len(shape) or any(
+                sizes.setdefault(axis, size) != size for axis, size in zip(axes, shape, strict=True)
+            ):
+                wanted = " ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in axes)
+                raise UsageError(f"{argument.name} has shape {shape}, but its axes are [{wanted}].")
         for axis, size in self.sizes(inputs).items():
             if sizes.setdefault(axis, size) != size:
                 raise UsageError(f"the axis {axis} has size {sizes[axis]}, but the other inputs call for {size}.")
         return sizes
 
     def resolve_conventions(self, pinned: Conventions | None) -> dict[str, str]:
+        """Returns the value of every convention. Raises UsageError if a pinned one is unknown."""
         for name, value in (pinned or {}).items():
             if name not in self.conventions:
                 raise unknown(f"{self.name} convention", name, self.conventions)
@@ -182,7 +199,13 @@ class Op:
         return {name: values[0] for name, values in self.conventions.items()} | dict(pinned or {})
 
 
+def is_same_op(first: Op, second: Op) -> bool:
+    """Whether the cases of one op are cases of the other. A user's op may have been edited, or have a namesake."""
+    first_arguments, second_arguments = ({argument.name for argument in op.arguments} for op in (first, second))
+    return first.name == second.name and first_arguments == second_arguments
+
+
 def need(holds: object, text: str) -> None:
-    """For inputs that somebody else made."""
+    """Raises UsageError with this text unless a condition on the inputs holds. Users can supply their own inputs."""
     if not holds:
         raise UsageError(text)

@@ -2,31 +2,38 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import cycle, islice
 from typing import Any
 
+from tilefuzz.core.budget import DEFAULT_BUDGET, Budget
 from tilefuzz.core.case import Case
 from tilefuzz.core.constraints import Constraint
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError, unknown
-from tilefuzz.core.field import Field, Role, knob
+from tilefuzz.core.field import Field, Purpose, Role, knob
 from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
-from tilefuzz.core.op import Op
+from tilefuzz.core.op import Fields, Op
+from tilefuzz.core.recipes import Trait, has_trait
 
-# The most work that one case may take; the oracle then needs a few gigabytes.
-WORK_LIMIT = 2**29
 MOST_SEQUENCES = 2**20
+# One constraint's repair may undo another's, so they are applied in turn, up to this many times.
+_REPAIR_ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Space:
+    """The engine finds fields here by their role or purpose, so that it never needs their names."""
+
     op: Op
     optional: tuple[str, ...]
     fields: Mapping[str, Field]
     domains: Mapping[str, Domain]
+    budget: Budget = DEFAULT_BUDGET
 
     @staticmethod
     def of(op: Op, optional: Iterable[str] = (), knobs: Mapping[str, Domain] | None = None) -> "Space":
-        """The default space of an op, with these optional arguments and knobs."""
+        """Returns the default space of an op, with these optional arguments and knobs."""
         chosen = list(optional)
         for name in chosen:
             if name not in op.optional:
@@ -44,57 +51,13 @@ class Space:
 
     @staticmethod
     def for_fields(op: Op, optional: Iterable[str], fields: Iterable[str]) -> "Space":
-        """The default space with these optional arguments, those of these fields, and all that they need."""
+        """Returns the default space with these optional arguments, those of these fields, and all that they need."""
         named = [*optional, *(field.needs for field in op.fields if field.needs and field.name in fields)]
-        return Space.of(op, named + [each.needs for each in op.arguments if each.needs and each.name in named])
-
-    @property
-    def knobs(self) -> list[str]:
-        return [name for name, field in self.fields.items() if field.type == "knob"]
-
-    def named(self, *roles: Role) -> list[str]:
-        return [name for name, field in self.fields.items() if field.role in roles]
-
-    @property
-    def structure(self) -> list[str]:
-        """Every field but the contents."""
-        return self.named(Role.SHAPE, Role.SETTING, Role.ARRANGEMENT)
-
-    @property
-    def batched(self) -> list[str]:
-        """The fields that hold one value for each sequence."""
-        return [name for name, field in self.fields.items() if field.per == "batch"]
-
-    def only(self, case: Case, sequences: Sequence[int]) -> dict[str, Any]:
-        """The case's values without its other sequences."""
-        kept = {name: [case[name][seq] for seq in sequences] for name in self.batched}
-        return {**case, **kept, "batch": len(sequences)}
-
-    def where(self, given: Mapping[str, Any] | None, *, narrow: bool = False) -> "Space":
-        """This space with some domains replaced, or only narrowed."""
-        if given is not None and not isinstance(given, Mapping):
-            raise UsageError(f"where must be a dict of field names and their values, not {given!r}.")
-        domains = {name: self.field(name).domain(values) for name, values in (given or {}).items()}
-        if narrow:
-            for name, wanted in domains.items():
-                domains[name] = self.domains[name] & wanted
-                if not domains[name]:
-                    raise UsageError(
-                        f"no value of {name} is left: {wanted} lies outside {self.domains[name]}. "
-                        "Use --force-where to go outside a target's domain."
-                    )
-        for name, field in self.fields.items():
-            if field.follows in domains and name not in domains:
-                followed = domains[field.follows]
-                inside = followed & (self.domains[name] if narrow else Domain.of(range(1, 2**31)))
-                domains[name] = inside or self.domains[name]
-        space = replace(self, domains={**self.domains, **domains})
-        space.simplest()
-        for strides in LARGE_INDEX_STRIDES.keys() & space.domains["strides"]:  # or it would be passed over in silence
-            replace(space, domains={**space.domains, "strides": Domain((strides,))}).simplest()
-        return space
+        needed = [argument.needs for argument in op.arguments if argument.needs and argument.name in named]
+        return Space.of(op, named + needed)
 
     def field(self, name: str) -> Field:
+        """Returns the field that a user named. Raises UsageError if there is none."""
         if name in self.fields:
             return self.fields[name]
         for field in self.op.fields:
@@ -102,59 +65,163 @@ class Space:
                 raise UsageError(f"the field {name} exists only if the kernel takes the argument {field.needs}.")
         raise unknown(f"{self.op.name} field", name, self.fields)
 
-    def nearest_valid(self, wanted: Mapping[str, Any]) -> Case | None:
-        """The valid case closest to these values. Missing fields take their simplest value."""
+    def named(self, *roles: Role) -> list[str]:
+        """Returns the names of the fields that have one of these roles."""
+        return [name for name, field in self.fields.items() if field.role in roles]
+
+    @cached_property
+    def knobs(self) -> list[str]:
+        return [name for name, field in self.fields.items() if field.type == "knob"]
+
+    @cached_property
+    def structure(self) -> list[str]:
+        """The names of all fields but those that only decide the numbers in the tensors."""
+        return self.named(Role.SHAPE, Role.SETTING, Role.ARRANGEMENT)
+
+    @cached_property
+    def dtype_field(self) -> str:
+        return self.op.field_for(Purpose.DTYPE).name
+
+    @cached_property
+    def recipe_field(self) -> str:
+        return self.op.field_for(Purpose.RECIPE).name
+
+    @cached_property
+    def seed_field(self) -> str:
+        return self.op.field_for(Purpose.SEED).name
+
+    @property
+    def seeds(self) -> Sequence[int]:
+        return self.domains[self.seed_field].numbers
+
+    def recipes(self, *traits: Trait) -> list[str]:
+        """Returns the recipes that have any of these traits, or all recipes if none is given. The simplest is first."""
+        recipes = self.domains[self.recipe_field]
+        return [recipe for recipe in recipes if not traits or any(has_trait(recipe, trait) for trait in traits)]
+
+    @cached_property
+    def ragged(self) -> list[str]:
+        """The names of the fields that hold one length for each sequence of a batch."""
+        return [name for name, field in self.fields.items() if isinstance(field.per, str) and not field.within]
+
+    @cached_property
+    def batch_field(self) -> str | None:
+        """The name of the field that counts the sequences, if any field is ragged."""
+        return str(self.fields[self.ragged[0]].per) if self.ragged else None
+
+    def size(self, case: Fields, name: str) -> Any:
+        """Returns the value of a field. A list of lengths stands for its longest."""
+        return max(case[name]) if self.fields[name].per else case[name]
+
+    def with_size(self, case: Fields, name: str, size: Any) -> Any:
+        """Returns the value of a field with its `size` replaced. In a list, only the longest lengths change."""
+        if not self.fields[name].per:
+            return size
+        longest = max(case[name])
+        return [size if length == longest else length for length in case[name]]
+
+    def only(self, case: Fields, sequences: Sequence[int]) -> dict[str, Any]:
+        """Returns the case's values without its other sequences."""
+        kept = {name: [case[name][sequence] for sequence in sequences] for name in self.ragged}
+        return {**case, **kept, str(self.batch_field): len(sequences)}
+
+    def changed(self, case: Fields, changes: Fields) -> Case | None:
+        """Returns the valid case nearest to a changed one. A larger batch repeats the sequences that it had."""
+        values = {**case, **changes}
+        for name in self.ragged:
+            values[name] = list(islice(cycle(values[name]), values[str(self.batch_field)]))
+        return self.nearest_valid(values)
+
+    def with_values(self, case: Fields, recipe: str | None = None, seed: int | None = None) -> Case | None:
+        """Returns the valid case nearest to one that has another recipe, another seed or both."""
+        values = dict(case)
+        if recipe is not None:
+            values[self.recipe_field] = recipe
+        if seed is not None:
+            values[self.seed_field] = seed
+        return self.nearest_valid(values)
+
+    def where(self, given: Mapping[str, Any] | None, *, narrow: bool = False) -> "Space":
+        """Returns this space with some domains replaced, or only narrowed. Raises UsageError if no case is left."""
+        if given is not None and not isinstance(given, Mapping):
+            raise UsageError(f"where must be a dict of field names and their values, not {given!r}.")
+        domains = {name: self.field(name).domain(values) for name, values in (given or {}).items()}
+        if narrow:
+            for name, wanted in domains.items():
+                domains[name] = self.domains[name] & wanted
+                if not domains[name]:
+                    raise NoValueLeft(f"no value of {name} is left: {wanted} lies outside {self.domains[name]}.")
+        for name, field in self.fields.items():
+            if field.follows in domains and name not in domains:
+                followed = domains[field.follows]
+                inside = followed & (self.domains[name] if narrow else Domain.of(range(1, 2**31)))
+                domains[name] = inside or self.domains[name]
+        space = replace(self, domains={**self.domains, **domains})
+        space.simplest()
+        # A stride for large indices that no case can have would otherwise be passed over in silence.
+        strides_field = self.op.field_for(Purpose.STRIDES).name
+        for strides in LARGE_INDEX_STRIDES.keys() & space.domains[strides_field]:
+            replace(space, domains={**space.domains, strides_field: Domain((strides,))}).simplest()
+        return space
+
+    def within(self, budget: Budget) -> "Space":
+        """Returns this space with a run's budget. Raises UsageError if even its smallest case costs too much."""
+        budget.check(self.op.cost(self.simplest()), "the smallest case in these domains")
+        return replace(self, budget=budget)
+
+    def nearest_valid(self, wanted: Fields) -> Case | None:
+        """Returns the valid case closest to these values. Missing fields take their simplest value."""
         values = self._clamped(wanted)
         return None if self._repair(values) else Case(self.op.name, values, self.optional)
 
     def _repair(self, values: dict[str, Any]) -> Constraint | None:
-        """Returns a rule that cannot be made to hold. One rule's repair may undo another's, hence the rounds."""
-        unsettled = None
-        for _ in range(3):
-            unsettled = None
+        """Changes the values until all constraints hold. Returns a constraint that cannot be made to hold, if any."""
+        last_changed = None
+        for _ in range(_REPAIR_ROUNDS):
+            last_changed = None
             for constraint in self.op.constraints:
                 before = dict(values)
                 if not constraint.repair(values, self.domains):
                     return constraint
-                unsettled = constraint if values != before else unsettled
-            if not unsettled:
+                if values != before:
+                    last_changed = constraint
+            if not last_changed:
                 break
-        return unsettled
+        return last_changed
 
-    def _clamped(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+    def _clamped(self, wanted: Fields) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for name, field in self.fields.items():
             domain = self.domains[name]
             if field.per is None:
-                values[name] = domain.clamp(wanted.get(name, domain[0]))
+                values[name] = domain.clamp(wanted[name]) if name in wanted else domain[0]
                 continue
             count = values[field.per] if isinstance(field.per, str) else field.per
             if count > MOST_SEQUENCES:
                 raise UsageError(f"{field.per}={count} is past the limit of {MOST_SEQUENCES}. Choose less.")
-            lengths = [domain.clamp(each) for each in wanted.get(name, ())[:count]]
+            lengths = [domain.clamp(length) for length in wanted.get(name, ())[:count]]
             values[name] = lengths + [domain[0]] * (count - len(lengths))
         return values
 
     def simplest(self) -> Case:
+        """Returns the case with the least value of every field. Raises UsageError if no case is valid."""
         values = self._clamped({})
         if constraint := self._repair(values):
             raise UsageError(f"no case fits these domains, because {constraint.text}. Widen one of them.")
-        case = Case(self.op.name, values, self.optional)
-        refuse_if_too_large(self.op, case, "the smallest case in these domains")
-        return case
+        return Case(self.op.name, values, self.optional)
 
-    def pinned_to(self, values: Mapping[str, Any]) -> "Space":
-        """This space, cut down to one case's values. They need be valid only, not inside its domains."""
+    def pinned_to(self, values: Fields) -> "Space":
+        """Returns this space with each domain replaced by one case's values, which may lie outside it."""
         given = {name: values[name] if field.per else [values[name]] for name, field in self.fields.items()}
-        return replace(self, domains={name: self.fields[name].domain(each) for name, each in given.items()})
+        return replace(self, domains={name: self.fields[name].domain(listed) for name, listed in given.items()})
 
-    def outside(self, case: Mapping[str, Any]) -> list[str]:
-        """The fields on which a case leaves this space."""
-        settled: Mapping[str, Any] = self.nearest_valid(case) or {}
-        return [name for name in self.fields if name in case and settled.get(name) != case[name]]
+    def outside(self, case: Fields) -> list[str]:
+        """Returns the fields on which a case leaves this space."""
+        nearest: Fields = self.nearest_valid(case) or {}
+        return [name for name in self.fields if name in case and nearest.get(name) != case[name]]
 
     def rank(self, case: Case) -> tuple[int, ...]:
-        """Orders cases by simplicity: structure first, then contents."""
+        """Returns a key that orders cases by simplicity: structure first, then contents."""
         ranks: list[int] = []
         for name in (*self.structure, *self.named(Role.CONTENT)):
             values = case[name] if self.fields[name].per else [case[name]]
@@ -162,7 +229,7 @@ class Space:
         return tuple(ranks)
 
     def not_tried(self) -> list[str]:
-        """The optional arguments and opt-in values that no case in this space has."""
+        """Returns the optional arguments and opt-in values that no case in this space has."""
         notes = [name for name in self.op.optional if name not in self.optional]
         for name, field in self.fields.items():
             if missing := [str(value) for value in field.opt_in if value not in self.domains[name]]:
@@ -170,9 +237,12 @@ class Space:
         return notes
 
 
-def refuse_if_too_large(op: Op, case: Case, what: str) -> None:
-    work = op.cost(case)
-    if work > WORK_LIMIT:
-        raise UsageError(
-            f"{what} would touch about {work:.1e} elements, past the limit of {WORK_LIMIT:.1e}. Choose smaller sizes."
-        )
+class NoValueLeft(UsageError):
+    """Narrowing a domain left it empty."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem  # without the remedy, which suits only the command line
+
+    def __str__(self) -> str:
+        return f"{self.problem} Use --force-where to go outside a target's domain."

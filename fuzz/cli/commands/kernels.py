@@ -8,15 +8,17 @@ from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Kind
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.fuzz.execute import pair
-from tilefuzz.fuzz.execute.executor import Executor
-from tilefuzz.fuzz.execute.hosts import Hosts, Selected, Setup
-from tilefuzz.fuzz.triage.replay import space_for
+from tilefuzz.fuzz.execute.executor import Executor, open_executors
+from tilefuzz.fuzz.execute.hosts import Selected, Setup
+from tilefuzz.fuzz.triage.recheck import space_for
 from tilefuzz.targets.devices import Device, Unavailable
-from tilefuzz.targets.runner import Limits, Runner
+from tilefuzz.targets.runner import Limits
 
 
 @dataclass
 class Kernels(ExitStack):
+    """The targets that a command may use. Entering it imports their sources."""
+
     given: list[str]  # by --target
     configured: list[str]  # in pyproject.toml
     limits: Limits
@@ -24,24 +26,28 @@ class Kernels(ExitStack):
 
     def __enter__(self) -> Self:
         super().__init__()
-        self._own, self._others = (self.enter_context(each) for each in self.setup.selections())
+        self._own, self._others = (self.enter_context(hosts) for hosts in self.setup.hosts())
         try:
-            found = [each for argument in self.given or self.configured for each in self._own.resolve(argument)]
+            found = [selected for argument in self.given or self.configured for selected in self._own.resolve(argument)]
             self._against = self._others.resolve(self.setup.against) if self.setup.against else []
         except BaseException:
             self.close()
             raise
-        self._available = list({each.address: each for each in found + self._own.builtins * (not self.given)}.values())
+        if not self.given:
+            found += self._own.builtins
+        self._available = list({selected.address: selected for selected in found}.values())
         return self
 
     def for_finding(self, finding: Finding) -> list[Selected]:
-        same_op = [each for each in self._available if each.spec.op == finding.case.op]
-        own = [each for each in same_op if each.spec.name == finding.target]
-        # The second of two namesakes was saved under a longer name.
-        renamed = [each for each in same_op if finding.against and finding.target.startswith(f"{each.spec.name}@")]
-        if len(renamed) == 1 and not own and (self.given or renamed[0].address == finding.source):
+        """Returns a finding's own target if that is at hand, and otherwise each --target of its op."""
+        same_op = [selected for selected in self._available if selected.spec.op == finding.case.op]
+        if own := [selected for selected in same_op if selected.spec.name == finding.target]:
+            return own
+        # The second of two namesakes in a pair was saved under a longer name.
+        renamed = [selected for selected in same_op if finding.target.startswith(f"{selected.spec.name}@")]
+        if finding.against and len(renamed) == 1 and (self.given or renamed[0].address == finding.source):
             return [replace(renamed[0], spec=replace(renamed[0].spec, name=finding.target))]
-        return own or (same_op if self.given else [])
+        return same_op if self.given else []
 
     def why_none(self, finding: Finding) -> str:
         if self.given:
@@ -51,42 +57,31 @@ class Kernels(ExitStack):
         )
 
     def executor(self, selected: Selected, finding: Finding) -> Executor:
-        """With its rival, if it has one. Raises Unsupported if either cannot run here."""
+        """Starts a target as the finding needs it, with the other kernel of its pair. Raises Unsupported."""
         try:
-            if finding.kind == Kind.COMPILE_ERROR and finding.compile_for and selected.device.kind in (None, "cpu"):
-                selected = replace(
-                    selected, device=Device.parse("cpu", selected.device.compile_for or finding.compile_for)
-                )
-            space, other = space_for(selected.spec, finding), self._rival(selected, finding)
-            if other is None:
-                return Executor(self._runner(self._own, selected), space)
-            others = space_for(other.spec, finding)
-            try:
-                spaces = pair.common_space(space, others), pair.common_space(others, space)
-            except UsageError as error:
-                raise Unsupported(str(error)) from None
-            labs = (
-                Executor(self._runner(self._own, selected), spaces[0]),
-                Executor(self._runner(self._others, other), spaces[1]),
-            )
+            if finding.kind is Kind.COMPILE_ERROR and finding.compile_for and selected.device.kind in (None, "cpu"):
+                generation = selected.device.compile_for or finding.compile_for
+                selected = replace(selected, device=Device.parse("cpu", generation))
+            sides, spaces = [selected], [space_for(selected.spec, finding)]
+            if other := self._other_kernel(selected, finding):
+                sides.append(other)
+                spaces.append(space_for(other.spec, finding))
+                try:
+                    spaces = pair.common_spaces(*spaces)
+                except UsageError as error:
+                    raise Unsupported(str(error)) from None
+            targets, hosts = list(zip(sides, spaces, strict=True)), (self._own, self._others)
+            return open_executors(targets, hosts, self.limits, must_match=finding.kind is Kind.MISMATCH)[0]
         except Unavailable as reason:
             raise Unsupported(str(reason)) from None
-        pair.join(*labs, (selected.address, other.address), exact=finding.kind == Kind.MISMATCH)
-        return labs[0]
 
-    def _rival(self, selected: Selected, finding: Finding) -> Selected | None:
-        candidates = [each for each in self._against if each.spec.op == finding.case.op]
+    def _other_kernel(self, selected: Selected, finding: Finding) -> Selected | None:
+        """Returns the kernel to run against: from --against, or else the finding's own, if that is at hand."""
+        given = [other for other in self._against if other.spec.op == finding.case.op]
+        candidates = given
         if finding.against:
-            name = finding.against.target
-            known = candidates or [replace(each, device=self._others.device) for each in self._available]
-            named = [each for each in known + self._others.builtins * (not candidates) if each.spec.name == name]
-            usable = [
-                each for each in named if not each.unavailable and (candidates or each.address != selected.address)
-            ]
-            candidates = usable[:1] or candidates
+            at_hand = [replace(other, device=self._others.device) for other in self._available] + self._others.builtins
+            others = given or [other for other in at_hand if other.address != selected.address]
+            named = [other for other in others if other.spec.name == finding.against.target and not other.unavailable]
+            candidates = named[:1] or given
         return pair.match(selected, candidates, device_named=bool(self.setup.against_device)) if candidates else None
-
-    def _runner(self, selection: Hosts, selected: Selected) -> Runner:
-        if selected.unavailable:
-            raise Unavailable(selected.unavailable)
-        return Runner(selection.supervisor(selected), selected.spec, self.limits)

@@ -1,42 +1,48 @@
 """The commands that work on saved findings: `replay`, `show`, `shrink` and `known`."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
+from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import Unsupported, UsageError, unknown
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import decoded, stored_name
+from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import CASE_FILE, SHIPPED, Corpus, Entry
+from tilefuzz.fuzz.campaign.findings import place_in
 from tilefuzz.fuzz.cli.commands import CLEAN, FINDING, PROBLEM
 from tilefuzz.fuzz.cli.commands.kernels import Kernels
-from tilefuzz.fuzz.execute.cache import CachedExecutor
-from tilefuzz.fuzz.execute.executor import RECIPES
+from tilefuzz.fuzz.execute.prepared import RECIPES
 from tilefuzz.fuzz.reporting import json_records, junit, text
+from tilefuzz.fuzz.reporting.case_text import value_text
+from tilefuzz.fuzz.reporting.results import Replayed, ReplayStatus
 from tilefuzz.fuzz.reporting.terminal import complain, lines, say
-from tilefuzz.fuzz.triage import build_finding, minimise
-from tilefuzz.fuzz.triage.replay import Replayed, Status, adapt, failures_now, method_for, replay
+from tilefuzz.fuzz.triage.build_finding import build_finding
+from tilefuzz.fuzz.triage.experiments import Experiments
+from tilefuzz.fuzz.triage.failing_case import FailingCase
+from tilefuzz.fuzz.triage.minimise import OnlySlow, minimise
+from tilefuzz.fuzz.triage.recheck import recheck, replay
 
 
 def locate(corpus: Corpus, name: str) -> list[Path]:
-    """The findings that an id, the start of one, or a path stands for."""
+    """Returns the findings that an id, the start of one, or a path stands for."""
     path = Path(name)
     if path.is_file():
         return [path.parent] if (path.parent / CASE_FILE).is_file() else _not_a_finding(name)
     if path.is_dir() and name:
         patterns = (CASE_FILE, f"*/{CASE_FILE}", f"*/*/{CASE_FILE}")
-        if found := sorted(each.parent for pattern in patterns for each in path.glob(pattern)):
+        if found := sorted(file.parent for pattern in patterns for file in path.glob(pattern)):
             return found
     for source in (corpus, SHIPPED):
-        if found := [each for each in source.folders() if name and each.name.startswith(name)]:
-            if len({each.name for each in found}) > 1:
+        if found := [folder for folder in source.folders() if name and folder.name.startswith(name)]:
+            if len({folder.name for folder in found}) > 1:
                 raise UsageError(
-                    f"{name} could be any of {', '.join(each.name for each in found[:8])}. Give more of the id."
+                    f"{name} could be any of {', '.join(folder.name for folder in found[:8])}. Give more of the id."
                 )
             return found
     if "/" in name or path.exists():
         return _not_a_finding(name)
-    error = unknown(f"finding in {corpus.root}", name, [each.name for each in corpus.folders()][:20])
+    error = unknown(f"finding in {corpus.root}", name, [folder.name for folder in corpus.folders()][:20])
     raise UsageError(f"{error} Name another corpus with --corpus.")
 
 
@@ -64,41 +70,41 @@ def _replay_all(
 ) -> int:
     if not names and not corpus.root.is_dir():
         raise UsageError(f"there is no corpus at {corpus.root}. Name one with --corpus, or name a finding.")
-    folders = [each for name in names for each in locate(corpus, name)] if names else corpus.folders()
+    folders = [folder for name in names for folder in locate(corpus, name)] if names else corpus.folders()
     results: list[Replayed] = []
     unreadable: list[json_records.Record] = []
     with kernels:
         for folder in dict.fromkeys(folders):
             try:
                 entry = Entry.read(folder)
-                entry.inputs(RECIPES)
+                inputs = entry.inputs(RECIPES)
             except UsageError as problem:
                 complain(str(problem))
-                unreadable.append({"id": folder.name, "status": Status.COULD_NOT_RUN, "note": str(problem)})
+                unreadable.append({"id": folder.name, "status": ReplayStatus.COULD_NOT_RUN, "note": str(problem)})
                 continue
-            for result in _replay_on_each(kernels, entry):
+            for result in _replay_on_each(kernels, entry.finding, inputs):
                 results.append(result)
                 say(text.replayed_text(result) + "\n")
     json_records.write(json_path, {"cases": [*map(json_records.replay_record, results), *unreadable]})
-    damaged = [junit.of_problem(each["id"], each["note"]) for each in unreadable]
+    damaged = [junit.of_problem(record["id"], record["note"]) for record in unreadable]
     junit.write(junit_path, "tilefuzz replay", [*map(junit.of_replay, results), *damaged])
-    statuses = [each.status for each in results] + [Status.COULD_NOT_RUN] * len(unreadable)
+    statuses = [result.status for result in results] + [ReplayStatus.COULD_NOT_RUN] * len(unreadable)
     if len(statuses) != 1:
-        counts = ", ".join(f"{statuses.count(each)} {each}" for each in Status if each in statuses)
+        counts = ", ".join(f"{statuses.count(status)} {status}" for status in ReplayStatus if status in statuses)
         say(counts or f"{corpus.root} holds no findings, so nothing was replayed.")
-    if Status.COULD_NOT_RUN in statuses:
+    if ReplayStatus.COULD_NOT_RUN in statuses:
         return PROBLEM
-    return FINDING if any(each.failure and not each.known for each in results) else CLEAN
+    return FINDING if any(result.failure and not result.known for result in results) else CLEAN
 
 
-def _replay_on_each(kernels: Kernels, entry: Entry) -> list[Replayed]:
-    finding, results = entry.finding, []
+def _replay_on_each(kernels: Kernels, finding: Finding, inputs: Inputs) -> list[Replayed]:
+    results = []
     for selected in kernels.for_finding(finding):
         try:
-            results.append(replay(kernels.executor(selected, finding), entry))
+            results.append(replay(kernels.executor(selected, finding), finding, inputs))
         except Unsupported as reason:
-            results.append(Replayed(finding, selected.spec.name, Status.COULD_NOT_RUN, note=str(reason)))
-    return results or [Replayed(finding, finding.target, Status.COULD_NOT_RUN, note=kernels.why_none(finding))]
+            results.append(Replayed(finding, selected.spec.name, ReplayStatus.COULD_NOT_RUN, note=str(reason)))
+    return results or [Replayed(finding, finding.target, ReplayStatus.COULD_NOT_RUN, note=kernels.why_none(finding))]
 
 
 def _print(entry: Entry, corpus_option: Path | None) -> None:
@@ -107,7 +113,7 @@ def _print(entry: Entry, corpus_option: Path | None) -> None:
 
 
 def _corpus_option(entry: Entry, default: Corpus) -> Path | None:
-    """The --corpus that finds this entry again, if one is needed."""
+    """Returns the --corpus that finds this entry again, if one is needed."""
     root = entry.folder.parent.parent
     return None if root.resolve() in (default.root.resolve(), SHIPPED.root) else root
 
@@ -125,7 +131,7 @@ def show(corpus: Corpus, default: Corpus, name: str) -> int:
             arguments.append(f"{key}: {stored_name(value.dtype)}{list(value.shape)} {items}".rstrip())
         else:
             arguments.append(f"{key}: {value}")
-    fields = " ".join(f"{key}={build_finding.value_text(value)}" for key, value in entry.finding.case.items())
+    fields = " ".join(f"{key}={value_text(value)}" for key, value in entry.finding.case.items())
     say(lines("", [("all fields", fields), ("inputs", "\n".join(arguments)), ("files", str(entry.folder))]))
     return CLEAN
 
@@ -137,36 +143,33 @@ def shrink(corpus: Corpus, default: Corpus, name: str, kernels: Kernels, seconds
         candidates = kernels.for_finding(finding)
         if len(candidates) != 1:
             raise UsageError("name one kernel with --target FILE::NAME." if candidates else kernels.why_none(finding))
+        (selected,) = candidates
         try:
-            executor = kernels.executor(candidates[0], finding)
-            if blind := executor.why_blind_to(finding):
-                raise Unsupported(blind)
-            subject = adapt(executor, finding.case, inputs, finding.knobs)
-            before = tuple(adapt(executor, each, executor.build(each), finding.knobs).case for each in finding.before)
-            method = replace(method_for(finding), before=before)
-            failures = failures_now(executor, subject, finding, method)
+            executor = kernels.executor(selected, finding)
+            rechecked = recheck(executor, finding, inputs)
         except Unsupported as reason:
-            raise UsageError(f"cannot run {finding.id} on {candidates[0].spec.name}: {reason}") from None
-        if not failures:
-            say(f"FIXED {finding.id} passes on {executor.spec.name}, so it was left as it is.")
+            raise UsageError(f"cannot run {finding.id} on {selected.spec.name}: {reason}") from None
+        if not rechecked.failures:
+            say(f"FIXED {finding.id} passes on {selected.spec.name}, so it was left as it is.")
             return CLEAN
+        start = FailingCase(rechecked.prepared.case, rechecked.failures[0], rechecked.steps)
         try:
-            shrunk = minimise.shrink(
-                CachedExecutor(executor), subject.case, failures[0], method, lambda *_: False, seconds
-            )
-        except minimise.OnlySlow:
+            smallest = minimise(Experiments(executor), start, seconds=seconds)
+        except OnlySlow:
             raise UsageError(f"{finding.id} is slow, not stuck. Raise --timeout.") from None
-        result = build_finding.finding(executor, shrunk, candidates[0].address, finding.forced)
-    # Shrinking may show that what looked like rounding is a gross fault.
-    same_kind = result.kind == finding.kind or {result.kind, finding.kind} == {Kind.PRECISION, Kind.WRONG_VALUE}
-    if result.target == finding.target and same_kind and entry.folder.parent.parent != SHIPPED.root:
-        result.shrunk |= finding.shrunk
-        if shrunk.complete or result.case != finding.case:
+        result = build_finding(executor, smallest, selected.address, finding.forced)
+    is_same_place = result.target == finding.target and finding.output in (None, result.output)
+    # Shrinking may show that what looked like rounding is a logic bug.
+    is_same_kind = result.kind is finding.kind or {result.kind, finding.kind} == {Kind.PRECISION, Kind.WRONG_VALUE}
+    if is_same_place and is_same_kind and entry.folder.parent.parent != SHIPPED.root:
+        if result.shrunk or result.case != finding.case:
+            result.shrunk |= finding.shrunk
             entry = entry.rewritten(result, RECIPES)
     else:
         # Another kernel's failure, or another failure, is another finding. The original stays.
-        result.known = finding.known if (result.target, result.kind) == (finding.target, finding.kind) else None
-        entry = corpus.add(result, RECIPES.inputs_of(result), RECIPES)
+        result.known = finding.known if is_same_place and result.kind is finding.kind else None
+        folder = place_in(corpus, result)
+        entry = Entry.read(folder) if (folder / CASE_FILE).exists() else Entry.write(folder, result, RECIPES)
     _print(entry, _corpus_option(entry, default))
     return CLEAN if entry.finding.known else FINDING
 

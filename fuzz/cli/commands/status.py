@@ -17,17 +17,18 @@ _ONLY_FOR_RESUMING = ("drawn", "owed", "last_news")
 
 
 def show_status(corpus: Corpus, corpus_option: Path | None, json_path: Path | None, *, everything: bool) -> int:
-    """Every running campaign, or else the one that ran last."""
+    """Shows every running campaign, or else the one that ran last."""
     json_records.check_writable(json_path)
     with State(corpus) as state:
         campaigns = state.campaigns()
         if not campaigns:
             raise UsageError(f"no campaign has run in {corpus.root}. Name another corpus with --corpus.")
-        running = [each for each in campaigns if not each.finished and state.is_running(each.id)]
-        shown = campaigns if everything else running or [max(campaigns, key=lambda each: each.updated)]
+        running = [campaign for campaign in campaigns if not campaign.finished and state.is_running(campaign.id)]
+        shown = campaigns if everything else running or [max(campaigns, key=lambda campaign: campaign.updated)]
         with reading(state.path, REMEDY):
             results = [
-                _show(each, list(state.targets(each.id).values()), each in running, corpus_option) for each in shown
+                _show(campaign, list(state.targets(campaign.id).values()), campaign in running, corpus_option)
+                for campaign in shown
             ]
     if len(campaigns) > len(shown):
         say(f"--all shows {count(len(campaigns) - len(shown), 'more campaign')}.")
@@ -43,22 +44,22 @@ def _show(campaign: Campaign, targets: list[Record], is_running: bool, corpus_op
         f"Campaign {campaign.id}", f"{status} on {campaign.host}", f"{duration(campaign.elapsed)}{budget}",
         f"seed {settings.seed}", f"updated {duration(max(0.0, time.time() - campaign.updated))} ago",
     ]  # fmt: skip
-    targets = [each | {"doing": each["doing"] * is_running} for each in targets]
+    targets = [target if is_running else target | {"doing": ""} for target in targets]
     parts = [" · ".join(heading), *status_table.table(targets)]
     for target in targets:
         coverage = target["coverage"]
         rows = [
-            (f"  {each['id']}", f"{each['kind']}{' (known)' * bool(each['known'])} · {each['smallest']}")
-            for each in target["findings"]
+            (f"  {finding['id']}", f"{status_table.kind_text(finding)} · {finding['smallest']}")
+            for finding in target["findings"]
         ]
         rows.append(("  unreached", text.gaps_text(coverage.get("never_reached", []), coverage.get("gaps", 0))))
-        if any(text for _, text in rows):
+        if any(line for _, line in rows):
             parts.append(lines(target["name"], rows))
     if status == "stopped":
-        parts.append(f"`{text.resume_text(corpus_option, settings.targets)}` goes on with it.")
+        parts.append(f"`{text.resume_command(corpus_option, settings.targets)}` goes on with it.")
     say("\n".join([*parts, ""]))
     return {
         "id": campaign.id, "status": status, "host": campaign.host, "started": campaign.started,
         "updated": campaign.updated, "seconds": campaign.elapsed, "seed": settings.seed,
-        "targets": [{key: each[key] for key in each if key not in _ONLY_FOR_RESUMING} for each in targets],
+        "targets": [{key: target[key] for key in target if key not in _ONLY_FOR_RESUMING} for target in targets],
     }  # fmt: skip

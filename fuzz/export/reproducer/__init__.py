@@ -2,8 +2,6 @@
 
 import os
 import pprint
-import re
-from dataclasses import replace
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -12,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tilefuzz.core.case import Case
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import HIFLOAT8, Array, decoded, numpy_dtype
@@ -22,7 +19,7 @@ from tilefuzz.core.strides import place, style_for
 from tilefuzz.corpus import tensors
 from tilefuzz.corpus.files import write_atomically
 from tilefuzz.corpus.finding import Calling, Finding
-from tilefuzz.fuzz.execute.executor import Level, PreparedCase, loud_guard
+from tilefuzz.fuzz.execute.prepared import POISONED, Fill, PreparedCase
 from tilefuzz.fuzz.export.reproducer import parts
 from tilefuzz.fuzz.reporting import text
 from tilefuzz.fuzz.reporting.terminal import printable
@@ -30,7 +27,7 @@ from tilefuzz.oracles.compare import error_ratio
 from tilefuzz.oracles.expected import Expected
 from tilefuzz.oracles.selection import Selection
 from tilefuzz.oracles.verdict import Judge
-from tilefuzz.strategies.inputs import build
+from tilefuzz.strategies.inputs import build_inputs
 
 SCRIPT, DATA = "repro.py", "repro.safetensors"
 _FLAKY_REPEATS = 100
@@ -41,11 +38,12 @@ _NOT_ALONE: dict[str, str] = {
 
 
 def why_not(finding: Finding, calling: Calling | None) -> str | None:
+    """Returns why a finding can have no reproducer, or None if it can."""
     if calling is None:
         return "the finding does not say how its kernel is called. Name the kernel with --target"
     if calling.framework not in parts.FRAMEWORKS:
         return "the kernel is a program, which reads these very files"
-    if finding.kind == Kind.COMPILE_ERROR and finding.compile_for:
+    if finding.kind is Kind.COMPILE_ERROR and finding.compile_for:
         return "it takes the TPU compiler to see it"
     if finding.case["strides"] in LARGE_INDEX_STRIDES:
         return "the files hold only the ends of its huge tensors. Use `tilefuzz replay`"
@@ -53,41 +51,48 @@ def why_not(finding: Finding, calling: Calling | None) -> str | None:
 
 
 def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, builtin: bool) -> None:
+    """Writes the script and its data into a folder."""
     data: dict[str, Array] = {}
-    subject, described = PreparedCase(finding.case, judge), partial(_call, data, calling, finding.knobs)
-    source, ran_on = finding.source.partition("::")[0], finding.report.ran_on
-    calm = replace(judge, inputs=subject.inputs(Level.CALM))
+    op, prepared = judge.op, PreparedCase(finding.case, judge)
+    source, ran_on = finding.source.partition("::")[0], finding.ran_on
+    add_call = partial(_add_call, data, calling, finding.knobs)
+    earlier_calls = []
+    for position, case in enumerate(finding.before):
+        earlier = Judge(op, build_inputs(op, case), judge.optional, judge.precision, judge.conventions)
+        earlier_calls.append(add_call(f"{position}.", PreparedCase(case, earlier), Fill.POISON))
     record = {
-        "source": source, "source_from_here": os.path.relpath(source or ".", folder), "kernel": calling.name,
-        "device": next((kind for kind in ("cuda", "npu") if ran_on.startswith(kind)), "cpu"),
-        "interpret": "Triton interpreter" in ran_on or "Pallas TPU interpreter" in ran_on,
-        "call": described("", finding.case, judge),
-        "calm_call": described("calm.", finding.case, calm) if subject.dead else None,
-        "earlier_calls": [
-            described(f"{at}.", case, replace(judge, inputs=build(case, judge.definition)))
-            for at, case in enumerate(finding.before)
-        ],
-        "guard_byte": loud_guard(finding.case), "atomics": calling.atomics,
-        "repeats": _FLAKY_REPEATS if finding.flaky or finding.kind == Kind.NONDETERMINISTIC else 1,
-        **_outputs(data, judge, calling),
-    }  # fmt: skip
-    prepare = parts.POISON_ALLOCATIONS[calling.framework] * (finding.kind == Kind.UNWRITTEN_OUTPUT)
-    if finding.kind == Kind.HANG:
-        waited = re.search(r"after (\d+(?:\.\d+)?) s", finding.report.cause)
-        prepare = (
-            f"faulthandler.dump_traceback_later({max(2 * float(waited[1]) if waited else 60.0, 5.0)}, exit=True)\n"
-        )
+        "source": source,
+        "source_from_here": os.path.relpath(source or ".", folder),
+        "kernel": calling.name,
+        "device": ran_on.device if ran_on.device in ("cuda", "npu") else "cpu",
+        "interpret": ran_on.is_interpreted,
+        "call": add_call("", prepared, Fill.POISON),
+        "zeroed_call": add_call("zeroed.", prepared, Fill.ZERO) if prepared.dead else None,
+        "earlier_calls": earlier_calls,
+        "guard_byte": prepared.fill_bytes(POISONED).float_guard,
+        "atomics": calling.atomics,
+        "repeats": _FLAKY_REPEATS if finding.flaky or finding.kind is Kind.NONDETERMINISTIC else 1,
+        # Another output may have a bug of its own on the same case, which has a finding of its own.
+        "checked": [finding.output] if finding.output in judge.buffers else list(judge.buffers),
+        **_add_outputs(data, judge, calling),
+    }
+    prepare = ""
+    if finding.kind is Kind.UNWRITTEN_OUTPUT:
+        prepare = parts.POISON_ALLOCATIONS[calling.framework]
+    elif finding.kind is Kind.HANG:
+        prepare = f"faulthandler.dump_traceback_later({max(2 * (finding.timeout or 30.0), 5.0)}, exit=True)\n"
+    checks = {parts.SELECTION if isinstance(answer, Selection) else parts.VALUES for answer in judge.answers.values()}
     # Text from the finding goes in only as comment lines and as literals.
     report = printable(text.finding_text(finding, finding.seen, finding.cases, finding.source, None))
-    encoded = tensors.encode({name: np.ascontiguousarray(each) for name, each in data.items()})
-    used = {each.dtype.name for each in data.values()}
+    encoded = tensors.encode({name: np.ascontiguousarray(array) for name, array in data.items()})
+    used = {array.dtype.name for array in data.values()}
     script = Template(files(__name__).joinpath("script.py.in").read_text(encoding="utf-8")).substitute(
         report="\n".join(f"# {line}" for line in report.splitlines()),
         case=pprint.pformat(record, width=160, sort_dicts=False, compact=True),
         dtypes=repr({code: name for code, name in tensors.DTYPES.items() if name in used}),
         framework=parts.FRAMEWORKS[calling.framework],
         loader=parts.BUILT_IN_KERNEL if builtin else parts.OWN_KERNEL,
-        check=parts.SELECTION if isinstance(judge.answers[judge.op.results[0]], Selection) else parts.VALUES,
+        check="\n".join(sorted(checks)),
         prepare=prepare,
     )
     try:
@@ -97,16 +102,17 @@ def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, bui
         raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
 
 
-def _call(
-    data: dict[str, Array], calling: Calling, knobs: list[str], prefix: str, case: Case, judge: Judge
+def _add_call(
+    data: dict[str, Array], calling: Calling, knobs: list[str], prefix: str, prepared: PreparedCase, dead: Fill
 ) -> dict[str, Any]:
-    """Each tensor as the kernel gets it: its key in the data, dtype, shape, strides and offset."""
-    op, inputs = judge.op, judge.inputs
+    """Adds a call's tensors to `data`. Returns the key, dtype, shape, strides and offset of each, and its scalars."""
+    op, case = prepared.op, prepared.case
     optional = [name for name in op.optional if name in calling.parameters]
-    inputs = inputs | {each.name: each.neutral(inputs) for each in op.arguments if each.name in {*optional} - {*inputs}}
+    inputs = op.with_neutral_arguments(prepared.inputs(dead), optional)
     arrays, scalars = tensors.split({name: value for name, value in inputs.items() if name in calling.parameters})
     forms: dict[str, tuple[str, np.dtype[Any], tuple[int, ...]]] = {}
-    for name, (shape, dtype) in op.output_specs(inputs, optional, judge.shapes).items():
+    shapes = {name: shape for name, (shape, _) in prepared.judge.buffers.items()}
+    for name, (shape, dtype) in op.buffers(inputs, optional, shapes).items():
         if name in calling.parameters:
             forms[name] = "", dtype, calling.layout.get(name, Layout()).shape(shape, dtype.itemsize)
     for name, array in arrays.items():
@@ -120,41 +126,44 @@ def _call(
     return {"tensors": placed, "scalars": scalars, "knobs": labels}
 
 
-def _outputs(data: dict[str, Array], judge: Judge, calling: Calling) -> dict[str, Any]:
-    """For each output, the argument that holds it, its shape, its dtypes, and in `data` what is right."""
+def _add_outputs(data: dict[str, Array], judge: Judge, calling: Calling) -> dict[str, Any]:
+    """Adds what is right for each output to `data`. Returns the argument that holds each, its shape and its dtypes."""
     holders, shapes, dtypes = {}, {}, {}
-    for name, (shape, dtype) in judge.specs.items():
-        holder = calling.inplace if name == judge.op.results[0] and calling.inplace else name
+    updated_arguments = judge.op.results_in_place(calling.inplace)
+    for name, (shape, dtype) in judge.buffers.items():
+        holder = updated_arguments.get(name, name)
         layout, answer = calling.layout.get(holder, Layout()), judge.answers[name]
-        holders[name], shapes[name] = holder * (holder in calling.parameters), layout.shape(shape, dtype.itemsize)
+        holders[name] = holder if holder in calling.parameters else ""
+        shapes[name] = layout.shape(shape, dtype.itemsize)
         if layout.order:
             data[f"{name}.order"] = layout.undo(np.arange(np.prod(shapes[name])).reshape(shapes[name]), shape)
-        allowed = [numpy_dtype(each) for each in judge.op.output_dtypes(name, judge.inputs)]
-        dtypes[name] = [each.name for each in allowed]
+        allowed = list(map(numpy_dtype, judge.op.output_dtypes(name, judge.inputs)))
+        dtypes[name] = [dtype.name for dtype in allowed]
         if isinstance(answer, Selection):
             certain, possible = answer.certain_and_possible()
             data |= {f"{name}.certain": certain.astype(np.uint8), f"{name}.possible": possible.astype(np.uint8)}
             continue
-        for each in allowed:
-            data |= {f"{name}.{each.name}.{part}": array for part, array in _bounds(judge, name, answer, each).items()}
+        for dtype in allowed:
+            data |= {f"{name}.{dtype.name}.{key}": array for key, array in _bounds(judge, name, answer, dtype).items()}
         if HIFLOAT8.dtype in allowed:
             data["hifloat8"] = decoded(np.arange(256, dtype=np.uint8))
     return {"outputs": holders, "shapes": shapes, "dtypes": dtypes}
 
 
 def _bounds(judge: Judge, name: str, answer: Expected, dtype: np.dtype[Any]) -> dict[str, Array]:
+    """Returns the arrays by which the script judges an output of this dtype."""
     format, shape = judge.result_format(name, dtype), answer.value.shape
     specials = np.array([np.nan, np.inf, -np.inf, format.largest, -format.largest])
     with np.errstate(all="ignore"):
         expected = answer.rounded_to(format)
-        overflow = judge.conventions.get("float8_overflow", "either")
-        allowed = [error_ratio(np.full(shape, each, np.float32), expected, format, overflow) <= 1 for each in specials]
+        overflow = judge.float8_overflow
+        allowed = [error_ratio(np.full(shape, got, np.float32), expected, format, overflow) <= 1 for got in specials]
     answers = [expected, *expected.others]
     return {
         # An infinite bound accepts any number, even where the exact result is none.
-        "exact": np.stack([np.where(each.bound == np.inf, 0.0, each.value) for each in answers]),
-        "below": np.stack([each.bound if each.under is None else each.under for each in answers]),
-        "above": np.stack([each.bound for each in answers]),
+        "exact": np.stack([np.where(right.bound == np.inf, 0.0, right.value) for right in answers]),
+        "below": np.stack([right.bound if right.under is None else right.under for right in answers]),
+        "above": np.stack([right.bound for right in answers]),
         "specials": specials,
         "special_allowed": np.stack(allowed).astype(np.uint8),
     } | ({"bits": expected.bits} if expected.bits is not None and expected.bits.dtype == dtype else {})

@@ -60,7 +60,8 @@ def knob(name, label):
 
 
 declared = {}
-unused = dict.fromkeys(["Precision", "Tensor", "smoke", "op", "custom_op"], lambda *_, **__: lambda function: function)
+names = ["Precision", "Tensor", "run", "smoke", "op", "custom_op"]
+unused = dict.fromkeys(names, lambda *_, **__: lambda function: function)
 sys.modules["tilefuzz"] = types.SimpleNamespace(target=target, Unsupported=NotImplementedError, **unused)
 source = sys.argv[1].partition("::")[0] if sys.argv[1:] else CASE["source"]
 sys.path.insert(0, os.getcwd())
@@ -82,26 +83,28 @@ import tilefuzz.targets.builtin  # this kernel's wrapper is one of tilefuzz's ow
 kernel, knob = declared.function, lambda name, label: declared.with_knob_values({name: label})[name]"""
 
 VALUES = """\
-    key, bits = f"{name}.{got.dtype.name}", got.view(f"u{got.itemsize}")
-    value, below, above = (DATA[f"{key}.{part}"] for part in ("exact", "below", "above"))  # for each right answer
-    with np.errstate(all="ignore"):
-        got = DATA["hifloat8"][got] if got.dtype == np.uint8 else got.astype(float)
-        right = (abs(got - value) <= np.where(got < value, below, above)).any(0)
-    for special, allowed in zip(DATA[f"{key}.specials"], DATA[f"{key}.special_allowed"]):
-        right |= (allowed > 0) & (np.isnan(got) if np.isnan(special) else got == special)
-    if f"{key}.bits" in DATA:
-        right = bits == DATA[f"{key}.bits"].view(bits.dtype)
-    if not right.all():
-        at = tuple(map(int, np.argwhere(~right)[0]))
-        sys.exit(f"FAIL: {np.sum(~right)} of {right.size} elements are wrong. {name}{list(at)} is {got[at]:.9g}, "
-                 f"expected {value[0][at]:.9g} within {above[0][at]:.2g}")"""
+    if f"{name}.certain" not in DATA:
+        key, bits = f"{name}.{got.dtype.name}", got.view(f"u{got.itemsize}")
+        value, below, above = (DATA[f"{key}.{part}"] for part in ("exact", "below", "above"))
+        with np.errstate(all="ignore"):
+            got = DATA["hifloat8"][got] if got.dtype == np.uint8 else got.astype(float)
+            right = (abs(got - value) <= np.where(got < value, below, above)).any(0)
+        for special, allowed in zip(DATA[f"{key}.specials"], DATA[f"{key}.special_allowed"]):
+            right |= (allowed > 0) & (np.isnan(got) if np.isnan(special) else got == special)
+        if f"{key}.bits" in DATA:
+            right = bits == DATA[f"{key}.bits"].view(bits.dtype)
+        if not right.all():
+            at = tuple(map(int, np.argwhere(~right)[0]))
+            sys.exit(f"FAIL: {np.sum(~right)} of {right.size} elements are wrong. {name}{list(at)} is {got[at]:.9g}, "
+                     f"expected {value[0][at]:.9g} within {above[0][at]:.2g}")"""
 
 SELECTION = """\
-    for at in np.ndindex(got.shape[:-1]):
-        must, may = (set(np.flatnonzero(DATA[f"{name}.{part}"][at])) for part in ("certain", "possible"))
-        picks = [each for each in got[at].tolist() if each != -1]
-        if not must <= set(picks) <= may or not len(picks) == len(set(picks)) == min(len(may), got.shape[-1]):
-            sys.exit(f"FAIL: {name}{list(at)} is {got[at].tolist()}, which is not a best selection")"""
+    if f"{name}.certain" in DATA:
+        for at in np.ndindex(got.shape[:-1]):
+            must, may = (set(np.flatnonzero(DATA[f"{name}.{part}"][at])) for part in ("certain", "possible"))
+            picks = [each for each in got[at].tolist() if each != -1]
+            if not must <= set(picks) <= may or not len(picks) == len(set(picks)) == min(len(may), got.shape[-1]):
+                sys.exit(f"FAIL: {name}{list(at)} is {got[at].tolist()}, which is not a best selection")"""
 
 # So that memory which the kernel allocates and never writes shows.
 POISON_ALLOCATIONS = {

@@ -9,25 +9,32 @@ import jinja2
 
 from tilefuzz import __version__
 from tilefuzz.corpus.state import Campaign, Record
-from tilefuzz.corpus.store import Entry
+from tilefuzz.corpus.store import Entry, Recipes
 from tilefuzz.fuzz.reporting import text
 from tilefuzz.fuzz.reporting.html import block_table, charts
 from tilefuzz.fuzz.reporting.terminal import count, duration, printable, share
 
 
-def finding_view(entry: Entry, seen: tuple[int, int] | None, corpus_option: Path | None) -> dict[str, Any]:
-    """`seen` is how often in how many cases. Raises UsageError if its inputs are damaged."""
+def finding_view(
+    entry: Entry, recipes: Recipes, seen: tuple[int, int] | None, corpus_option: Path | None
+) -> dict[str, Any]:
+    """Returns what the page shows of a finding. `seen` is how often in how many cases.
+
+    Raises UsageError if its inputs are damaged.
+    """
     finding = entry.finding
-    heading, rows = text.finding_parts(finding, *(seen or (finding.seen, finding.cases)), finding.source, corpus_option)
     return {
-        "finding": finding, "seen": heading[-1], "name": heading[0].partition(" ")[2],
-        "rows": [(label, text) for label, text in rows if text],
-        "heat": finding.heat and charts.heat_map(finding.heat), "pages": block_table.block_table(entry),
-    }  # fmt: skip
+        "finding": finding,
+        "seen": text.seen_text(*(seen or (finding.seen, finding.cases))),
+        "name": text.pair_name(finding.target, finding.against.target if finding.against else None),
+        "rows": [(label, line) for label, line in text.finding_rows(finding, finding.source, corpus_option) if line],
+        "heat": finding.heat and charts.heat_map(finding.heat),
+        "pages": block_table.block_table(entry, recipes),
+    }
 
 
 def target_view(campaign: Campaign, record: Record) -> dict[str, Any]:
-    """A campaign that an earlier release ran has no timeline and no margins."""
+    """Returns what the page shows of a target. An earlier release's campaign has no timeline and no margins."""
     coverage, gaps = record["coverage"], record["coverage"].get("never_reached", [])
     counts = {
         "failing": record["failing"], "undecided": record["vacuous"], "rejected by requires": record["rejected"],
@@ -35,7 +42,8 @@ def target_view(campaign: Campaign, record: Record) -> dict[str, Any]:
         "too slow": record["too_slow"],
     }  # fmt: skip
     return {
-        "record": record, "campaign": campaign, "counts": {name: f"{each:,}" for name, each in counts.items() if each},
+        "record": record, "campaign": campaign,
+        "counts": {name: f"{cases:,}" for name, cases in counts.items() if cases},
         "cases": f"{count(record['cases'], 'case')} in {duration(record['seconds'])}",
         "started": time.strftime("%Y-%m-%d %H:%M", time.gmtime(campaign.started)),
         "timeline": charts.timeline(record.get("timeline", [])), "margins": charts.margins(record.get("margins", [])),

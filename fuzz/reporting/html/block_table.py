@@ -4,25 +4,24 @@ from typing import Any
 
 from tilefuzz.core.formats import Array
 from tilefuzz.core.ops import find_op
-from tilefuzz.corpus.store import Entry
-from tilefuzz.fuzz.execute.executor import RECIPES
+from tilefuzz.corpus.store import Entry, Recipes
 from tilefuzz.fuzz.reporting.html.charts import cells
 
 _MOST_SEQUENCES, _MOST_PAGES, _SLOTS_IN_A_ROW, _MOST_SLOTS = 8, 12, 16, 256
 _LIVE, _DEAD, _LEAKING = "a", "d", "k"
 
 
-def block_table(entry: Entry) -> dict[str, Any] | None:
-    """Raises UsageError if the inputs are damaged."""
+def block_table(entry: Entry, recipes: Recipes) -> dict[str, Any] | None:
+    """Returns the rows of pages to draw, or None if the op has no table. Raises UsageError for damaged inputs."""
     op = find_op(entry.finding.case.op)
-    if op.declaration or "block_table" not in (each.name for each in op.arguments):
+    if op.paging is None:
         return None
-    inputs = entry.inputs(RECIPES)
-    cache = next(name for name in inputs if name.endswith("_cache"))
+    inputs = entry.inputs(recipes)
+    cache = op.paging.caches[0]
     pool, block_size = inputs[cache].shape[:2]
     dead: Array | None = op.dead(inputs).get(cache)
-    leaking = {tuple(at) for each in entry.finding.leaks.values() for at in each}
-    table, lengths = inputs["block_table"].tolist(), inputs["seq_lens"].tolist()
+    leaking = {tuple(slot) for slots in entry.finding.leaks.values() for slot in slots}
+    table, lengths = inputs[op.paging.table].tolist(), inputs[op.paging.lengths].tolist()
 
     def page(number: int) -> dict[str, Any]:
         if not 0 <= number < pool:
@@ -37,12 +36,15 @@ def block_table(entry: Entry) -> dict[str, Any] | None:
         return {"number": number, "paths": cells(rows), "rows": len(rows), "cols": len(rows[0])}
 
     def row(label: str, numbers: list[int], end: int) -> dict[str, Any]:
-        """Of a long row, the pages that leak and those at its start and at the end of its sequence. None is a gap."""
+        """Keeps the pages of a row that leak, and those at its start and at its sequence's end. None is a gap."""
         leaks = {number for number, *_ in leaking}
         wanted = sorted(range(len(numbers)), key=lambda at: (numbers[at] not in leaks, min(at, abs(at - end))))
         kept, pages = sorted(wanted[:_MOST_PAGES]), list[dict[str, Any] | None]()
         for before, at in zip([-1, *kept], [*kept, len(numbers)], strict=True):
-            pages += [None] * (at > before + 1) + [page(each) for each in numbers[at : at + 1]]
+            if at > before + 1:
+                pages.append(None)
+            if at < len(numbers):
+                pages.append(page(numbers[at]))
         return {"label": label, "pages": pages}
 
     telling = sorted(range(len(table)), key=lambda seq: not any(number in table[seq] for number, *_ in leaking))
@@ -50,6 +52,6 @@ def block_table(entry: Entry) -> dict[str, Any] | None:
         row(f"seq {seq}, length {lengths[seq]}", table[seq], lengths[seq] // block_size)
         for seq in sorted(telling[:_MOST_SEQUENCES])
     ]
-    if unnamed := sorted({number for number, *_ in leaking} - {number for each in table for number in each}):
+    if unnamed := sorted({number for number, *_ in leaking} - {number for entries in table for number in entries}):
         rows.append(row("in no table", unnamed, 0))
     return {"rows": rows, "block_size": block_size, "more": len(table) - _MOST_SEQUENCES}

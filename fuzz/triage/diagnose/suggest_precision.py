@@ -1,4 +1,4 @@
-"""The smallest change to a target's `Precision` under which its kernel passes."""
+"""Finds the smallest change to a target's `Precision` under which its kernel passes."""
 
 import contextlib
 import json
@@ -15,23 +15,30 @@ from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.formats import BFLOAT16, FLOAT16, FLOAT22, TFLOAT32
 from tilefuzz.core.precision import Precision
-from tilefuzz.fuzz.execute.executor import CALM, CallResult, Executor
-from tilefuzz.strategies.sampling.cases import CEILING
+from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.fuzz.execute.prepared import ZEROED, CallResult
 from tilefuzz.strategies.sampling.stream import stream
 
+# New values for some attributes of a `Precision`.
 Change = dict[str, Any]
 
-_DRAWN, _SECONDS = 160, 5.0
+_DRAWN_CASES = 160
+# Gathering the first cases may take this long. Testing changes on more may take twice as long, and all four times.
+_SECONDS = 5.0
+# A change is tested in this many rounds, each on this many of the cases closest to refuting it, with this many seeds.
 _ROUNDS, _CLOSEST, _SEEDS = 3, 4, 10
 _STAGES = ("scores", "operands", "partials", "accumulator")
 # Up to the crudest functions in use. Anything cruder is some narrow format, and is better declared as that.
 _FINE_ULPS, _CRUDE_ULPS = [2**power for power in range(3, 13)], [2**13, 2**14, 2**15]
+_WEAKEST = [dict.fromkeys(_STAGES, format.name) | {"ulps": _CRUDE_ULPS[-1]} for format in (BFLOAT16, FLOAT16)]
 # In an op that has no scores, or no splits, these mean the same, and the second is the word for it.
 _PLAINER = {"scores": "operands", "partials": "accumulator"}
 
 
 @dataclass
 class _Evidence:
+    """The calls that have been made so far."""
+
     executor: Executor
     failing: list[CallResult] = field(default_factory=list)  # that weak arithmetic could explain
     tried: int = 0
@@ -39,60 +46,64 @@ class _Evidence:
 
     def gather(self, cases: Iterable[Case | None], deadline: float) -> None:
         executor = self.executor
-        weakest = [dict.fromkeys(_STAGES, each.name) | {"ulps": _CRUDE_ULPS[-1]} for each in (BFLOAT16, FLOAT16)]
         for case in filter(None, cases):
             with contextlib.suppress(Unsupported):
                 if executor.accepts(case):
-                    seen = executor.observe(executor.subject(case), CALM)
+                    result = executor.call(executor.prepare(case), ZEROED, executor.short_timeout)
                     self.tried += 1
-                    if seen.failure and any(_share(seen, each) <= 1 for each in weakest):
-                        self.failing.append(seen)
-                    elif seen.failure:
+                    if result.failures and any(_share_of_room(result, change) <= 1 for change in _WEAKEST):
+                        self.failing.append(result)
+                    elif result.failures:
                         self.unexplained += 1
             if time.monotonic() > deadline:
                 return
 
-    def closest(self, change: Change) -> list[Case] | None:
-        """The cases that come closest to refuting a change, or None if one does."""
+    def closest_to_refuting(self, change: Change) -> list[Case] | None:
+        """Returns the cases that come closest to refuting a change, or None if one does refute it."""
         shares = {}
-        for at, seen in enumerate(self.failing):
-            shares[seen.subject.case] = _share(seen, change)
-            if shares[seen.subject.case] > 1:
-                self.failing.insert(0, self.failing.pop(at))  # it is likely to refute the next one too
+        for position, result in enumerate(self.failing):
+            shares[result.prepared.case] = _share_of_room(result, change)
+            if shares[result.prepared.case] > 1:
+                self.failing.insert(0, self.failing.pop(position))  # it is likely to refute the next change too
                 return None
-        # One for each dtype first, since a format that suits one may not suit the next.
+        # One for each dtype comes first, since a format that suits one may not suit the next.
         ranked = sorted(shares, key=shares.__getitem__, reverse=True)
-        return list(dict.fromkeys([*{each["dtype"]: each for each in reversed(ranked)}.values(), *ranked]))[:_CLOSEST]
+        by_dtype = {case[self.executor.space.dtype_field]: case for case in reversed(ranked)}
+        return list(dict.fromkeys([*by_dtype.values(), *ranked]))[:_CLOSEST]
 
 
-def allowance(executor: Executor, case: Case) -> str:
-    """Text to paste, or none. A change that explains the cases so far is then tried on others like the closest."""
-    space, evidence, seeds = executor.space, _Evidence(executor), count(1000)
-    began, executor.timeout = time.monotonic(), executor.short_timeout
-    try:
-        contents = product(space.domains["dtype"], space.domains["values"])
-        alike = (space.nearest_valid({**case, "dtype": dtype, "values": recipe}) for dtype, recipe in contents)
-        drawn = islice(stream(space, "allowance", compiles=executor.compiles), _DRAWN)
-        small = (each for each in drawn if space.op.cost(each) <= max(CEILING / 16, space.op.cost(case)))
-        evidence.gather(chain([case], alike, small), began + _SECONDS)
-        for change in _changes(executor, evidence.failing) if evidence.failing else ():
-            for _ in range(_ROUNDS):
-                if (closest := evidence.closest(change)) and time.monotonic() < began + 2 * _SECONDS:
-                    others = (space.nearest_valid({**each, "seed": next(seeds)}) for each in closest * _SEEDS)
-                    evidence.gather(others, began + 2 * _SECONDS)
-            if evidence.closest(change):
-                plainer = {_PLAINER.get(part, part): value for part, value in change.items()}
-                if all(_share(each, plainer) == _share(each, change) for each in evidence.failing[:8]):
-                    change = plainer
-                return _text(replace(executor.spec.precision, **change), evidence)
-            if time.monotonic() > began + 4 * _SECONDS:
-                break
-    finally:
-        executor.timeout = None
+def suggest_precision(executor: Executor, case: Case) -> str:
+    """Returns a declaration to paste, or "".
+
+    Changes are tried from the smallest. One that explains the failures so far is then tested on more cases like those
+    that came closest to refuting it.
+    """
+    space, evidence, seeds, began = executor.space, _Evidence(executor), count(1000), time.monotonic()
+    contents = product(space.domains[space.dtype_field], space.recipes())
+    alike = (space.with_values({**case, space.dtype_field: dtype}, recipe) for dtype, recipe in contents)
+    drawn = islice(stream(space, "precision", compiles=executor.runner.compiles), _DRAWN_CASES)
+    most_cost = max(space.budget.experiment, space.op.cost(case))
+    cheap = (other for other in drawn if space.op.cost(other) <= most_cost)
+    evidence.gather(chain([case], alike, cheap), began + _SECONDS)
+    if not evidence.failing:
+        return ""
+    for change in _changes(executor, evidence.failing):
+        for _ in range(_ROUNDS):
+            if (closest := evidence.closest_to_refuting(change)) and time.monotonic() < began + 2 * _SECONDS:
+                reseeded = (space.with_values(other, seed=next(seeds)) for other in closest * _SEEDS)
+                evidence.gather(reseeded, began + 2 * _SECONDS)
+        if evidence.closest_to_refuting(change):
+            plainer = {_PLAINER.get(part, part): value for part, value in change.items()}
+            sample = evidence.failing[:8]
+            if all(_share_of_room(result, plainer) == _share_of_room(result, change) for result in sample):
+                change = plainer
+            return _declaration(replace(executor.spec.precision, **change), evidence)
+        if time.monotonic() > began + 4 * _SECONDS:
+            break
     return ""
 
 
-def _text(precision: Precision, evidence: _Evidence) -> str:
+def _declaration(precision: Precision, evidence: _Evidence) -> str:
     declared = asdict(precision).items() - asdict(Precision()).items()
     parts = ", ".join(f"{name}={json.dumps(value)}" for name, value in sorted(declared))
     passed = f"{evidence.tried - evidence.unexplained} of" if evidence.unexplained else "all"
@@ -100,33 +111,36 @@ def _text(precision: Precision, evidence: _Evidence) -> str:
 
 
 def _changes(executor: Executor, failing: list[CallResult]) -> Iterator[Change]:
-    """One part before several, and each from its finest format to its coarsest."""
-    formats, dtypes = [FLOAT16.name, BFLOAT16.name], executor.space.domains["dtype"]
-    if all(each.subject.case["dtype"] in formats for each in failing):
+    """Yields changes to one attribute before changes to several, and each from its finest format to its coarsest."""
+    space, declared_ulps = executor.space, executor.spec.precision.ulps
+    formats, dtypes = [FLOAT16.name, BFLOAT16.name], space.domains[space.dtype_field]
+    if all(result.prepared.case[space.dtype_field] in formats for result in failing):
         # It is right in float32, or never takes it, so it most likely rounds to its input dtype.
         formats = list(dict.fromkeys(["input" if len(dtypes) > 1 else dtypes[0], *formats]))
     by_stage = dict.fromkeys(_STAGES, formats)
     by_stage["operands"] = [formats[0], TFLOAT32.name, *formats[1:]]
     by_stage["accumulator"] = [FLOAT22.name, *formats]
-    yield from ({"ulps": each} for each in _FINE_ULPS if each > executor.spec.precision.ulps)
+    yield from ({"ulps": ulps} for ulps in _FINE_ULPS if ulps > declared_ulps)
     yield from ({stage: name} for stage, names in by_stage.items() for name in names)
-    yield from ({"ulps": each} for each in _CRUDE_ULPS if each > executor.spec.precision.ulps)
+    yield from ({"ulps": ulps} for ulps in _CRUDE_ULPS if ulps > declared_ulps)
     for number, name in product((2, 3, 4), formats):
         yield from (dict.fromkeys(stages, name) for stages in combinations(_STAGES, number))
     yield from (dict.fromkeys(_STAGES, name) | {"ulps": _CRUDE_ULPS[-1]} for name in formats)
 
 
-def _share(seen: CallResult, change: Change) -> float:
-    """How much the errors take of the room that a change adds to their bounds. Above 1 they are still wrong."""
-    if not (seen.failure and seen.failure.wrong_result) or seen.failure.non_finite:
+def _share_of_room(result: CallResult, change: Change) -> float:
+    """Returns how much the errors take of the room that a change adds to their bounds. Above 1 they are still wrong."""
+    if any(not failure.wrong_result or failure.non_finite for failure in result.failures):
         return math.inf
-    judge, shares = seen.subject.judge, [0.0]
-    weaker = replace(judge, precision=replace(judge.precision, **change))
-    with np.errstate(all="ignore"):
-        for name, got in seen.outcome.outputs.items():
-            before, after = judge.ratio(name, got), weaker.ratio(name, got)
-            if before is None or after is None or (after > 1).any():
-                shares.append(math.inf if weaker.mismatch(name, got) else 0.0)
-            else:
+    judge, shares = result.prepared.judge, [0.0]
+    weaker = judge.under(replace(judge.precision, **change))
+    for name, got in result.outcome.outputs.items():
+        before, after = judge.ratio(name, got), weaker.ratio(name, got)
+        if before is None or after is None:
+            shares.append(math.inf if weaker.verdicts({name: got})[name].failure else 0.0)
+        elif (after > 1).any():
+            return math.inf
+        else:
+            with np.errstate(all="ignore"):
                 shares.append(np.nan_to_num((before - 1) / (before / after - 1))[before > 1].max(initial=0.0))
     return max(shares)

@@ -33,6 +33,7 @@ class Interpreter:
         self._patched = private.install(compile_for)
         self.state = "ok" if self._patched else f"unpatched, since jax {jax.__version__} is not known"
         self.mode = self.listing = ""
+        self.is_for_tpu = False  # whether the kernel has been seen in the TPU interpreter
         if compile_for and not self._patched:
             raise Unavailable(f"--compile-for needs jax {' or '.join(private.KNOWN_VERSIONS)}*.")
 
@@ -69,6 +70,7 @@ class Interpreter:
         kernels = list(dict.fromkeys(private.launched))
         for_tpu = [kernel for kernel in kernels if kernel.for_tpu]
         if kernels:
+            self.is_for_tpu = bool(for_tpu)
             self.mode = "Pallas TPU interpreter" if for_tpu else "Pallas interpreter"
         if self._compile_for and for_tpu:
             self.mode += f"; compiled for TPU {self._compile_for}, not run on one"

@@ -36,6 +36,10 @@ class Triton(Torch):
             self.profile = "cuda_tf32"  # tl.dot's default for float32
             self.compiles = True
 
+    @property
+    def is_interpreted(self) -> bool:
+        return _interpreting()
+
     def _prepare_triton(self) -> None:
         if not _interpreting():
             return

@@ -223,8 +223,8 @@ _makes_pointers = _mixes_pointers = False
 def staged(slots: list[TensorSlot], memory: Array) -> Iterator[None]:
     base = memory.ctypes.data
     for slot in slots:
-        elements = slot.placement.span - slot.placement.offset if all(slot.placement.shape) else 0
-        _staged[base + slot.first] = (base + slot.first, base + slot.first + elements * slot.dtype.itemsize, slot.name)
+        stop = slot.stop if all(slot.shape) else slot.first
+        _staged[base + slot.first] = (base + slot.first, base + stop, slot.name)
     try:
         with np.errstate(all="ignore"):  # a GPU does not warn
             yield

@@ -1,11 +1,16 @@
-"""The signatures of the built-in operations."""
+"""The built-in ops, and how any op is found by its name or its record."""
 
-from typing import cast
+import copyreg
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, cast
 
+from tilefuzz.core.declaration import Declaration
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops.attention import ATTENTION
-from tilefuzz.core.ops.declared import OpName
+from tilefuzz.core.ops.declared import OpRef, declared_op
 from tilefuzz.core.ops.elementwise import ELEMENTWISE_OPS
 from tilefuzz.core.ops.matmul import ADD_QUANT_GMM, GROUPED_MATMUL
 from tilefuzz.core.ops.nsa import NSA_OPS
@@ -23,8 +28,8 @@ OPS = {op.name: op for family in FAMILIES.values() for op in family}
 
 
 def find_op(name: object) -> Op:
-    """Takes a name, or a function under `@tilefuzz.op`."""
-    if isinstance(name, OpName):
+    """Returns the op for a name, or for a function under `@tilefuzz.op`. Raises UsageError if there is none."""
+    if isinstance(name, OpRef):
         return name.op
     if declared := getattr(name, "tilefuzz_op", None):
         return cast(Op, declared())
@@ -36,3 +41,35 @@ def find_op(name: object) -> Op:
     if not isinstance(name, str) or name not in OPS:
         raise unknown("op", name, OPS)
     return OPS[name]
+
+
+def is_builtin(op: Op) -> bool:
+    """Whether the op ships with tilefuzz, so that every process has its code."""
+    return OPS.get(op.name) is op
+
+
+def op_record(name: str) -> dict[str, Any]:
+    """Returns the keys with which a JSON record names its op. A user's op brings its declaration along."""
+    op = find_op(name)
+    if is_builtin(op) or op.declaration is None:
+        return {"op": str(name)}
+    return {"op": str(name), "declaration": json.loads(op.declaration.to_text())}
+
+
+def op_in_record(record: Mapping[str, Any]) -> Op:
+    """Returns the op that `op_record` described. A user's op comes without its definition."""
+    return _op_from_text(json.dumps(record["declaration"])) if "declaration" in record else find_op(record["op"])
+
+
+@lru_cache(maxsize=256)
+def _op_from_text(text: str) -> Op:
+    return declared_op(Declaration.from_text(text))
+
+
+def _name_in_record(record: Mapping[str, Any]) -> str:
+    return op_in_record(record).name
+
+
+# An op holds functions, which cannot be pickled, so between processes it travels as its record.
+copyreg.pickle(Op, lambda op: (op_in_record, (op_record(op.name),)))
+copyreg.pickle(OpRef, lambda name: (_name_in_record, (op_record(name),)))  # type: ignore[arg-type,return-value]

@@ -8,8 +8,9 @@ import numpy as np
 from tilefuzz.core.constraints import AllowedPairs, AtMost
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.field import Field, Role, choice, size
-from tilefuzz.core.op import Argument, Op, Output, only_float32
+from tilefuzz.core.op import Op
 from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, SEED, STRIDES, values
+from tilefuzz.core.tensor_spec import ScalarSpec, TensorSpec
 
 RECIPES = (
     "ones", "normal", "spike", "marked", "negative", "offset", "rising", "falling", "peaked", "flat", "ties",
@@ -51,17 +52,22 @@ def _zero_bias(inputs: dict[str, Any]) -> Any:
 
 ATTENTION = Op(
     name="attention",
+    family="attention",
+    uses_matrix_unit=True,
     about="softmax(scale·q·kᵀ + bias)·v, with grouped KV heads",
     arguments=(
-        Argument("q", "batch head query dim"),
-        Argument("k", "batch kv_head key dim", "query head h reads KV head h // group"),
-        Argument("v", "batch kv_head key dim"),
-        Argument("scale"),
-        Argument("causal", about="a bool. Queries are aligned to the end", optional=True, neutral=lambda inputs: False),
-        Argument("window", about=WINDOW.about, optional=True, needs="causal"),
-        Argument("bias", "batch head query key", "added to the scaled scores", optional=True, neutral=_zero_bias),
+        TensorSpec("q", "batch head query dim"),
+        TensorSpec("k", "batch kv_head key dim", "query head h reads KV head h // group"),
+        TensorSpec("v", "batch kv_head key dim"),
+        ScalarSpec("scale"),
+        ScalarSpec("causal", "a bool. Queries are aligned to the end", optional=True, neutral=lambda inputs: False),
+        ScalarSpec("window", WINDOW.about, positive=True, optional=True, needs="causal"),
+        TensorSpec("bias", "batch head query key", "added to the scaled scores", optional=True, neutral=_zero_bias),
     ),
-    outputs=(Output("out", "batch head query dim"), Output("lse", "batch head query", LSE, only_float32)),
+    outputs=(
+        TensorSpec("out", "batch head query dim"),
+        TensorSpec("lse", "batch head query", LSE, dtype="float32", optional=True, by_product_of="out"),
+    ),
     fields=(
         DTYPE,
         size("batch", "the batch size", 512, usual=2),

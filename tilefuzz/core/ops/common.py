@@ -3,22 +3,34 @@
 from dataclasses import replace
 
 from tilefuzz.core.domain import Domain
-from tilefuzz.core.field import Field, Role, choice, size
+from tilefuzz.core.field import Field, Purpose, Role, choice, size
 from tilefuzz.core.formats import WIDE_FLOATS
 from tilefuzz.core.large_index import LARGE_INDEX_STRIDES, LargeIndex
 from tilefuzz.core.op import Fields
 from tilefuzz.core.strides import STYLES
 
-DTYPE = choice("dtype", "the input dtype", WIDE_FLOATS, Role.SETTING, type="dtype", headline=True)
+DTYPE = choice(
+    "dtype", "the input dtype", WIDE_FLOATS, Role.SETTING, purpose=Purpose.DTYPE, type="dtype", headline=True
+)
 POISON = choice(
     "poison", "what dead memory holds", ("zeros", "nan", "huge", "noise"), Role.CONTENT,
-    favour=("nan", "nan", "nan", "huge"),
+    purpose=Purpose.POISON, favour=("nan", "nan", "nan", "huge"),
 )  # fmt: skip
-STRIDES = choice("strides", "how tensors lie in memory", STYLES[:1], Role.SETTING, opt_in=STYLES[1:], feature=True)
+STRIDES = choice(
+    "strides", "how tensors lie in memory", STYLES[:1], Role.SETTING, purpose=Purpose.STRIDES, opt_in=STYLES[1:],
+    feature=True,
+)  # fmt: skip
 STRIDES_OR_LARGE_INDEX = replace(STRIDES, opt_in=(*STRIDES.opt_in, *LARGE_INDEX_STRIDES))
 # With these there are at most 2²⁴ rows before those past 2³¹ elements.
 LARGE_ROW_INDEX = LargeIndex("row", ("cols",), 128)
-SEED = Field(name="seed", about="seeds the values", default=Domain.of(range(2**31)), role=Role.CONTENT, type="size")
+SEED = Field(
+    name="seed",
+    about="seeds the values",
+    default=Domain.of(range(2**31)),
+    role=Role.CONTENT,
+    purpose=Purpose.SEED,
+    type="size",
+)
 
 ROWS = size("rows", "the number of rows", 70_000, usual=5, popular=(8, 16, 32, 128), headline=True)
 COLS = size("cols", "the length of a row", 262_144, usual=72, popular=(64, 128, 768, 1024, 4096), headline=True)
@@ -33,4 +45,12 @@ def matrix_cost(case: Fields) -> float:
 
 
 def values(recipes: tuple[str, ...], opt_in: tuple[str, ...] = ()) -> Field:
-    return choice("values", "the recipe for live values", recipes, Role.CONTENT, opt_in=opt_in, headline=True)
+    return choice(
+        "values",
+        "the recipe for live values",
+        recipes,
+        Role.CONTENT,
+        purpose=Purpose.RECIPE,
+        opt_in=opt_in,
+        headline=True,
+    )

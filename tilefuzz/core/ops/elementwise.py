@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.errors import unknown
 from tilefuzz.core.field import Role, choice
 from tilefuzz.core.formats import E8M0, FLOAT8S, INT8, RARE_FLOAT8S, WIDE_FLOATS, Format
-from tilefuzz.core.op import Argument, Fields, Op, Output, like_input
+from tilefuzz.core.op import Fields, Op
 from tilefuzz.core.ops.common import (
     COLS,
     DTYPE,
@@ -19,6 +18,7 @@ from tilefuzz.core.ops.common import (
     matrix_cost,
     values,
 )
+from tilefuzz.core.tensor_spec import Argument, ScalarSpec, TensorSpec, like_input
 
 UNARY = {
     "exp": "eˣ", "log": "ln x", "sqrt": "√x", "rsqrt": "1 / √x", "sin": "sin x", "tanh": "tanh x",
@@ -38,10 +38,11 @@ _RECIPES = ("ones", "normal", "specials", "integers", "moderate", "landmarks", "
 _OVERFLOW = {"float8_overflow": ("either", "nan", "saturate")}
 _ROWS, _COLS = replace(ROWS, usual=10, popular=(8, 8, 16, 32)), replace(COLS, usual=140, popular=(128, 128, 256, 1024))
 _DTYPE = replace(DTYPE, opt_in=FLOAT8S + RARE_FLOAT8S)
-_X, _Y = Argument("x", "row col"), Argument("y", "row col")
+_X, _Y = TensorSpec("x", "row col"), TensorSpec("y", "row col")
 
 
 def focus_on_element(case: Fields, index: tuple[int, ...]) -> Iterator[dict[str, Any]]:
+    """Yields the changes that move one element to a case with one row, one column or both."""
     row, col = index
     for rows_dropped, cols_dropped in ((True, True), (True, False), (False, True)):
         moved = {"rows": 1} if rows_dropped else {}
@@ -55,7 +56,8 @@ def _like_x(input: Format, inputs: Inputs) -> tuple[str, ...]:
 
 def _op(name: str, about: str, arguments: tuple[Argument, ...], recipes: tuple[str, ...], **conventions: Any) -> Op:
     return Op(
-        name=name, about=about, arguments=arguments, outputs=(Output("out", "row col", dtypes=_like_x),),
+        name=name, about=about, family="elementwise", arguments=arguments,
+        outputs=(TensorSpec("out", "row col", output_dtypes=_like_x),),
         fields=(_DTYPE, _ROWS, _COLS, STRIDES_OR_LARGE_INDEX, values(recipes), SEED),
         conventions=_OVERFLOW | conventions, focus=focus_on_element, cost=matrix_cost, constraints=(LARGE_ROW_INDEX,),
     )  # fmt: skip
@@ -67,28 +69,28 @@ _TO = choice(
 )  # fmt: skip
 
 
-def _only_to(input: Format, inputs: Inputs) -> tuple[str, ...]:
-    if inputs["to"] not in (valid := (*_TO.default, *_TO.opt_in)):
-        raise unknown("dtype for `to`", inputs["to"], valid)
+def _only_to(input_format: Format, inputs: Inputs) -> tuple[str, ...]:
     return (inputs["to"],)
 
 
 _CAST = Op(
     name="cast",
+    family="elementwise",
     about="x in the dtype `to`, rounded once to nearest even",
-    arguments=(_X, Argument("to", about="the name of a dtype")),
-    outputs=(Output("out", "row col", "in the dtype `to`", _only_to),),
+    arguments=(_X, ScalarSpec("to", "the name of a dtype", kind="dtype", dtypes=(*_TO.default, *_TO.opt_in))),
+    outputs=(TensorSpec("out", "row col", "in the dtype `to`", dtype="to", output_dtypes=_only_to),),
     fields=(
-        replace(_TO, name="dtype", about=DTYPE.about, opt_in=(*_TO.opt_in, E8M0.name)), _TO, _ROWS, _COLS,
+        replace(DTYPE, default=_TO.default, opt_in=(*_TO.opt_in, E8M0.name)), _TO, _ROWS, _COLS,
         STRIDES_OR_LARGE_INDEX, values((*_RECIPES, "midpoints", "every_pattern")), SEED,
     ),
     conventions=_OVERFLOW, focus=focus_on_element, cost=matrix_cost, constraints=(LARGE_ROW_INDEX,),
 )  # fmt: skip
 
 _PAIRS = (*_RECIPES, "midpoints", "close")
-_NAN_IN_MAX = {"nan_operand": ("either", "propagate", "ignore")}
+_NAN_OPERAND = {"nan_operand": ("either", "propagate", "ignore")}
+_CONVENTIONS = {"maximum": _NAN_OPERAND, "minimum": _NAN_OPERAND}
 ELEMENTWISE_OPS = (
-    *(_op(name, about, (_X, _Y), _PAIRS, **_NAN_IN_MAX if "imum" in name else {}) for name, about in BINARY.items()),
+    *(_op(name, about, (_X, _Y), _PAIRS, **_CONVENTIONS.get(name, {})) for name, about in BINARY.items()),
     *(_op(name, about, (_X,), (*_RECIPES, "every_pattern")) for name, about in UNARY.items()),
     _CAST,
 )

@@ -14,8 +14,9 @@ from tilefuzz.core.domain import Domain
 from tilefuzz.core.field import Field, Role, choice, size
 from tilefuzz.core.formats import FLOAT8S, INT8, RARE_FLOAT8S, WIDE_FLOATS, Array
 from tilefuzz.core.large_index import LargeIndex
-from tilefuzz.core.op import Argument, Fields, Op, Output, need, only_float32
+from tilefuzz.core.op import Fields, Op, need
 from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES, STRIDES_OR_LARGE_INDEX, values
+from tilefuzz.core.tensor_spec import ScalarSpec, TensorSpec
 
 # One MX scale covers this many consecutive k, and scales come in pairs.
 MX_BLOCK = 32
@@ -40,7 +41,7 @@ def _second_dtype(name: str, of: str) -> Field:
 
 
 def _keeping(case: Fields, group: int, total: str) -> Iterator[dict[str, Any]]:
-    """One group alone, or after one that stands for all before it."""
+    """Yields the changes that keep one group alone, or after one that stands for all before it."""
     sizes, rest = case["group_size"], case.get("unused_k", 0)
     for kept in ([sizes[group]], [0, sizes[group]], [sum(sizes[:group]), sizes[group]]):
         yield {"groups": len(kept), "group_size": kept, total: sum(kept) + rest}
@@ -63,21 +64,23 @@ def _grouped_cost(case: Fields) -> float:
 
 GROUPED_MATMUL = Op(
     name="grouped_matmul",
+    family="matmul",
+    uses_matrix_unit=True,
     about="each run of rows of x times its group's matrix in w",
     arguments=(
-        Argument("x", "m k"),
-        Argument("w", "group k n"),
-        Argument("group_sizes", "group", "they add up to m, and may be 0", integer=True),
-        Argument(
+        TensorSpec("x", "m k"),
+        TensorSpec("w", "group k n"),
+        TensorSpec("group_sizes", "group", "they add up to m, and may be 0", dtype="int32"),
+        TensorSpec(
             "x_scale", "m", "float32; multiplies each row. Turns on float8 and int8", optional=True,
             neutral=lambda inputs: np.ones(len(inputs["x"]), np.float32),
         ),
-        Argument(
+        TensorSpec(
             "w_scale", "group n", "float32; multiplies each column. Turns on float8 and int8", optional=True,
             neutral=lambda inputs: np.ones(inputs["w"].shape[::2], np.float32),
         ),
     ),
-    outputs=(Output("out", "m n"),),
+    outputs=(TensorSpec("out", "m n"),),
     fields=(
         replace(DTYPE, opt_in=_QUANTISED + RARE_FLOAT8S), _second_dtype("w_dtype", "w"),
         size("m", "the rows of x", 70_000, usual=24, popular=(16, 128, 256, 1024), headline=True),
@@ -94,7 +97,7 @@ GROUPED_MATMUL = Op(
 
 
 def group_spans(inputs: Inputs) -> tuple[Array, Array]:
-    """Where each group of `add_quant_gmm` starts and ends on k."""
+    """Returns where each group of `add_quant_gmm` starts and ends on k."""
     listed = inputs["group_list"].astype(np.int64)
     ends = np.cumsum(listed) if inputs["group_list_type"] else listed
     return np.concatenate([[0], ends])[:-1], ends
@@ -105,7 +108,7 @@ def mx_rows(k: int, groups: int) -> int:
 
 
 def mx_places(group: int, start: int, end: int) -> tuple[Array, Array]:
-    """For each k of a group, the row of its MX scale and which of the pair it is."""
+    """Returns, for each k of a group, the row of its MX scale and which of the pair it is."""
     offset = np.arange(end - start)
     return start // _MX_ROW + group + offset // _MX_ROW, offset // MX_BLOCK % 2
 
@@ -138,22 +141,24 @@ def _add_cost(case: Fields) -> float:
 
 ADD_QUANT_GMM = Op(
     name="add_quant_gmm",
+    family="matmul",
+    uses_matrix_unit=True,
     about="y[g] plus the product of the scaled x1 and x2 over group g's share of k",
     arguments=(
-        Argument("y", "group m n", 'float32. With inplace="y" on the target, it receives the result'),
-        Argument("x1", "m k"),
-        Argument("x2", "k n"),
-        Argument("x1_scale", "group / m r pair", "float32, or for MX float8_e8m0fnu with r = k // 64 + groups"),
-        Argument(
+        TensorSpec("y", "group m n", 'float32. With inplace="y" on the target, it gets the result', dtype="float32"),
+        TensorSpec("x1", "m k"),
+        TensorSpec("x2", "k n"),
+        TensorSpec("x1_scale", "group / m r pair", "float32, or for MX float8_e8m0fnu with r = k // 64 + groups"),
+        TensorSpec(
             "x2_scale", "group / group n / r n pair",
             "per tensor, per channel or MX. If group g starts at s, the MX scale of s + t is in row "
             "s // 64 + g + t // 64, at t // 32 % 2",
         ),
-        Argument("group_list", "group", "int64. The groups may be empty, and may end before k does", integer=True),
-        Argument("group_list_type", about="0 if group_list holds ends, 1 if sizes", integer=True),
+        TensorSpec("group_list", "group", "int64. The groups may be empty, and may end before k does", dtype="int64"),
+        ScalarSpec("group_list_type", "0 if group_list holds ends, 1 if sizes", kind="integer"),
     ),
     input="x1",
-    outputs=(Output("out", "group m n", "float32", only_float32),),
+    outputs=(TensorSpec("out", "group m n", "float32", dtype="float32"),),
     fields=(
         replace(DTYPE, default=Domain(_QUANTISED), opt_in=RARE_FLOAT8S + WIDE_FLOATS), _second_dtype("x2_dtype", "x2"),
         choice(

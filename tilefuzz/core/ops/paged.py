@@ -1,6 +1,8 @@
 """Attention over paged caches."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from tilefuzz.core.constraints import AllowedPairs, AtMost
 from tilefuzz.core.field import Field, Role, choice, size
 from tilefuzz.core.formats import FLOAT8S, INT8, RARE_FLOAT8S, WIDE_FLOATS, Array
 from tilefuzz.core.large_index import LargeIndex
-from tilefuzz.core.op import Argument, Op, Output, only_float32
+from tilefuzz.core.op import Op, Paging
 from tilefuzz.core.ops.attention import (
     EMPTY_LSE,
     EMPTY_ROWS,
@@ -23,6 +25,7 @@ from tilefuzz.core.ops.attention import (
     WINDOW,
 )
 from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES_OR_LARGE_INDEX
+from tilefuzz.core.tensor_spec import ScalarSpec, TensorSpec
 
 # "high" leaves page 0 dead. It comes first so that a kernel which ignores its table fails on the very
 # simplest case, and not in several ways that would each look like a fault of their own.
@@ -39,12 +42,12 @@ def table_width(case: Mapping[str, Any]) -> int:
 
 
 def pool_size(case: Mapping[str, Any]) -> int:
-    """Every sequence's pages, the spare ones, and one dead page for table padding to name."""
+    """Returns the pages in the pool: every sequence's, the spare ones, and one dead page for table padding to name."""
     return int(sum(pages_needed(case)) + case["spare_pages"] + 1)
 
 
 def keep_shapes(case: Mapping[str, Any], changed: Mapping[str, Any]) -> dict[str, Any]:
-    """`changed`, with the spare columns and pages that give it the table width and pool of `case`."""
+    """Returns `changed` with the spare columns and pages that give it the table width and pool of `case`."""
     return {
         **changed,
         "spare_columns": changed["spare_columns"] + table_width(case) - table_width(changed),
@@ -53,7 +56,7 @@ def keep_shapes(case: Mapping[str, Any], changed: Mapping[str, Any]) -> dict[str
 
 
 def live_spans(inputs: Inputs) -> tuple[Array, Array]:
-    """For each sequence, the first position that any of its queries sees, and how many follow from there."""
+    """Returns, for each sequence, the first position that any of its queries sees, and how many follow from there."""
     lengths, window = inputs["seq_lens"].astype(np.int64), inputs.get("window")
     queries = inputs.get("q_lens", np.ones_like(lengths))
     first = 0 * lengths if window is None else np.maximum(lengths - queries + 1 - window, 0)
@@ -61,11 +64,16 @@ def live_spans(inputs: Inputs) -> tuple[Array, Array]:
 
 
 def live_slots(inputs: Inputs, block_size: int) -> tuple[Array, Array]:
-    """The page and the slot of every live position."""
+    """Returns the page and the slot of every live position."""
     first, counts = live_spans(inputs)
     seq = np.repeat(np.arange(len(counts)), counts)
     column, slot = np.divmod(np.arange(len(seq)) + (first + counts - np.cumsum(counts))[seq], block_size)
     return inputs["block_table"][seq, column], slot
+
+
+def _sequence_of(case: Mapping[str, Any], index: tuple[int, ...]) -> int:
+    """Returns the sequence that a row of an output belongs to. With `q_len`, a sequence has several rows."""
+    return bisect_right(list(accumulate(case["q_len"])), index[0]) if "q_len" in case else index[0]
 
 
 def _dead(inputs: Inputs) -> dict[str, Array]:
@@ -109,14 +117,16 @@ _PAGING = (
     ),
     size("spare_columns", "table columns past the longest sequence", 1024, usual=2, least=0, favour=(0,)),
     size("spare_pages", "unused pages, beyond the one that every pool has", 70_000, usual=4, least=0),
-    choice("table", "how pages are assigned", TABLES, Role.ARRANGEMENT, favour=("shuffled",), feature=True),
+    choice(
+        "table", "how pages are assigned", TABLES, Role.ARRANGEMENT, favour=("shuffled",), feature=True, crossed=True
+    ),
     choice(
         "padding", "what unused table entries hold", PADDINGS[:1], Role.ARRANGEMENT, opt_in=PADDINGS[1:],
         feature=True,
     ),
     SCALE,
 )  # fmt: skip
-_RULES = (
+_CONSTRAINTS = (
     AllowedPairs(
         "kv_dtype", "dtype", lambda cache, query: cache == query or cache not in WIDE_FLOATS,
         "kv_dtype must be the same as dtype, or an 8-bit format",
@@ -124,30 +134,37 @@ _RULES = (
     AtMost("q_len", "seq_len", "a sequence's queries may not outnumber its keys (q_len ≤ seq_len)"),
 )  # fmt: skip
 _TABLE_ARGUMENTS = (
-    Argument("block_table", "seq width", integer=True),
-    Argument("seq_lens", "seq", integer=True),
-    Argument("scale"),
+    TensorSpec("block_table", "seq width", dtype="int32"),
+    TensorSpec("seq_lens", "seq", dtype="int32"),
+    ScalarSpec("scale"),
 )
-_Q_LENS = Argument(
+_Q_LENS = TensorSpec(
     "q_lens", "seq", "with it, queries lie end to end on the axis `token`, causal and aligned to each end",
-    optional=True, integer=True, neutral=lambda inputs: np.ones_like(inputs["seq_lens"]),
+    optional=True, dtype="int32", neutral=lambda inputs: np.ones_like(inputs["seq_lens"]),
 )  # fmt: skip
 
 PAGED_ATTENTION = Op(
     name="paged_attention",
+    family="paged",
+    uses_matrix_unit=True,
     about="attention over K and V caches that a block table addresses",
     arguments=(
-        Argument("q", "seq|token head dim"),
-        Argument("k_cache", "page slot kv_head dim", "query head h reads KV head h // group"),
-        Argument("v_cache", "page slot kv_head dim"),
+        TensorSpec("q", "seq|token head dim", packed_by="q_lens"),
+        TensorSpec("k_cache", "page slot kv_head dim", "query head h reads KV head h // group"),
+        TensorSpec("v_cache", "page slot kv_head dim"),
         *_TABLE_ARGUMENTS,
-        Argument("window", about=WINDOW.about, optional=True),
-        Argument("softcap", about="None, or c: each scaled score s becomes c·tanh(s / c)", optional=True),
-        Argument("k_scale", about="multiplies k_cache. Turns on float8", optional=True, neutral=lambda inputs: 1.0),
-        Argument("v_scale", about="multiplies v_cache. Turns on float8", optional=True, neutral=lambda inputs: 1.0),
+        ScalarSpec("window", WINDOW.about, positive=True, optional=True),
+        ScalarSpec("softcap", "None, or c: each scaled score s becomes c·tanh(s / c)", positive=True, optional=True),
+        ScalarSpec("k_scale", "multiplies k_cache. Turns on float8", optional=True, neutral=lambda inputs: 1.0),
+        ScalarSpec("v_scale", "multiplies v_cache. Turns on float8", optional=True, neutral=lambda inputs: 1.0),
         _Q_LENS,
     ),
-    outputs=(Output("out", "seq|token head dim"), Output("lse", "seq|token head", LSE, only_float32)),
+    outputs=(
+        TensorSpec("out", "seq|token head dim", packed_by="q_lens"),
+        TensorSpec(
+            "lse", "seq|token head", LSE, packed_by="q_lens", dtype="float32", optional=True, by_product_of="out"
+        ),
+    ),
     fields=(
         DTYPE, _KV_DTYPE, _BATCH, KV_HEADS, GROUP, HEAD_DIM, *_PAGING, WINDOW,
         choice(
@@ -157,29 +174,33 @@ PAGED_ATTENTION = Op(
         _cache_scale("k_scale"), _cache_scale("v_scale"), STRIDES_OR_LARGE_INDEX, VALUES, POISON, SEED,
     ),
     widens=(("k_scale", "kv_dtype", FLOAT8S), ("v_scale", "kv_dtype", FLOAT8S)),
-    constraints=(*_RULES, LargeIndex("page", ("block_size", "head_dim", "kv_heads"), 128, "block_table")),
+    constraints=(*_CONSTRAINTS, LargeIndex("page", ("block_size", "head_dim", "kv_heads"), 128, "block_table")),
     conventions=EMPTY_ROWS | EMPTY_LSE,
     dead=_dead,
+    paging=Paging("block_table", "seq_lens", caches=("k_cache", "v_cache")),
+    sequence_of=_sequence_of,
     keep_shapes=keep_shapes,
     cost=_cost,
 )  # fmt: skip
 
 PAGED_MLA = Op(
     name="paged_mla",
+    family="paged",
+    uses_matrix_unit=True,
     about="multi-head latent attention: one paged KV head, whose keys have a latent and a rotary part",
     arguments=(
-        Argument("q_nope", "seq|token head dim"),
-        Argument("q_rope", "seq|token head rope"),
-        Argument("k_nope_cache", "page slot dim"),
-        Argument("k_rope_cache", "page slot rope"),
+        TensorSpec("q_nope", "seq|token head dim", packed_by="q_lens"),
+        TensorSpec("q_rope", "seq|token head rope", packed_by="q_lens"),
+        TensorSpec("k_nope_cache", "page slot dim"),
+        TensorSpec("k_rope_cache", "page slot rope"),
         *_TABLE_ARGUMENTS,
-        Argument(
+        TensorSpec(
             "v_cache", "page slot dim", "without it, the values are k_nope_cache", optional=True,
             neutral=lambda inputs: inputs["k_nope_cache"],
         ),
         _Q_LENS,
     ),
-    outputs=(Output("out", "seq|token head dim"),),
+    outputs=(TensorSpec("out", "seq|token head dim", packed_by="q_lens"),),
     fields=(
         DTYPE, _KV_DTYPE, _BATCH,
         size("heads", "the number of query heads", 128, usual=6, popular=(16, 32, 128, 128)),
@@ -187,13 +208,15 @@ PAGED_MLA = Op(
         size("rope_dim", "the size of the rotary part", 128, usual=8, popular=(32, 64, 64, 64)),
         *_PAGING, STRIDES_OR_LARGE_INDEX, VALUES, POISON, SEED,
     ),
-    constraints=(*_RULES, LargeIndex("page", ("block_size", "head_dim"), 128, "block_table")),
+    constraints=(*_CONSTRAINTS, LargeIndex("page", ("block_size", "head_dim"), 128, "block_table")),
     conventions=EMPTY_ROWS,
     presets={"pypto": {
         "dtype": "bfloat16", "batch": 4, "heads": 32, "head_dim": 512, "rope_dim": 64, "block_size": 128,
         "seq_len": [256] * 4, "table": "shuffled",
     }},
     dead=_dead,
+    paging=Paging("block_table", "seq_lens", caches=("k_nope_cache", "k_rope_cache", "v_cache")),
+    sequence_of=_sequence_of,
     keep_shapes=keep_shapes,
     cost=_cost,
 )  # fmt: skip

@@ -5,7 +5,7 @@ from typing import Any
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.constraints import Within
 from tilefuzz.core.field import Field, Role, choice, size
-from tilefuzz.core.op import Argument, Op, Output, indices, need
+from tilefuzz.core.op import Op, need
 from tilefuzz.core.ops.common import (
     COLS,
     DTYPE,
@@ -17,6 +17,7 @@ from tilefuzz.core.ops.common import (
     values,
 )
 from tilefuzz.core.ops.elementwise import focus_on_element
+from tilefuzz.core.tensor_spec import Argument, ScalarSpec, TensorSpec, any_index_dtype
 
 _LOGITS = (
     "ones", "normal", "spike", "negative", "offset", "rising", "falling", "peaked", "ties", "huge", "tiny",
@@ -26,17 +27,17 @@ _LOGITS = (
 SELECTION_RECIPES = (*_LOGITS, "few_winners", "close")
 _NORM_RECIPES = values(("ones", "normal", "spike", "offset", "flat", "ties", "small", "huge", "tiny", "wild"))
 _EPS = choice("eps", "added under the root", (1e-5, 1e-6, 1e-2, 1e-12), Role.SETTING, type="real", feature=True)
-_WEIGHT = Argument("weight", "col")
-_LIKE_X = Output("out", "row col")
+_WEIGHT = TensorSpec("weight", "col")
+_LIKE_X = TensorSpec("out", "row col")
 _VOCABULARY: dict[str, Any] = {"vocabulary": {"rows": 2, "cols": 200_000}}
 
 
 def _op(
     name: str, about: str, arguments: tuple[Argument, ...], fields: tuple[Field, ...], recipes: Field,
-    out: Output = _LIKE_X, **more: Any,
+    out: TensorSpec = _LIKE_X, **more: Any,
 ) -> Op:  # fmt: skip
     return Op(
-        name=name, about=about, arguments=(Argument("x", "row col"), *arguments), outputs=(out,),
+        name=name, about=about, family="rows", arguments=(TensorSpec("x", "row col"), *arguments), outputs=(out,),
         fields=(DTYPE, ROWS, COLS, *fields, STRIDES_OR_LARGE_INDEX, recipes, SEED), cost=matrix_cost,
         presets=more.pop("presets", _VOCABULARY), constraints=(LARGE_ROW_INDEX, *more.pop("constraints", ())), **more,
     )  # fmt: skip
@@ -55,27 +56,34 @@ def _slice_sizes(inputs: Inputs) -> dict[str, int]:
 ROW_OPS = (
     _op("softmax", "exp(x) / Σ exp(x) along each row", (), (), values(_LOGITS, ("minus_inf", "nan"))),
     _op("log_softmax", "x − log Σ exp(x) along each row", (), (), values(_LOGITS, ("minus_inf", "nan"))),
-    _op("rms_norm", "x / √(mean x² + eps) · weight along each row", (_WEIGHT, Argument("eps")), (_EPS,), _NORM_RECIPES),
     _op(
-        "layer_norm", "(x − mean) / √(variance + eps) · weight + bias along each row",
-        (_WEIGHT, Argument("bias", "col"), Argument("eps")), (_EPS,), _NORM_RECIPES,
+        "rms_norm", "x / √(mean x² + eps) · weight along each row", (_WEIGHT, ScalarSpec("eps")), (_EPS,),
+        _NORM_RECIPES,
     ),
     _op(
-        "topk", "the indices of the k largest values in each row", (Argument("k", integer=True),),
+        "layer_norm", "(x − mean) / √(variance + eps) · weight + bias along each row",
+        (_WEIGHT, TensorSpec("bias", "col"), ScalarSpec("eps")), (_EPS,), _NORM_RECIPES,
+    ),
+    _op(
+        "topk", "the indices of the k largest values in each row", (ScalarSpec("k", kind="integer"),),
         (size("k", "how many to select", 8192, usual=8, popular=(1, 2, 8, 64, 2048), within="cols", headline=True),),
         values(SELECTION_RECIPES, ("minus_inf",)),
-        Output("out", "row k", "integers, in any order, with any choice among ties", indices),
+        TensorSpec(
+            "out", "row k", "integers, in any order, with any choice among ties", dtype="int32",
+            output_dtypes=any_index_dtype,
+        ),
         sizes=_topk_sizes, constraints=(Within(("k",), "cols", "k may not exceed cols"),),
         presets={"vocabulary": _VOCABULARY["vocabulary"] | {"k": 50}},
     ),
     _op(
         "slice_copy", "x[:, start:stop], bit for bit",
-        (Argument("start", integer=True), Argument("stop", integer=True)),
+        (ScalarSpec("start", kind="integer"), ScalarSpec("stop", kind="integer")),
         (
             size("stop", "the end of the slice", 262_144, usual=72, within="cols", headline=True),
             size("start", "its first column", 262_143, usual=24, least=0, within="stop", headline=True),
         ),
-        values(("counting", "normal", "tiny", "bits"), ("specials",)), Output("out", "row taken"), sizes=_slice_sizes,
+        values(("counting", "normal", "tiny", "bits"), ("specials",)), TensorSpec("out", "row taken"),
+        sizes=_slice_sizes,
         focus=lambda case, index: focus_on_element(case, (index[0], case["start"] + index[1])),
         constraints=(
             Within(("start",), "cols", "start must be below cols", gap=1),

@@ -6,7 +6,7 @@ from tilefuzz.core.case import Inputs
 from tilefuzz.core.constraints import AllowedPairs, Within
 from tilefuzz.core.field import Role, choice
 from tilefuzz.core.formats import Array
-from tilefuzz.core.op import Argument, Fields, Op, Output, indices, need, only_float32
+from tilefuzz.core.op import Fields, Op, need
 from tilefuzz.core.ops.attention import EMPTY_ROWS
 from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, SEED, STRIDES, values
 from tilefuzz.core.ops.nsa import blocks
@@ -31,16 +31,17 @@ from tilefuzz.core.ops.nsa.fields import (
 )
 from tilefuzz.core.ops.nsa.stage import stage
 from tilefuzz.core.ops.rows import SELECTION_RECIPES
+from tilefuzz.core.tensor_spec import ScalarSpec, TensorSpec, any_index_dtype
 
 _Q, _K, _V = (
-    Argument("q", "batch head dim"),
-    Argument("k", "batch kv_head key dim", "query head h reads KV head h // group"),
-    Argument("v", "batch kv_head key value_dim"),
+    TensorSpec("q", "batch head dim"),
+    TensorSpec("k", "batch kv_head key dim", "query head h reads KV head h // group"),
+    TensorSpec("v", "batch kv_head key value_dim"),
 )
-_X = Argument("x", "batch kv_head key dim", "keys or values")
-_SEQ_LENS = Argument("seq_lens", "batch", "int32, in uncompressed keys", integer=True)
-_ATTENDED = Output("out", "batch head value_dim")
-_COMPRESSED = Output(
+_X = TensorSpec("x", "batch kv_head key dim", "keys or values")
+_SEQ_LENS = TensorSpec("seq_lens", "batch", "int32, in uncompressed keys", dtype="int32")
+_ATTENDED = TensorSpec("out", "batch head value_dim")
+_COMPRESSED = TensorSpec(
     "out", "batch kv_head block dim", "(key − compress_block) // compress_stride + 1 blocks; 0 past a sequence's own"
 )
 _BLOCK_SCORES = {"block_scores": ("pypto", "torch_npu", "paper", "overlap")}
@@ -96,24 +97,24 @@ def _whole_sizes(inputs: Inputs) -> dict[str, int]:
     return {"column": 3 * inputs["q"].shape[1]}
 
 
-_GATES = Output("out", "token head branch", "the branches are compressed, selected and window")
+_GATES = TensorSpec("out", "token head branch", "the branches are compressed, selected and window")
 
 NSA_OPS = (
     stage(
         "nsa_compress", "the mean of x · weight over each block of compress_block keys, compress_stride apart",
-        (_X, Argument("weight", "dim"), _SEQ_LENS), (KV_HEADS, HEAD_DIM, *COMPRESSION), PLAIN_RECIPES,
+        (_X, TensorSpec("weight", "dim"), _SEQ_LENS), (KV_HEADS, HEAD_DIM, *COMPRESSION), PLAIN_RECIPES,
         outputs=(_COMPRESSED,), sizes=_compressed_sizes, live=_up_to_length("x"),
         per_key=lambda case: case["head_dim"] * (4 + _overlap(case)),
     ),
     stage(
         "nsa_compress_mlp", "sigmoid(block · w1) · w2 for each flattened block, after RoPE by position in the block",
         (
-            _X, Argument("w1", "position dim inner"), Argument("w2", "inner dim"), _SEQ_LENS,
-            Argument(
+            _X, TensorSpec("w1", "position dim inner"), TensorSpec("w2", "inner dim"), _SEQ_LENS,
+            TensorSpec(
                 "cos", "position rope", "the last `rope` channels r become [r even, r odd]·cos + [−r odd, r even]·sin",
                 optional=True, needs="sin",
             ),
-            Argument("sin", "position rope", optional=True, needs="cos"),
+            TensorSpec("sin", "position rope", optional=True, needs="cos"),
         ),
         (KV_HEADS, HEAD_DIM, ROPE_DIM, INNER, *COMPRESSION), PLAIN_RECIPES, outputs=(_COMPRESSED,),
         sizes=_mlp_sizes, live=_up_to_length("x"),
@@ -126,13 +127,16 @@ NSA_OPS = (
     stage(
         "nsa_compressed_attention", "attention over each sequence's compressed blocks; 0 if it has none",
         (
-            _Q, Argument("k_compressed", "batch kv_head block dim"),
-            Argument("v_compressed", "batch kv_head block value_dim"), _SEQ_LENS,
+            _Q, TensorSpec("k_compressed", "batch kv_head block dim"),
+            TensorSpec("v_compressed", "batch kv_head block value_dim"), _SEQ_LENS,
         ),
         (*HEADS, *COMPRESSION), ATTENTION_RECIPES, conventions=EMPTY_ROWS,
         outputs=(
             _ATTENDED,
-            Output("probs", "batch head block", "the softmax weights; 0 past a sequence's own", only_float32),
+            TensorSpec(
+                "probs", "batch head block", "the softmax weights; 0 past a sequence's own", dtype="float32",
+                optional=True, by_product_of="out",
+            ),
         ),
         live=lambda inputs: dict.fromkeys(
             ("k_compressed", "v_compressed"), blocks.compressed(inputs, inputs["k_compressed"].shape[2])
@@ -142,20 +146,28 @@ NSA_OPS = (
     stage(
         "nsa_block_scores", "each block's score: the weights of the compressed blocks around it, summed over a group",
         (
-            Argument("probs", "batch kv_head group block", "the weights of compressed attention"), _SEQ_LENS,
-            Argument("max_len", about="the padded length", integer=True),
+            TensorSpec("probs", "batch kv_head group block", "the weights of compressed attention"), _SEQ_LENS,
+            ScalarSpec("max_len", "the padded length", kind="integer"),
         ),
         (KV_HEADS, GROUP, *COMPRESSION, SELECT_BLOCK), values(("ones", "normal", "spike", "integers", "tiny")),
-        outputs=(Output("out", "batch kv_head select", "⌈max_len / select_block⌉ blocks; 0 past a sequence's own"),),
+        outputs=(
+            TensorSpec("out", "batch kv_head select", "⌈max_len / select_block⌉ blocks; 0 past a sequence's own"),
+        ),
         conventions=_BLOCK_SCORES, sizes=lambda inputs: {"select": blocks.select_count(inputs, inputs["max_len"])},
         live=lambda inputs: {"probs": blocks.compressed(inputs, inputs["probs"].shape[3])[:, None]},
         per_key=lambda case: (6 * case["group"] + 4 * _overlap(case)) / case["compress_stride"],
     ),
     stage(
         "nsa_select", "the first and last blocks of each sequence, and those with the best scores among the rest",
-        (Argument("scores", "batch kv_head select", "a sequence has ⌈length / select_block⌉ blocks"), _SEQ_LENS),
+        (TensorSpec("scores", "batch kv_head select", "a sequence has ⌈length / select_block⌉ blocks"), _SEQ_LENS),
         (KV_HEADS, *SELECTION), values(SELECTION_RECIPES), sizes=lambda inputs: {"pick": inputs["top_k"]},
-        outputs=(Output("out", "batch kv_head pick", "integers in any order; −1 where blocks run out", indices),),
+        outputs=(
+            TensorSpec(
+                "out", "batch kv_head pick", "integers in any order; −1 where blocks run out", dtype="int32",
+                output_dtypes=any_index_dtype,
+            ),
+        ),
+        uses_matrix_unit=False,
         live=lambda inputs: {
             "scores": blocks.first(blocks.select_count(inputs, inputs["seq_lens"]), inputs["scores"].shape[2])
         },
@@ -163,7 +175,7 @@ NSA_OPS = (
     ),
     stage(
         "nsa_selected_attention", "attention over the keys in the listed blocks",
-        (_Q, _K, _V, Argument("indices", "batch kv_head pick", "int32; −1 names no block", integer=True), _SEQ_LENS),
+        (_Q, _K, _V, TensorSpec("indices", "batch kv_head pick", "int32; −1 names no block", dtype="int32"), _SEQ_LENS),
         (
             *HEADS, SELECT_BLOCK, TOP_K,
             choice(
@@ -180,35 +192,39 @@ NSA_OPS = (
         live=lambda inputs: dict.fromkeys("kv", blocks.in_window(inputs)),
     ),
     Op(
+        family="nsa", uses_matrix_unit=True,
         name="nsa_gate", about="sigmoid(x · w1) · w2, with no final sigmoid", outputs=(_GATES,),
         arguments=(
-            Argument("x", "token hidden"), Argument("w1", "hidden inner"),
-            Argument("w2", "inner column", "column = branch · heads + head"),
+            TensorSpec("x", "token hidden"), TensorSpec("w1", "hidden inner"),
+            TensorSpec("w2", "inner column", "column = branch · heads + head"),
         ),
         fields=(DTYPE, TOKENS, GATED_HEADS, HIDDEN, INNER, STRIDES, PLAIN_RECIPES, SEED),
         sizes=_gate_sizes("w2"), presets=GATE_PRESETS, cost=_gate_cost,
     ),
     Op(
+        family="nsa", uses_matrix_unit=True,
         name="nsa_gate_simple", about="sigmoid(x · w)", outputs=(_GATES,),
-        arguments=(Argument("x", "token hidden"), Argument("w", "hidden column", "column = head · 3 + branch")),
+        arguments=(TensorSpec("x", "token hidden"), TensorSpec("w", "hidden column", "column = head · 3 + branch")),
         fields=(DTYPE, TOKENS, GATED_HEADS, HIDDEN, STRIDES, PLAIN_RECIPES, SEED),
         sizes=_gate_sizes("w"), presets=GATE_PRESETS, cost=_gate_cost,
     ),
     Op(
+        family="nsa", uses_matrix_unit=True,
         name="nsa_combine", about="the sum of the three branches, each times its gate",
         arguments=(
-            *(Argument(name, "token head dim") for name in ("compressed", "selected", "windowed")),
-            Argument("gates", "token head branch"),
+            *(TensorSpec(name, "token head dim") for name in ("compressed", "selected", "windowed")),
+            TensorSpec("gates", "token head branch"),
         ),
-        outputs=(Output("out", "token head dim"),), sizes=lambda inputs: {"branch": 3},
+        outputs=(TensorSpec("out", "token head dim"),), sizes=lambda inputs: {"branch": 3},
         fields=(DTYPE, TOKENS, GATED_HEADS, HEAD_DIM, STRIDES, PLAIN_RECIPES, SEED),
         cost=lambda case: case["tokens"] * (case["heads"] * case["head_dim"] * 16 + LOOP_TURN),
     ),
     stage(
         "nsa", "the whole: nsa_compress, the three attentions with selection by block scores, nsa_gate and nsa_combine",
         (
-            _Q, _K, _V, Argument("k_weight", "dim"), Argument("v_weight", "value_dim"), Argument("x", "batch hidden"),
-            Argument("w1", "hidden inner"), Argument("w2", "inner column", "as in nsa_gate"), _SEQ_LENS,
+            _Q, _K, _V, TensorSpec("k_weight", "dim"), TensorSpec("v_weight", "value_dim"),
+            TensorSpec("x", "batch hidden"), TensorSpec("w1", "hidden inner"),
+            TensorSpec("w2", "inner column", "as in nsa_gate"), _SEQ_LENS,
         ),
         (*HEADS, HIDDEN, INNER, *COMPRESSION, *SELECTION, WINDOW), ATTENTION_RECIPES, outputs=(_ATTENDED,),
         conventions=_BLOCK_SCORES, sizes=_whole_sizes, live=_up_to_length("k", "v"),

@@ -9,28 +9,35 @@ from tilefuzz.core.case import Inputs
 from tilefuzz.core.constraints import Divides, Within
 from tilefuzz.core.field import Field, size
 from tilefuzz.core.formats import Array
-from tilefuzz.core.op import Argument, Fields, Op, need
+from tilefuzz.core.op import Fields, Op, need
 from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES
 from tilefuzz.core.ops.nsa import blocks
 from tilefuzz.core.ops.nsa.fields import BATCH, LENGTH_PRESETS
+from tilefuzz.core.tensor_spec import Argument, ScalarSpec
 
 # Below these lengths every block is selected, the window holds every key, or nothing is compressed.
 _THRESHOLDS = (("top_k", "select_block"), ("top_k", "select_block"), ("window",), ("compress_block",))
+_SCALARS = ("scale", "window", "compress_stride", "compress_block", "select_block", "first_blocks", "last_blocks")
+
+
+def _scalar(name: str) -> ScalarSpec:
+    return ScalarSpec(name, kind="number" if name == "scale" else "integer", positive=name == "window")
 
 
 def stage(
     name: str, about: str, tensors: tuple[Argument, ...], fields: tuple[Field, ...], recipes: Field, *,
     live: Callable[[Inputs], dict[str, Array]], per_key: Callable[[Fields], float],
-    sizes: Callable[[Inputs], dict[str, int]] = lambda inputs: {}, **more: Any,
+    sizes: Callable[[Inputs], dict[str, int]] = lambda inputs: {}, uses_matrix_unit: bool = True, **more: Any,
 ) -> Op:  # fmt: skip
-    """A stage over padded sequences. `live` masks each padded argument; `per_key` is work for one KV head."""
+    """Returns the op of one stage. `live` masks each padded argument, and `per_key` is the cost for one KV head."""
     names = [field.name for field in fields]
-    scalars = [each for each in names if each in ("scale", "window") or each.endswith(("_block", "_stride", "_blocks"))]
-    scalars += ["top_k"] * ("first_blocks" in names)
-    tiles = tuple(each for each in ("select_block", "compress_stride", "window") if each in names)
+    scalars = [_scalar(name) for name in names if name in _SCALARS]
+    if "first_blocks" in names:  # elsewhere top_k is only the width of a tensor
+        scalars.append(_scalar("top_k"))
+    tiles = tuple(tile for tile in ("select_block", "compress_stride", "window") if tile in names)
     lengths = size(
         "seq_len", "the length of each sequence", 65_536, usual=56, per="batch", tile=tiles[0], edges=tiles[1:],
-        beyond=tuple(each for each in _THRESHOLDS if set(each) <= set(names)),
+        beyond=tuple(factors for factors in _THRESHOLDS if set(factors) <= set(names)),
         popular=(1025, 4096, 4097, 4112, 6145), opt_in=(0,), headline=True,
     )  # fmt: skip
     spare = size("spare_keys", "padding past the longest sequence", 8192, usual=6, least=0, favour=(0,))
@@ -52,9 +59,8 @@ def stage(
         return sizes(inputs)
 
     return Op(
-        name=name, about=about, constraints=tuple(constraints), dead=dead, sizes=checked_sizes,
-        keep_shapes=_keep_shapes,
-        arguments=(*tensors, *(Argument(each, integer=each != "scale") for each in scalars)),
+        name=name, about=about, family="nsa", arguments=(*tensors, *scalars), constraints=tuple(constraints),
+        dead=dead, sizes=checked_sizes, keep_shapes=_keep_shapes, uses_matrix_unit=uses_matrix_unit,
         fields=(DTYPE, BATCH, *fields, lengths, spare, STRIDES, recipes, POISON, SEED), presets=LENGTH_PRESETS,
         cost=lambda case: case["batch"] * case["kv_heads"] * (blocks.max_len(case) * per_key(case) + 40 * LOOP_TURN),
         **more,
@@ -66,6 +72,7 @@ def _keep_shapes(case: Fields, changed: Fields) -> dict[str, Any]:
 
 
 def _check(inputs: Inputs) -> None:
+    """Raises UsageError if the block sizes, lengths or indices make no sense."""
     for name in inputs.keys() & {"compress_block", "compress_stride", "select_block", "top_k", "window"}:
         need(inputs[name] > 0, f"{name} must be at least 1.")
     for name in inputs.keys() & {"compress_block", "select_block"}:
@@ -75,7 +82,7 @@ def _check(inputs: Inputs) -> None:
         need(min(ends) >= 0 and sum(ends) <= inputs["top_k"], "first_blocks and last_blocks must fit in top_k.")
     needed = inputs["seq_lens"].astype(np.int64)
     need((needed >= 0).all(), "seq_lens may not be negative.")
-    name = next(each for each in ("k", "k_compressed", "probs", "scores", "x") if each in inputs)
+    name = next(padded for padded in ("k", "k_compressed", "probs", "scores", "x") if padded in inputs)
     if name in ("k_compressed", "probs", "scores"):
         needed = (blocks.select_count if name == "scores" else blocks.compressed_count)(inputs, needed)
     need((needed <= inputs[name].shape[3 if name == "probs" else 2]).all(), f"{name} is too short for seq_lens.")

@@ -1,0 +1,159 @@
+"""The records of a run and of a replay."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+from tilefuzz.core.failure import Failure
+from tilefuzz.core.space import Space
+from tilefuzz.corpus.finding import Finding
+from tilefuzz.corpus.store import Entry
+from tilefuzz.strategies.sampling.coverage import Coverage
+from tilefuzz.targets.spec import Spec
+
+
+@dataclass
+class FindingStats:
+    """A finding, and how often this campaign has met it."""
+
+    entry: Entry
+    new: bool = True  # whether this campaign filed it
+    repeats: int = 0  # the drawn cases that showed it
+    found_at_case: int = 0  # 0 if only its saved case failed
+
+    @property
+    def seen(self) -> int:
+        """How many cases showed it. A new finding has at least one, even if the run stopped before counting it."""
+        return max(self.repeats, 1) if self.new else self.repeats
+
+
+@dataclass
+class TargetRun:
+    """The counts and findings of one target, during a campaign and after it."""
+
+    spec: Spec
+    space: Space
+    source: str  # what to pass to --target to get this target again
+    skipped: str = ""  # why it did not run at all
+    against: str = ""  # the other kernel of a pair
+    ran_on: str = ""
+    version: str = ""
+    doing: str = ""
+    cases: int = 0
+    failing: int = 0
+    undecided: int = 0  # passing cases in which some output could not be judged
+    undecided_outputs: Counter[str] = field(default_factory=Counter)  # the same, for each output
+    rejected: int = 0
+    declined: Counter[str] = field(default_factory=Counter)  # by reason
+    avoided: int = 0  # likely repeats of a hang
+    too_slow: int = 0
+    closest: float = 0.0  # the largest error over bound that passed
+    margins: list[int] = field(default_factory=lambda: [0] * 10)  # decided passes, by each tenth of their `closest`
+    seconds: float = 0.0  # added up over jobs
+    reached: int = 0  # a set of `coverage`'s cells
+    last_discovery: int = 0  # the case that last reached a new cell, or showed a new finding
+    findings: dict[str, FindingStats] = field(default_factory=dict)  # by id
+    now_passing: dict[str, str | None] = field(default_factory=dict)  # saved findings by id, each with its known mark
+    problems: list[str] = field(default_factory=list)  # saved findings that could not be read, or a broken set-up
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        return Coverage(self.space)
+
+    @property
+    def failed(self) -> bool:
+        return any(not stats.entry.finding.known for stats in self.findings.values())
+
+
+# The attributes of a run that the state file holds as they are, each with its key there. The keys are format 1's.
+STATE_KEYS = {
+    "ran_on": "ran_on", "version": "version", "cases": "cases", "failing": "failing", "undecided": "vacuous",
+    "rejected": "rejected", "avoided": "avoided", "too_slow": "too_slow", "closest": "closest", "seconds": "seconds",
+    "last_discovery": "last_news",
+}  # fmt: skip
+
+
+def snapshot(run: TargetRun) -> dict[str, Any]:
+    """Returns a run as the state file holds it, and as tables show it."""
+    findings = [
+        {
+            "id": stats.entry.finding.id,
+            "kind": stats.entry.finding.kind,
+            "output": stats.entry.finding.output,
+            "known": stats.entry.finding.known,
+            "smallest": stats.entry.finding.report.smallest,
+            "new": stats.new,
+            "repeats": stats.repeats,
+            "found_at_case": stats.found_at_case,
+        }
+        for stats in run.findings.values()
+    ]
+    return {
+        "name": run.spec.name,
+        "op": run.spec.op,
+        "against": run.against,
+        "skipped": run.skipped,
+        "doing": run.doing,
+        **{key: getattr(run, attribute) for attribute, key in STATE_KEYS.items()},
+        "undecided_outputs": dict(run.undecided_outputs),
+        "declined": dict(run.declined),
+        "findings": findings,
+        "now_passing": dict(run.now_passing),
+        "margins": list(run.margins),
+        "not_tried": run.space.not_tried(),
+        "coverage": {"reached": run.reached.bit_count(), "cells": len(run.coverage.cells) if run.cases else 0},
+    }
+
+
+@dataclass(frozen=True)
+class CampaignResult:
+    """How a campaign ended.
+
+    Attributes:
+        problems: errors in the set-up, and targets that tested nothing. Each is a message for the user.
+        is_complete: whether it used its whole budget, so that there is nothing to resume.
+    """
+
+    seed: int | str
+    runs: list[TargetRun]
+    jobs: int
+    problems: list[str]
+    is_complete: bool
+    is_interrupted: bool
+
+
+class ReplayStatus(StrEnum):
+    FAILING = "failing"
+    FIXED = "fixed"
+    FLAKY = "flaky"
+    COULD_NOT_RUN = "could not run"
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """What became of a saved finding's case on one target."""
+
+    finding: Finding
+    target: str
+    status: ReplayStatus
+    failure: Failure | None = None
+    is_saved_bug: bool = False  # whether `failure` is the one that was saved
+    note: str = ""
+    ran_on: str = ""
+    results: str = ""  # of both kernels of a pair
+    rate: float | None = None  # the share of calls on which a flaky one fails
+
+    @property
+    def _is_marked(self) -> bool:
+        return bool(self.finding.known) and self.target == self.finding.target
+
+    @property
+    def has_stale_mark(self) -> bool:
+        return self._is_marked and self.status is ReplayStatus.FIXED
+
+    @property
+    def known(self) -> bool:
+        """Whether a mark covers the failure. It covers only the bug that was marked, on the kernel that had it."""
+        return self._is_marked and self.is_saved_bug

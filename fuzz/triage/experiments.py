@@ -1,0 +1,102 @@
+"""Tries cases near a failure: within a time budget, with short timeouts, and never the same one twice."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.failure import Failure
+from tilefuzz.fuzz.execute.checks import CaseCalls, run_all_checks, run_one_check
+from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.fuzz.execute.prepared import PreparedCase
+
+_CACHED_CASES = 4096
+
+
+class OutOfTime(Exception):
+    """The deadline for experiments has passed."""
+
+
+@dataclass(frozen=True)
+class ReproSteps:
+    """What it takes to see a failure again.
+
+    Attributes:
+        repeats: how often to call the kernel.
+        before: calls to make first, in a fresh worker.
+        only: a failure to look for with as few calls as possible, instead of making every check.
+    """
+
+    repeats: int = 1
+    fresh_worker: bool = False
+    before: tuple[Case, ...] = ()
+    only: Failure | None = field(default=None, hash=False)
+
+
+PLAIN = ReproSteps()
+# A failure that shows on one call in five is missed by this many once in a thousand tries.
+FLAKY = ReproSteps(repeats=32)
+
+
+def set_up_worker(executor: Executor, steps: ReproSteps, timeout: float | None = None) -> None:
+    """Replaces the worker and makes the earlier calls, if the steps ask for that."""
+    if steps.fresh_worker or steps.before:
+        executor.runner.restart()
+    for earlier in steps.before:
+        with contextlib.suppress(Unsupported):
+            executor.call(executor.prepare(earlier), timeout=timeout)
+
+
+def follow_steps(
+    executor: Executor, prepared: PreparedCase, steps: ReproSteps, timeout: float | None = None
+) -> list[Failure]:
+    """Runs a case by these steps, and returns its failures. Raises Unsupported if the target declines it."""
+    set_up_worker(executor, steps, timeout)
+    calls = CaseCalls(executor, prepared, timeout)
+    return run_one_check(calls, steps.only) if steps.only else run_all_checks(calls, repeats=steps.repeats)
+
+
+class Experiments:
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+        self.space = executor.space
+        self.deadline = math.inf
+        self._cache: dict[tuple[Case, ReproSteps], list[Failure]] = {}
+
+    @contextlib.contextmanager
+    def for_at_most(self, seconds: float) -> Iterator[None]:
+        """Moves the deadline forward for a while."""
+        outer = self.deadline
+        self.deadline = min(outer, time.monotonic() + seconds)
+        try:
+            yield
+        finally:
+            self.deadline = outer
+
+    def cached(self, case: Case, steps: ReproSteps = PLAIN) -> list[Failure]:
+        """Returns the failures of a case that has been run, and none for one that has not."""
+        return self._cache.get((case, steps), [])
+
+    def failures(self, case: Case | None, steps: ReproSteps = PLAIN) -> list[Failure] | None:
+        """Returns the failures of a case, or None if it cannot run on this target. Raises OutOfTime."""
+        if case is None:
+            return None
+        if (case, steps) in self._cache:
+            return self._cache[case, steps]
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+        executor = self.executor
+        if self.space.op.cost(case) > self.space.budget.limit or not executor.accepts(case):
+            return None
+        timeout = None if steps.fresh_worker else executor.short_timeout
+        try:
+            found = follow_steps(executor, executor.prepare(case), steps, timeout)
+        except Unsupported:
+            return None
+        if len(self._cache) >= _CACHED_CASES:
+            del self._cache[next(iter(self._cache))]
+        self._cache[case, steps] = found
+        return found

@@ -1,0 +1,197 @@
+"""Runs a saved finding's case again. A campaign, `replay`, `shrink` and `prune` all do that through `recheck`."""
+
+import math
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.op import is_same_op
+from tilefuzz.core.ops import find_op
+from tilefuzz.core.space import Space
+from tilefuzz.corpus.finding import Finding
+from tilefuzz.fuzz.execute import pair
+from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.fuzz.execute.prepared import CallResult, PreparedCase
+from tilefuzz.fuzz.reporting.case_text import value_text
+from tilefuzz.fuzz.reporting.results import Replayed, ReplayStatus
+from tilefuzz.fuzz.triage.dedup import Decision, same_bug
+from tilefuzz.fuzz.triage.experiments import ReproSteps, follow_steps
+from tilefuzz.fuzz.triage.failing_case import FailingCase
+from tilefuzz.fuzz.triage.reproduce import as_wrong_value, first_call_failures
+from tilefuzz.targets.spec import Spec
+
+# The calls that a case must pass to be called fixed: at least the few, and the many if it was flaky or they are quick.
+_FEW_CALLS, _MANY_CALLS, _QUICK_SECONDS = 3, 64, 0.25
+_CALLS_FOR_A_RATE = 40
+
+
+@dataclass(frozen=True)
+class Rechecked:
+    """How a saved case fares now.
+
+    Attributes:
+        prepared: the case that was run, which has this target's optional arguments and knobs.
+        failures: all that it shows. The saved bug comes first if it is among them.
+        decision: whether the first failure is the saved bug, and why. None if the case passes.
+    """
+
+    prepared: PreparedCase
+    steps: ReproSteps
+    failures: list[Failure] = field(default_factory=list)
+    decision: Decision | None = None
+
+
+def space_for(spec: Spec, finding: Finding) -> Space:
+    """Returns a target's space, with the domains that --force-where gave if the finding was made on that target."""
+    if spec.name not in (finding.target, finding.against and finding.against.target):
+        return spec.space
+    return spec.space.where({name: domain for name, domain in finding.forced.items() if name in spec.space.fields})
+
+
+def recheck(
+    executor: Executor, finding: Finding, inputs: Inputs, *, or_nearest: bool = False, thorough: bool = False
+) -> Rechecked:
+    """Runs a finding's saved inputs on a target. Raises Unsupported, with the reason, if that cannot be done.
+
+    Args:
+        or_nearest: whether the nearest case in the target's domain may stand in for one that lies outside it.
+        thorough: whether to use a fresh worker, and enough calls to say that a case which passes is fixed.
+    """
+    _check_set_up(executor, finding)
+    saved = FailingCase.of(finding)
+    try:
+        prepared = executor.prepare(*_adapted(executor, finding, finding.case, inputs))
+    except Unsupported:
+        nearest = executor.space.nearest_valid(finding.case) if or_nearest and not finding.before else None
+        if nearest is None or not executor.accepts(nearest):
+            raise
+        prepared = executor.prepare(nearest)
+    before = tuple(_adapted(executor, finding, case, executor.build_inputs(case))[0] for case in finding.before)
+    steps = replace(saved.steps, before=before)
+    run = _thorough_failures if thorough else follow_steps
+    failures = run(executor, prepared, steps)
+    if not failures:
+        if finding.kind is Kind.MISMATCH:
+            executor.call_other(prepared)  # the two agree only if the other runs at all
+        return Rechecked(prepared, steps)
+    if before:
+        failures = first_call_failures(executor, prepared, steps) or failures[:1]
+    if finding.kind is Kind.WRONG_VALUE:
+        # It was called that because some values made the error large, even if those of its own case do not.
+        failures = [as_wrong_value(found) if finding.output in (None, found.output) else found for found in failures]
+    decisions = {
+        failure: same_bug(saved, FailingCase(prepared.case, failure), is_marked=bool(finding.known))
+        for failure in failures
+    }
+    failures.sort(key=lambda failure: (not decisions[failure], failure.kind is not finding.kind))
+    return Rechecked(prepared, steps, failures, decisions[failures[0]])
+
+
+def _thorough_failures(executor: Executor, prepared: PreparedCase, steps: ReproSteps) -> list[Failure]:
+    if steps.before:
+        return follow_steps(executor, prepared, steps)
+    repeats = _MANY_CALLS if steps.repeats > 1 else _FEW_CALLS
+    if failures := follow_steps(executor, prepared, ReproSteps(repeats, fresh_worker=True)):
+        return failures
+    # A fix may only have made the bug rarer. A quick kernel can afford the calls to tell.
+    affordable = min(_MANY_CALLS, int(_QUICK_SECONDS / executor.times.fastest))
+    return follow_steps(executor, prepared, ReproSteps(affordable)) if affordable > repeats else []
+
+
+def _check_set_up(executor: Executor, finding: Finding) -> None:
+    """Raises Unsupported if the finding could not show here, so that it does not pass for fixed."""
+    op, runner = find_op(finding.case.op), executor.runner
+    if not is_same_op(op, executor.space.op):
+        raise Unsupported(f"the case is of an op named {op.name} that has other arguments")
+    if op.cost(finding.case) > executor.space.budget.limit:
+        raise Unsupported(f"its case is past this run's limit of {executor.space.budget.limit:.1e} elements")
+    if finding.kind is Kind.MISMATCH and not (executor.other and executor.other.must_match):
+        other = finding.against.source if finding.against else "TARGET"
+        raise Unsupported(f"a mismatch needs the other kernel. Name it with --against {other}")
+    if finding.kind is Kind.COMPILE_ERROR and runner.ran_on.device == "cpu" and not runner.device.compile_for:
+        raise Unsupported("nothing is compiled for a device here. Use its device, or --compile-for")
+
+
+def _adapted(executor: Executor, finding: Finding, case: Case, inputs: Inputs) -> tuple[Case, Inputs]:
+    """Returns the same problem with this target's optional arguments and knobs. Raises Unsupported if it has none."""
+    space = executor.space
+    inputs = space.op.with_neutral_arguments(inputs, space.optional)
+    for argument in space.op.arguments:
+        name = argument.name
+        if name in space.optional and argument.axes and inputs[name] is None:
+            raise Unsupported(f"this target needs the argument {name}, which the case lacks")
+        if name in inputs and argument.optional and name not in space.optional:
+            if not _is_equal(inputs[name], argument.neutral(inputs)):
+                raise Unsupported(f"the case needs the argument {name}, which this target does not take")
+            del inputs[name]
+    # Another kernel's knobs mean nothing here.
+    fields = {
+        name: value
+        for name, value in case.items()
+        if (value in space.domains[name] if name in space.knobs else name not in finding.knobs)
+    }
+    # The saved tensors stand, whatever seed made them.
+    if outside := [name for name in space.outside(fields) if name != space.seed_field]:
+        listed = "; ".join(f"{name}={value_text(case[name])} is not in {space.domains[name]}" for name in outside[:3])
+        raise Unsupported(f"the case is outside this target's domain: {listed}")
+    adapted = space.nearest_valid(fields)
+    assert adapted is not None
+    if not executor.accepts(adapted):
+        raise Unsupported("the target's `requires` rejects the case")
+    return adapted, inputs
+
+
+def _is_equal(value: Any, neutral: Any) -> bool:
+    return bool(np.array_equal(value, neutral)) if isinstance(value, np.ndarray) else value == neutral
+
+
+def replay(executor: Executor, finding: Finding, inputs: Inputs) -> Replayed:
+    """Rechecks a finding thoroughly, and for a case that fails only sometimes, measures how often."""
+    try:
+        rechecked = recheck(executor, finding, inputs, thorough=True)
+        result = Replayed(finding, executor.spec.name, ReplayStatus.FIXED, ran_on=str(executor.runner.ran_on))
+        if finding.against and not executor.other:
+            result = replace(result, note=f"run alone. For the pair, add --against {finding.against.source}")
+        return _with_failure(executor, rechecked, result) if rechecked.failures else result
+    except Unsupported as reason:
+        return Replayed(finding, executor.spec.name, ReplayStatus.COULD_NOT_RUN, note=str(reason))
+
+
+def _with_failure(executor: Executor, rechecked: Rechecked, result: Replayed) -> Replayed:
+    prepared, failure, saved_output = rechecked.prepared, rechecked.failures[0], result.finding.output
+    result = replace(result, status=ReplayStatus.FAILING, failure=failure, is_saved_bug=bool(rechecked.decision))
+    if saved_output and all(found.output not in (None, saved_output) for found in rechecked.failures):
+        result = replace(result, note=f"{saved_output} is right now, but {failure.output} is wrong on the same case")
+    if executor.other:
+        result = replace(result, results=pair.side_by_side(executor, prepared, failure))
+    if rechecked.steps.before or failure.slow_to_repeat or failure.kind is Kind.MISMATCH:
+        return result
+    is_flaky = result.finding.flaky or failure.kind is Kind.NONDETERMINISTIC
+    calls = _repeated_calls(executor, prepared, math.inf if is_flaky else _QUICK_SECONDS)
+
+    def has_failed(call: CallResult) -> bool:
+        return bool(call.outcome.damage or (call.failure_of(failure.output) if failure.output else call.failures))
+
+    bad, verb = sum(map(has_failed, calls)), "failed"
+    if not bad and failure.kind is Kind.NONDETERMINISTIC:
+        bad, verb = sum(not executor.agree(calls[0], call) for call in calls), "differed from the first on"
+    # A result that follows dead memory may be within its bound on every call.
+    if bad == len(calls) or not (bad or is_flaky):
+        return result
+    note = f"{verb} {bad} of {len(calls)} calls ({bad / len(calls):.0%})"
+    return replace(result, status=ReplayStatus.FLAKY, note=note, rate=bad / len(calls))
+
+
+def _repeated_calls(executor: Executor, prepared: PreparedCase, seconds: float) -> list[CallResult]:
+    """Makes enough calls for a rate, or fewer if they have all agreed for this long."""
+    calls: list[CallResult] = []
+    deadline, have_differed = time.monotonic() + seconds, False
+    while len(calls) < _CALLS_FOR_A_RATE and (have_differed or len(calls) < 2 or time.monotonic() < deadline):
+        calls.append(executor.call(prepared))
+        have_differed |= not executor.agree(calls[0], calls[-1])
+    return calls

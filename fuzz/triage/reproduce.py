@@ -1,0 +1,101 @@
+"""Finds out what it takes to see a failure again in a fresh worker: nothing more, many calls, or earlier calls."""
+
+import contextlib
+from dataclasses import replace
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.fuzz.execute.prepared import PreparedCase
+from tilefuzz.fuzz.triage.experiments import (
+    FLAKY,
+    PLAIN,
+    Experiments,
+    OutOfTime,
+    ReproSteps,
+    follow_steps,
+    set_up_worker,
+)
+
+_SECONDS = 120.0
+# A few calls tell a flaky kernel from a wrong one. A kernel whose calls take less than half a second can afford more.
+_FEW_CALLS, _MORE_CALLS, _QUICK_SECONDS = 2, 8, 0.5
+# Chance would not make the second call fail, and never the first, this many times in a row.
+_SECOND_CALL_TRIALS = 6
+
+
+def in_fresh_worker(executor: Executor, prepared: PreparedCase, steps: ReproSteps) -> list[Failure]:
+    """Returns the failures of a case in a new worker, with enough calls to see whether the kernel is deterministic."""
+    repeats = max(steps.repeats, _MORE_CALLS if executor.times.slowest < _QUICK_SECONDS else _FEW_CALLS)
+    steps = replace(steps, fresh_worker=True, repeats=1 if steps.before else repeats)
+    try:
+        return follow_steps(executor, prepared, steps)
+    except Unsupported:
+        return []
+
+
+def reproduce(
+    experiments: Experiments, prepared: PreparedCase, history: list[Case] | None
+) -> list[tuple[Failure, ReproSteps]]:
+    """Returns each failure that a case shows in a fresh worker, with the steps that show it.
+
+    `history` has the calls that came before the failure. Without it, only a plain rerun is tried.
+    """
+    executor, case = experiments.executor, prepared.case
+    if failures := in_fresh_worker(executor, prepared, PLAIN):
+        unstable_outputs = {failure.output for failure in failures if failure.kind is Kind.NONDETERMINISTIC}
+        if not unstable_outputs:
+            return [(failure, PLAIN) for failure in failures]
+        # An output that is wrong in the same way on every call has nothing to do with the others.
+        steady = [failure for failure in failures if failure.output and not unstable_outputs & {failure.output, None}]
+        on_second_call = _only_on_second_call(executor, prepared, {failure.output for failure in steady})
+        if on_second_call:
+            unsteady = [(failure, ReproSteps(before=(case,))) for failure in on_second_call]
+        else:
+            unsteady = [(failure, FLAKY) for failure in failures if failure not in steady]
+        return [(failure, PLAIN) for failure in steady] + unsteady
+    if history is None:
+        return []
+    with contextlib.suppress(OutOfTime), experiments.for_at_most(_SECONDS):
+        if failures := experiments.failures(case, replace(FLAKY, fresh_worker=True)) or []:
+            return [(failure, FLAKY) for failure in failures]
+        length = 1
+        while length < 2 * len(history):
+            steps = ReproSteps(before=tuple(history[-length:]))
+            if failures := experiments.failures(case, steps) or []:
+                return [(failure, steps) for failure in first_call_failures(executor, prepared, steps) or failures[:1]]
+            length *= 2
+    return []
+
+
+def _only_on_second_call(executor: Executor, prepared: PreparedCase, ignored: set[str | None]) -> list[Failure]:
+    """Returns the failures of a kernel whose first call in a worker always passes, and whose second always fails.
+
+    Such a kernel leaves state behind, and only looks nondeterministic. Outputs in `ignored` do not count.
+    """
+
+    def failures(steps: ReproSteps) -> list[Failure]:
+        return [failure for failure in first_call_failures(executor, prepared, steps) if failure.output not in ignored]
+
+    second: list[Failure] = []
+    for _ in range(_SECOND_CALL_TRIALS):
+        if failures(ReproSteps(fresh_worker=True)) or not (second := failures(PLAIN)):
+            return []
+    return second
+
+
+def first_call_failures(executor: Executor, prepared: PreparedCase, steps: ReproSteps) -> list[Failure]:
+    """Returns the failures of one call after the steps' earlier calls. More calls would change the kernel's state."""
+    set_up_worker(executor, steps)
+    try:
+        result = executor.call(prepared)
+    except Unsupported:
+        return []
+    # No rounding depends on earlier calls.
+    return [as_wrong_value(failure) for failure in result.failures] or result.outcome.damage[:1]
+
+
+def as_wrong_value(failure: Failure) -> Failure:
+    """Returns a failure without the excuse that weaker arithmetic would explain it."""
+    return replace(failure, kind=Kind.WRONG_VALUE) if failure.kind is Kind.PRECISION else failure
