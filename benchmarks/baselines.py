@@ -20,19 +20,19 @@ from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.formats import Array, decoded, format_of
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz.execute.checks import examine
-from tilefuzz.fuzz.execute.executor import CALM, Executor, Level, MemoryFill, PreparedCase
+from tilefuzz.fuzz.execute.checks import DEAD, CaseCalls, run_all_checks
+from tilefuzz.fuzz.execute.executor import Executor, open_executors
 from tilefuzz.fuzz.execute.hosts import Hosts
+from tilefuzz.fuzz.execute.prepared import Fill, PreparedCase
 from tilefuzz.oracles.selection import Selection
-from tilefuzz.strategies.sampling.cases import CEILING
 from tilefuzz.strategies.sampling.stream import stream
-from tilefuzz.targets.runner import Limits, Runner
+from tilefuzz.targets.runner import Limits
 
 # A sound kernel gets fewer cases, which can only flatter a way.
 CASES, SOUND_CASES = 2000, 200
 # And no way may touch more elements than tilefuzz's average case does, times its cases.
 WORK_FOR_A_CASE = 200_000
-AS_BUILT = MemoryFill(Level.LOUD, CALM.guard, CALM.fresh)
+AS_BUILT = DEAD.fill(Fill.POISON)
 # What a test that fills its tensors with randn and draws a table with randperm has.
 ORDINARY = {"values": "normal", "poison": "noise", "table": "shuffled"}
 ROUND = (16, 64, 128, 256, 512, 1024)
@@ -56,7 +56,7 @@ def drawn(space: Space, choose: Callable, size: Callable) -> Case | None:
         else:
             values[name] = choose([*domain.named, *size(field, domain, 1, None)])
     case = space.nearest_valid(values)
-    return case if case and space.op.cost(case) <= CEILING else None
+    return case if case and space.op.cost(case) <= space.budget.ceiling else None
 
 
 def grid(space: Space) -> Iterator[Case | None]:
@@ -106,21 +106,21 @@ def rounded(exact: Array, got: Array) -> Array:
     return decoded(exact.astype(got.dtype))
 
 
-def within_1e_2(subject: PreparedCase, name: str, got: Array, exact: Array) -> bool:
+def within_1e_2(prepared: PreparedCase, name: str, got: Array, exact: Array) -> bool:
     return np.allclose(decoded(got), rounded(exact, got), rtol=1e-2, atol=1e-2, equal_nan=True)
 
 
-def assert_close(subject: PreparedCase, name: str, got: Array, exact: Array) -> bool:
+def assert_close(prepared: PreparedCase, name: str, got: Array, exact: Array) -> bool:
     # A float32 result of 16-bit inputs gets their tolerance.
-    dtype = subject.judge.result_format(name, got.dtype).name
-    dtype = subject.case["dtype"] if dtype == "float32" and subject.case["dtype"] in DEFAULT_TOLERANCES else dtype
+    dtype = prepared.judge.result_format(name, got.dtype).name
+    dtype = prepared.case["dtype"] if dtype == "float32" and prepared.case["dtype"] in DEFAULT_TOLERANCES else dtype
     return np.allclose(decoded(got), rounded(exact, got), *DEFAULT_TOLERANCES.get(dtype, (0, 0)), equal_nan=True)
 
 
-def twice_naive(subject: PreparedCase, name: str, got: Array, exact: Array) -> bool:
+def twice_naive(prepared: PreparedCase, name: str, got: Array, exact: Array) -> bool:
     """FlashAttention's rule: the largest error is at most twice a naive version's, plus its small absolute term."""
-    format = subject.judge.result_format(name, got.dtype)
-    reference, plain, numbers = rounded(exact, got), naive(subject, name, exact, format), decoded(got)
+    format = prepared.judge.result_format(name, got.dtype)
+    reference, plain, numbers = rounded(exact, got), naive(prepared, name, exact, format), decoded(got)
     counted = np.isfinite(exact) & np.isfinite(plain)
     if not (np.isfinite(numbers) | ~counted).all():
         return False
@@ -130,18 +130,18 @@ def twice_naive(subject: PreparedCase, name: str, got: Array, exact: Array) -> b
 
 
 def judged_by(agrees: Callable) -> Callable[[Executor, PreparedCase], bool]:
-    def fails(executor: Executor, subject: PreparedCase) -> bool:
-        outcome, judge = executor.observe(subject, AS_BUILT).outcome, subject.judge
+    def fails(executor: Executor, prepared: PreparedCase) -> bool:
+        outcome, judge = executor.call(prepared, AS_BUILT).outcome, prepared.judge
         for name, got in outcome.outputs.items():
             answer = judge.answers[name]
             with np.errstate(all="ignore"):
-                if judge.misshapen(name, got) or (
-                    judge.mismatch(name, got)
+                if judge.shape_problem(name, got) or (
+                    judge.verdicts({name: got})[name].failure
                     if isinstance(answer, Selection)
-                    else not agrees(subject, name, got, answer.value)
+                    else not agrees(prepared, name, got, answer.value)
                 ):
                     return True
-        return bool(outcome.stop)
+        return bool(outcome.stop or outcome.unreadable)
 
     return fails
 
@@ -153,7 +153,7 @@ WAYS = {
     "jit": (
         "tilefuzz, keeping shapes as for a jitted kernel",
         lambda space: own_cases(space, compiles=True),
-        lambda executor, subject: bool(examine(executor, subject, thorough=False)),
+        lambda executor, prepared: bool(run_all_checks(CaseCalls(executor, prepared), rerun_if_passing=False)),
     ),
 }
 
@@ -161,20 +161,21 @@ WAYS = {
 def first_failures(way: str, targets: list[str], most: int) -> list[int | None]:
     """For each target, the case at which this way first fails."""
     _, cases_of, fails = WAYS[way]
-    found, subjects, shared = [], {}, None
-    with Hosts() as selection:
+    found, prepared_cases, shared = [], {}, None
+    with Hosts() as hosts:
         for target in targets:
-            (selected,) = selection.resolve(target)
-            executor = Executor(Runner(selection.supervisor(selected), selected.spec, Limits()), selected.spec.space)
+            (selected,) = hosts.resolve(target)
+            (executor,) = open_executors([(selected, selected.spec.space)], [hosts], Limits())
             # Neighbours in a file often get the same cases, and so can share their references.
             own = executor.space, executor.spec.conventions, executor.spec.precision
-            subjects, shared = subjects if shared == own else {}, own
+            prepared_cases, shared = prepared_cases if shared == own else {}, own
             work, at = 0, None
             for number, case in enumerate(islice(filter(None, cases_of(executor.space)), most), 1):
-                work += executor.space.op.cost(case) * (cases_of in (grid, plain_hypothesis))
+                if cases_of in (grid, plain_hypothesis):
+                    work += executor.space.op.cost(case)
                 try:
-                    subjects[case] = subjects.get(case) or executor.subject(case)
-                    at = number if fails(executor, subjects[case]) else None
+                    prepared_cases[case] = prepared_cases.get(case) or executor.prepare(case)
+                    at = number if fails(executor, prepared_cases[case]) else None
                 except Unsupported:
                     continue
                 if at or work > most * WORK_FOR_A_CASE:

@@ -6,7 +6,7 @@ import numpy as np
 from kernels import attention, matmul, nsa, rows  # noqa: F401  (they declare the sound kernels)
 from kernels.softmaxes import finish, or_zero, peak_of, rounded
 from tilefuzz.core.formats import Array, Format, decoded
-from tilefuzz.fuzz.execute.executor import Level, PreparedCase
+from tilefuzz.fuzz.execute.prepared import Fill, PreparedCase
 from tilefuzz.targets.declare import DECLARED
 
 # For each op, the last sound kernel in float32 that needs no buffer, setting or layout.
@@ -27,9 +27,9 @@ def _eager(scores: Array, v: Array, dtype: np.dtype, tile: int) -> tuple[Array, 
     return rounded(weights, dtype) @ v, lse
 
 
-def naive(subject: PreparedCase, name: str, exact: Array, format: Format) -> Array:
+def naive(prepared: PreparedCase, name: str, exact: Array, format: Format) -> Array:
     """An op without such a version gets float32 arithmetic with one rounding, as eager PyTorch gives."""
-    op, inputs = subject.case.op, subject.inputs(Level.CALM)
+    op, inputs = prepared.case.op, prepared.inputs(Fill.ZERO)
     lse = np.zeros(exact.shape, np.float32) if name == "lse" else None
     if op == "paged_mla":
         caches = [inputs.get(each, inputs["k_nope_cache"]) for each in ("k_nope_cache", "k_rope_cache", "v_cache")]
@@ -40,7 +40,7 @@ def naive(subject: PreparedCase, name: str, exact: Array, format: Format) -> Arr
     elif op in ("paged_attention", "attention"):
         out = (attention.dense if op == "attention" else attention.paged)(_eager, **inputs, lse=lse)
     elif op == "grouped_matmul":
-        scales = {each.name: each.neutral(inputs) for each in subject.judge.op.arguments if each.optional}
+        scales = {each.name: each.neutral(inputs) for each in prepared.judge.op.arguments if each.optional}
         out = matmul.sound_gmm_scaled_first(**scales | inputs | {"w": inputs["w"].swapaxes(1, 2)})
     elif op == "add_quant_gmm":
         matmul.add_products(**inputs | {"y": (out := inputs["y"].copy())}, tile=2**20)
