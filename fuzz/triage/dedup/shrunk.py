@@ -69,23 +69,25 @@ def reported_by_a_tool(comparison: Comparison) -> Decision | None:
     )
 
 
-def flaky_or_stateful(comparison: Comparison) -> Decision | None:
+def keeps_state(comparison: Comparison) -> Decision | None:
+    """State that one call leaves for the next misleads every check that compares calls, so kinds count for nothing."""
+    known, new = comparison.known, comparison.new
+    if known.steps.before and new.stage is Stage.UNREPRODUCED:
+        return same("it passes in a fresh worker, and the finding shows that the kernel keeps state")
+    return unshrunk.needs_earlier_calls(comparison)
+
+
+def flaky(comparison: Comparison) -> Decision | None:
     """Where a case does not fail on every call, its smallest form is partly luck, and only symptoms can be compared."""
     space, known, new = comparison.space, comparison.known, comparison.new
     if known.steps == PLAIN and new.steps == PLAIN:
         return None
-    may_be_related = None in (known.failure.output, new.failure.output) or _look_alike(comparison)
-    if known.steps.before and new.stage is Stage.UNREPRODUCED and may_be_related:
-        return same("it passes in a fresh worker, and the finding shows that the kernel keeps state")
-    if comparison.is_marked and not (
-        has_the_sizes_of(space, new.case, known) or has_the_sizes_of(space, known.case, new)
-    ):
+    is_nested = has_the_sizes_of(space, new.case, known) or has_the_sizes_of(space, known.case, new)
+    if comparison.is_marked and not is_nested:
         return different("each needs a size that the other lacks")
-    if same_symptom(replace(known.failure, output=None), new.failure) and bool(known.steps.before) == bool(
-        new.steps.before
-    ):
+    if same_symptom(replace(known.failure, output=None), new.failure):
         return same("it has the same symptom, and one of the two does not fail on every call")
-    return different("its symptom is another, or only one of the two needs earlier calls")
+    return different("its kind or place is another")
 
 
 def stray_index(comparison: Comparison) -> Decision | None:
@@ -278,7 +280,8 @@ RULES = (
     unrelated_outputs,
     reported_by_a_tool,
     unshrunk.used_to_pass,
-    flaky_or_stateful,
+    keeps_state,
+    flaky,
     stray_index,
     empty_loop,
     other_symptom,

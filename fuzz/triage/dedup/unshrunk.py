@@ -19,9 +19,11 @@ def needs_earlier_calls(comparison: Comparison) -> Decision | None:
     known, new = comparison.known, comparison.new
     if not (known.steps.before or new.steps.before):
         return None
-    if known.steps.before and new.steps.before and same_symptom(known.failure, new.failure):
-        return same("both show only after earlier calls")
-    return different("only one of the two is known to need earlier calls")
+    if not (known.steps.before and new.steps.before):
+        return different("only one of the two is known to need earlier calls")
+    if known.failure.output and new.failure.output and known.failure.output != new.failure.output:
+        return different(f"it is {new.failure.output} that is wrong, not {known.failure.output}")
+    return same("both show only after earlier calls")
 
 
 def other_symptom(comparison: Comparison) -> Decision | None:
