@@ -179,7 +179,7 @@ class Runner:
         timeout: float | None = None,
         wants_listing: bool = False,
     ) -> Ticket:
-        """Stages a call and sends it to the worker, without waiting. Raises Unsupported if it cannot be staged.
+        """Stages a call, which `flush` or any wait then sends to the worker. Raises Unsupported if it cannot be staged.
 
         `buffers` has the shape and dtype of each output to bring back.
         """
@@ -217,6 +217,10 @@ class Runner:
         history = self.supervisor.history
         history.cases.append(case)
         return Ticket(case, buffers, staged, message, request, history, len(history.cases) - 1)
+
+    def flush(self) -> None:
+        """Starts the calls that have been submitted."""
+        self.supervisor.flush()
 
     def wait(self, ticket: Ticket, seconds: float) -> bool:
         """Waits up to this long, and returns whether the worker is done with the call."""

@@ -18,6 +18,9 @@ _MOST_CEILINGS = 3
 _MOST_CALLS = REGIONS - 3
 # The device's queue holds about this many seconds of work. A failure has to wait that long for its diagnosis.
 _QUEUED_SECONDS = 0.6
+# Where calls are this quick, the fuzzer is what takes the time. It then takes each step for a group of cases in a row,
+# which keeps that step's code in the CPU's caches.
+_QUICK_SECONDS, _GROUP = 0.001, DEPTH // 2
 
 
 class Pipeline:
@@ -51,14 +54,26 @@ class Pipeline:
 
         Returns the results of the next case, one for each side, if that is what it did.
         """
-        while self._prepared and self._has_room_on_device():
-            self._submit(self._prepared.popleft())
+        self._fill_device_queue()
         can_prepare = self._can_prepare()
         if self._submitted and self._wait_for_oldest(0.0 if can_prepare else seconds):
             return self._finish_oldest()
-        if can_prepare:
-            self._prepare_next()
+        for _ in range(_GROUP if self._call_seconds < _QUICK_SECONDS else 1):
+            if self._can_prepare():
+                self._prepare_next()
         return None
+
+    @property
+    def _call_seconds(self) -> float:
+        """What a call has lately taken, on the slower side."""
+        return max(fuzzer.executor.times.recent for fuzzer in self._fuzzers)
+
+    def _fill_device_queue(self) -> None:
+        if self._prepared:
+            while self._prepared and self._has_room_on_device():
+                self._submit(self._prepared.popleft())
+            for fuzzer in self._fuzzers:
+                fuzzer.executor.runner.flush()
 
     def _with_acceptance(self, cases: Iterator[tuple[int, Case]]) -> Iterator[tuple[int, list[Case], bool]]:
         """Yields each position with each side's version of its case, and whether every `requires` holds.
@@ -104,8 +119,7 @@ class Pipeline:
         in_flight = len(self._submitted)
         if in_flight >= self._window or self._calls + 2 > _MOST_CALLS:
             return False
-        call_seconds = max(fuzzer.executor.times.recent for fuzzer in self._fuzzers)
-        return in_flight < 2 or in_flight * call_seconds < _QUEUED_SECONDS
+        return in_flight < 2 or in_flight * self._call_seconds < _QUEUED_SECONDS
 
     def _submit(self, attempts: list[Attempt]) -> None:
         for fuzzer, attempt in zip(self._fuzzers, attempts, strict=True):

@@ -92,7 +92,7 @@ class Executor:
         *,
         wants_listing: bool = False,
     ) -> PendingCall:
-        """Starts a call, or queues it behind those in flight. Raises Unsupported if it cannot be staged."""
+        """Queues a call, which starts at `runner.flush` or any wait. Raises Unsupported if it cannot be staged."""
         inputs, buffers = prepared.inputs(fill.dead), prepared.judge.buffers
         ticket = self.runner.submit(prepared.case, inputs, buffers, prepared.fill_bytes(fill), timeout, wants_listing)
         self.times.calls += 1

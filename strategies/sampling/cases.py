@@ -47,8 +47,11 @@ def cases(
 
 @st.composite
 def cases_in(draw: st.DrawFn, space: Space) -> Case:
-    """Draws a size profile, then each field in turn, and cuts the case down to what it may cost."""
-    pick = picks_from(draw)
+    return pick_case(picks_from(draw), space)
+
+
+def pick_case(pick: Pick, space: Space) -> Case:
+    """Picks a size profile, then each field in turn, and cuts the case down to what it may cost."""
     profile = pick_profile(pick)
     values: dict[str, Any] = {}
     size_classes: dict[str, SizeClass] = {}

@@ -10,7 +10,8 @@ from hypothesis.internal.conjecture import providers
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.space import Space
-from tilefuzz.strategies.sampling.cases import cases_in
+from tilefuzz.strategies.sampling.cases import pick_case
+from tilefuzz.strategies.sampling.sizes import picks_from
 
 # How many fields Hypothesis draws in one go, which takes about as long as a call of a kernel.
 _FIELDS_IN_A_DRAW = 192
@@ -40,7 +41,6 @@ def draw_cases(space: Space, draw_seed: int) -> list[Case]:
     # They are all drawn inside one Hypothesis example. Separate examples would be
     # mutations of each other, and the first tenth of them minimal, which wastes a campaign's time.
     drawn: list[Case] = []
-    strategy = cases_in(space)
 
     @seed(draw_seed)
     @settings(
@@ -49,9 +49,11 @@ def draw_cases(space: Space, draw_seed: int) -> list[Case]:
     )  # fmt: skip
     @given(st.integers(0, 63), st.data())
     def collect(nonzero: int, data: st.DataObject) -> None:
+        # `data.draw` would also check and print each value, which takes longer than drawing it.
+        pick = picks_from(data.conjecture_data.draw)
         if nonzero:  # the first example is always all zeros
             while len(drawn) * len(space.fields) < _FIELDS_IN_A_DRAW:
-                drawn.append(data.draw(strategy))
+                drawn.append(pick_case(pick, space))
             raise _Enough
 
     with contextlib.suppress(_Enough), _without_literals():

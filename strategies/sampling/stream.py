@@ -4,7 +4,7 @@ The stream comes in chunks. Each follows from the seed and its own number alone,
 """
 
 import random
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import chain, count, islice
 
@@ -41,14 +41,18 @@ _LARGEST_PRESET = 20
 def stream(space: Space, run_seed: str, *, compiles: bool, first: int = 0) -> Iterator[Case]:
     """Yields the cases from the chunk with the number `first` on."""
     coverage = Coverage(space)
+    all_fixed = islice(_fixed(space, random.Random(run_seed), compiles), first * CHUNK, None)
     for number in count(first):
-        yield from islice(_chunk(coverage, run_seed, number, compiles), CHUNK)
+        fixed = islice(all_fixed, CHUNK)
+        yield from islice(_chunk(coverage, fixed, run_seed, number, compiles), CHUNK)
+        deque(fixed, maxlen=0)  # the next chunk must start at the same place as in a stream that begins with it
 
 
-def _chunk(coverage: Coverage, run_seed: str, number: int, compiles: bool) -> Iterator[Case]:
+def _chunk(
+    coverage: Coverage, fixed: Iterator[Case | None], run_seed: str, number: int, compiles: bool
+) -> Iterator[Case]:
     """Yields fixed and drawn cases, and now and then one that is aimed at a cell which this chunk has yet to reach."""
     space, rng = coverage.space, random.Random(f"{run_seed} {number}")
-    fixed: Iterator[Case | None] = islice(_fixed(space, random.Random(run_seed), compiles), number * CHUNK, None)
     fixed = chain(fixed, _limits(space, random.Random(rng.random()), compiles, is_exact=False))
     drawn = _drawn(space, rng, compiles, opening=0 if compiles or number else _OPENING)
     between_aimed = _BETWEEN_COMPILED_SINGLES if compiles else _BETWEEN_AIMED

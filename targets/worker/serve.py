@@ -58,7 +58,8 @@ def serve_kernels(
         worker = _Worker(targets, arena, log, is_host)
         wire.send(channel, worker.answer(first))
         while True:
-            wire.send(channel, worker.answer(wire.receive(channel)))
+            for request in wire.receive_all(channel):
+                wire.send(channel, worker.answer(request))
             allocator.give_back_now_and_then()
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)

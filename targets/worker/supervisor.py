@@ -85,6 +85,7 @@ class Supervisor:
         self._worker: tuple[socket.socket, Watchdog] | None = None
         self._serving: Spec | None = None
         self._queue: deque[Request] = deque()
+        self._unsent: list[object] = []  # the messages of the newest requests in the queue
         self._references: Supervisor | None = None
 
     def close(self) -> None:
@@ -193,18 +194,25 @@ class Supervisor:
         return private_memory(self.handshake.pid)
 
     def submit(self, message: object, timeout: float, memory_limit: int) -> Request:
-        """Sends a request to the running worker, and returns at once. The limits are for this request alone."""
+        """Queues a request to the running worker. `flush` or any wait sends it. The limits are for it alone."""
         assert self._worker is not None
-        channel, watchdog = self._worker
+        _, watchdog = self._worker
         request = Request(timeout, memory_limit)
         self._queue.append(request)
         watchdog.limit = max(memory_limit, watchdog.limit or 0)
-        with contextlib.suppress(ConnectionError):  # `wait` finds out on which request the worker died
-            wire.send(channel, message)
+        self._unsent.append(message)
         return request
+
+    def flush(self) -> None:
+        """Sends the queued requests in one write, so that the worker wakes up once for them all."""
+        if self._worker and self._unsent:
+            messages, self._unsent = self._unsent, []
+            with contextlib.suppress(ConnectionError):  # `wait` finds out on which request the worker died
+                wire.send(self._worker[0], *messages)
 
     def wait(self, request: Request, seconds: float = math.inf) -> bool:
         """Waits up to this long, and returns whether the request has its reply."""
+        self.flush()
         deadline = time.monotonic() + seconds
         while request.reply is None:
             left = deadline - time.monotonic()
@@ -225,31 +233,40 @@ class Supervisor:
     def _await_reply(self, seconds: float) -> bool:
         """Watches the worker on its oldest request for up to this long. Returns whether that now has a reply."""
         assert self._worker is not None and self._host is not None
-        (channel, watchdog), request = self._worker, self._queue[0]
+        (channel, _), request = self._worker, self._queue[0]
         ready = readable([channel, self._host.control], seconds)
         if channel.fileno() in ready:
-            try:
-                request.reply = wire.receive(channel)
-            except (EOFError, ConnectionError, TimeoutError):
-                return self._lose_worker()
-            self._queue.popleft()
-            watchdog.replies += 1
-            if not self._queue:
-                watchdog.limit = None
-            if isinstance(request.reply, Stopped) and request.reply.fatal:
-                self.stop()
+            self._read_replies()
             return True
         if ready or not self._host.is_alive:  # it is dead, but a child of its own holds the channel open
-            return self._lose_worker()
+            self._lose_worker()
+            return True
         request.watched += seconds
         if request.watched - request.compiling <= request.timeout:
             return False
         if request.watched < START_TIMEOUT and self._is_compiling():
             request.compiling = request.watched
             return False
-        return self._lose_worker(is_hung=True)
+        self._lose_worker(is_hung=True)
+        return True
 
-    def _lose_worker(self, *, is_hung: bool = False) -> bool:
+    def _read_replies(self) -> None:
+        """Gives each reply that has come to its request."""
+        assert self._worker is not None
+        channel, watchdog = self._worker
+        try:
+            for reply in wire.receive_all(channel):
+                self._queue.popleft().reply = reply
+                watchdog.replies += 1
+                if isinstance(reply, Stopped) and reply.fatal:
+                    self.stop()
+                    break
+        except (EOFError, ConnectionError, TimeoutError):
+            self._lose_worker()
+        if not self._queue:
+            watchdog.limit = None
+
+    def _lose_worker(self, *, is_hung: bool = False) -> None:
         """Ends the worker, and answers its oldest request with what became of it."""
         assert self._worker is not None and self._host is not None
         request, (_, watchdog), log = self._queue[0], self._worker, self._host.log.tail()
@@ -263,7 +280,6 @@ class Supervisor:
         else:
             failure = Failure(Kind.CRASH, place=end, cause=f"the worker {end}", log=log)
         request.reply = WorkerLost(failure)
-        return True
 
     def _is_compiling(self) -> bool:
         """Has the worker print its stack. If it is not compiling, that stays in the log to say where it is stuck."""
@@ -302,6 +318,7 @@ class Supervisor:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.handshake.pid, signal.SIGKILL)
         channel.close()
+        self._unsent.clear()
         while self._queue:
             self._queue.popleft().reply = NeverStarted()
 

@@ -1,7 +1,8 @@
 """A case: the small record from which all of a kernel call's inputs follow."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, KeysView, Mapping
+from functools import cached_property
 from typing import Any
 
 # A kernel call's arguments by name: numpy arrays and Python scalars.
@@ -20,7 +21,10 @@ class Case(Mapping[str, Any]):
         self.op = op
         self.optional = tuple(optional)
         self._fields = dict(fields)
-        self._key = json.dumps([op, self.optional, self._fields], sort_keys=True)
+
+    @cached_property
+    def _key(self) -> str:
+        return json.dumps([self.op, self.optional, self._fields], sort_keys=True)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._fields:
@@ -32,6 +36,9 @@ class Case(Mapping[str, Any]):
 
     def get(self, name: str, default: Any = None, /) -> Any:
         return self._fields.get(name, default)
+
+    def keys(self) -> KeysView[str]:
+        return self._fields.keys()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
