@@ -1,6 +1,6 @@
-"""Inputs for a user's op, whose meaning is unknown: each recipe is loud for some sort of computation.
+"""Inputs for a user's op, whose meaning is unknown: each recipe exposes mistakes in some sort of computation.
 
-In most recipes one tensor is the odd one out, and the others are ordinary or positive. That is what gives a sum of
+Most recipes shape one chosen tensor, and leave the others ordinary or positive. That is what gives a sum of
 products one dominant term, or a softmax only very negative scores.
 """
 
@@ -28,8 +28,8 @@ def inputs_for(op: Op, case: Case) -> Inputs:
 def declared_inputs(declaration: Declaration, case: Case) -> Inputs:
     """Returns the tensors of a case, made from their declarations alone."""
     noise, tensors, recipe = Noise(case["seed"]), declaration.tensors, case["values"]
-    floats = [name for name, each in tensors.items() if not each.is_whole] or [""]
-    odd_one = noise.option("odd one", floats)
+    floats = [name for name, tensor in tensors.items() if not tensor.is_whole] or [""]
+    chosen_tensor = noise.option("odd one", floats)
     everywhere = recipe not in _ON_ONE_TENSOR and noise.option("everywhere", (True, False))
     inputs = {}
     for name, tensor in tensors.items():
@@ -38,7 +38,7 @@ def declared_inputs(declaration: Declaration, case: Case) -> Inputs:
             inputs[name] = _whole(name, tensor, case, shape)
             continue
         format, x = FORMATS[tensor.dtype or case["dtype"]], noise.normal(name, *shape).astype(np.float64)
-        if name == odd_one or everywhere or recipe in ("ones", "integers", "positive"):
+        if name == chosen_tensor or everywhere or recipe in ("ones", "integers", "positive"):
             x = _shaped(recipe, name, x, noise, format)
         elif recipe in _ON_ONE_TENSOR and noise.option(f"sign of {name}", (True, True, False)):
             x = np.abs(x)
@@ -47,7 +47,7 @@ def declared_inputs(declaration: Declaration, case: Case) -> Inputs:
 
 
 def _shaped(recipe: str, name: str, x: Array, noise: Noise, format: Format) -> Array:
-    """`x` is normal noise, and stays so in a recipe of the user's own."""
+    """Applies a recipe to `x`, which is normal noise. A recipe of the user's own leaves it as it is."""
     axis = noise.option("axis", (-1, -1, -2, -2, 0)) % x.ndim
     along = [size if at == axis else 1 for at, size in enumerate(x.shape)]
     rows, position = (*x.shape[:-1], 1), np.arange(x.shape[axis]).reshape(along)
@@ -89,7 +89,7 @@ def _shaped(recipe: str, name: str, x: Array, noise: Noise, format: Format) -> A
 
 
 def _restricted(name: str, x: Array, tensor: Tensor, format: Format) -> Array:
-    """Values outside the tensor's range are folded into it, and then stay inside as they are rounded."""
+    """Returns `x` in its format. Folds values into the tensor's range, and keeps them there as they are rounded."""
     low = -math.inf if tensor.low is None else tensor.low
     high = math.inf if tensor.high is None else float(tensor.high)
     if tensor.positive:
@@ -106,21 +106,25 @@ def _restricted(name: str, x: Array, tensor: Tensor, format: Format) -> Array:
 
 
 def _inwards(limit: float, direction: int, format: Format) -> float:
-    """The nearest number of the format, on the side that `direction` points to."""
+    """Returns the number of the format that is nearest to `limit`, on the side that `direction` points to."""
     value = np.array(max(limit * direction, -format.largest))
     return float(np.ceil(value / format.step(value)) * format.step(value) * direction)
 
 
 def _whole(name: str, tensor: Tensor, case: Case, shape: tuple[int, ...]) -> Array:
+    """Returns a tensor of integers or bools, within its declared range."""
     noise, recipe = Noise(case["seed"]), case["values"]
     low, high = {"bool": (0, 1), "int8": (-128, 127)}.get(str(tensor.dtype), (0, 255))
-    if limit := tensor.below or tensor.high if isinstance(tensor.below or tensor.high, str) else None:
-        high = axis_size(str(limit), case) - bool(tensor.below)
+    limit = tensor.below or tensor.high
+    if isinstance(limit, str):
+        size = axis_size(limit, case)
+        high = size - 1 if tensor.below else size
     elif tensor.high is not None:
         high = math.floor(float(tensor.high))
         low = min(low, high)
     low = max(low if tensor.low is None else math.ceil(tensor.low), 1 if tensor.positive else -(2**63))
-    high = max(low, high) if limit or tensor.high is not None else max(high, low + 255 * (low > high))
+    if low > high:
+        high = low + 255 if limit is None else low
     wide = noise.below(name, 2**24, *shape) << 24 | noise.below(f"more {name}", 2**24, *shape)
     x = low + wide % min(high - low + 1, 2**48)
     if recipe == "ones":

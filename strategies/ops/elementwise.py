@@ -50,7 +50,7 @@ class _Elements:
         return self.among("sign", (1.0, -1.0))
 
     def finite(self, format: Format) -> Array:
-        """Any finite number of the format, every bit pattern alike."""
+        """Returns finite numbers of the format, with every bit pattern equally likely."""
         bits = self.below("high", 2**16) << 16 | self.below("low", 2**16)
         return nan_to_num(format.decode(_from_codes(bits, format)), nan=1.0, posinf=1.0, neginf=-1.0)
 
@@ -123,15 +123,16 @@ def inputs_for(op: Op, case: Case) -> Inputs:
 
 
 def sweeps(space: Space) -> Iterator[list[Case]]:
-    """For each 8- and 16-bit dtype, and each dtype that it is cast to, cases that hold every bit pattern."""
+    """Yields cases that hold every bit pattern, for each 8- and 16-bit dtype and each dtype that it is cast to."""
     if "every_pattern" not in space.domains["values"]:
         return
-    targets = [{"to": to} for to in space.domains.get("to", ())] or [{}]
+    cast_dtypes = [{"to": to} for to in space.domains.get("to", ())] or [{}]
     for dtype in space.domains["dtype"]:
-        high = {1: 1, 2: 256}.get(FORMATS[dtype].dtype.itemsize, 0)
-        whole = {"dtype": dtype, "values": "every_pattern", "rows": high, "cols": 256}
+        rows = {1: 1, 2: 256}.get(FORMATS[dtype].dtype.itemsize, 0)
+        whole = {"dtype": dtype, "values": "every_pattern", "rows": rows, "cols": 256}
         tile = space.nearest_valid(whole) or space.simplest()
-        corners = [(row, col) for row in range(0, high, tile["rows"]) for col in range(0, 256, tile["cols"])]
+        corners = [(row, col) for row in range(0, rows, tile["rows"]) for col in range(0, 256, tile["cols"])]
         seeds = [{"seed": row * 256 + col} for row, col in corners[:_LONGEST_SWEEP]]
-        if cases := [case for to in targets for seed in seeds if (case := space.nearest_valid(whole | to | seed))]:
+        nearest = [space.nearest_valid(whole | to | seed) for to in cast_dtypes for seed in seeds]
+        if cases := [case for case in nearest if case]:
             yield cases

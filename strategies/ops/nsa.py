@@ -18,7 +18,7 @@ def _lengths(case: Case) -> Array:
 
 
 def _lines(*sizes: int) -> Array:
-    """A coordinate for each index into these axes, which stays the same when they grow."""
+    """Returns a coordinate for each index into these axes, which stays the same when they grow."""
     lines = np.zeros((), np.int64)
     for size in sizes:
         lines = lines[..., None] * 10_007 + np.arange(size)
@@ -26,14 +26,14 @@ def _lines(*sizes: int) -> Array:
 
 
 def _weights(case: Case, name: str, lines: Array, terms: int) -> Array:
-    """[term line], small enough that a sigmoid after it does not saturate."""
+    """Returns weights [term line], small enough that a sigmoid after them does not saturate."""
     factors = Factors(case["values"], Noise(case["seed"]))
     gain = 1.0 if case["values"] in ("spike", "cancel") else 2.0 ** -(terms.bit_length() // 2)
     return np.ascontiguousarray(factors.right(name, lines, terms, FORMATS[case["dtype"]], gain).T)
 
 
 def _channel_weights(case: Case, name: str, dim: int) -> Array:
-    """At most 1, so that a compressed key fits wherever its keys do."""
+    """Returns weights of at most 1, so that a compressed key fits wherever its keys do."""
     weights = 1 - Noise(case["seed"]).below(name, 128, dim) / 256
     return FORMATS[case["dtype"]].encode(np.ones(dim) if case["values"] == "ones" else weights)
 
@@ -69,7 +69,7 @@ def _problem(case: Case, lengths: list[int]) -> Problem:
 
 
 def _padded(problem: Problem, x: Array, width: int) -> Array:
-    """From [token kv_head dim] to [batch kv_head key dim]."""
+    """Stores [token kv_head dim] as a padded [batch kv_head key dim]."""
     stored = problem.store(x)
     padded = np.zeros((len(problem.keys.lengths), problem.kv_heads, width, x.shape[-1]), stored.dtype)
     padded[problem.keys.seq, :, problem.keys.position] = stored
@@ -89,7 +89,7 @@ def _attention(
         if case["values"] in ("normal", "peaked"):
             v = v + 2 * noise.normal("block", block, case["kv_heads"], case["value_dim"])
     common = {"q": problem.store_queries(q), "seq_lens": _lengths(problem.case), "scale": problem.scale}
-    return common | {name: _padded(problem, each, width) for name, each in zip(names, (k, v), strict=True)}
+    return common | {name: _padded(problem, x, width) for name, x in zip(names, (k, v), strict=True)}
 
 
 def window_attention_inputs(case: Case) -> Inputs:
@@ -104,7 +104,7 @@ def compressed_attention_inputs(case: Case) -> Inputs:
 
 
 def _indices(case: Case) -> Array:
-    """The last block, which may be partial, is listed by most heads."""
+    """Returns the blocks that each head selects. Most heads list the last block, which may be partial."""
     noise, top_k, counts = Noise(case["seed"]), case["top_k"], blocks.select_count(case, _lengths(case))
     heads, width = (case["batch"], case["kv_heads"]), max(top_k, int(counts.max()))
     is_last = (np.arange(width) == counts[:, None, None] - 1) & (noise.below("skips last", 4, *heads, 1) < 3)
@@ -120,7 +120,7 @@ def _indices(case: Case) -> Array:
 
 
 def selected_attention_inputs(case: Case) -> Inputs:
-    """Each head's selected keys are made as a sequence of their own, so that a spike lands on a live edge."""
+    """Makes each head's selected keys as a sequence of their own, so that a spike lands on a live edge."""
     batch, kv_heads, width = case["batch"], case["kv_heads"], blocks.max_len(case)
     inputs: Inputs = {"indices": _indices(case), "seq_lens": _lengths(case), "select_block": case["select_block"]}
     live = blocks.selected(inputs | {"k": np.empty((batch, kv_heads, width, 0))})
@@ -185,12 +185,15 @@ def whole_inputs(case: Case) -> Inputs:
         **_attention(problem, blocks.max_len(case), ranked=ranked),
         "k_weight": _channel_weights(case, "k_weight", case["head_dim"]),
         "v_weight": _channel_weights(case, "v_weight", case["value_dim"]),
-        **_sharp_gate(case),
+        **_one_signed_gate(case),
     }
 
 
-def _sharp_gate(case: Case) -> Inputs:
-    """Each gate is a sum of one sign. One that cancelled would have an error large enough to hide a branch's."""
+def _one_signed_gate(case: Case) -> Inputs:
+    """Returns inputs for which each gate is a sum of one sign.
+
+    A sum that cancelled would have an error large enough to hide a branch's.
+    """
     heads, is_plain = case["kv_heads"] * case["group"], case["values"] == "ones"
     gate = _gate(case if is_plain else Case(case.op, {**case, "values": "normal"}), case["batch"], heads)
     if not is_plain:

@@ -15,7 +15,7 @@ from tilefuzz.strategies.values.qkv import Problem, queries_and_keys, values
 
 
 def _shared_columns(case: Mapping[str, Any]) -> tuple[int, Array]:
-    """The longest sequence, and how many of its leading pages each other sequence uses too."""
+    """Returns the longest sequence, and how many of its leading pages each other sequence uses too."""
     lengths = np.array(case["seq_len"])
     owner = int(lengths.argmax())
     shared = np.zeros_like(lengths)

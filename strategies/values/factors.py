@@ -14,7 +14,7 @@ _CHUNK = 2**22
 
 @dataclass(frozen=True)
 class Factors:
-    """Each side is [line term]: a line of one side meets a line of the other, term by term."""
+    """Makes the two sides. Each is [line term]: a line of one side meets a line of the other, term by term."""
 
     recipe: str
     noise: Noise
@@ -42,8 +42,8 @@ class Factors:
             return np.asarray(np.rint(2 * x))
         if recipe == "extremes":
             # The whole range of an 8-bit format. int8 is not symmetric, and pairs of products overflow int16.
-            top = 128.0 if format is INT8 else min(format.largest, 2.0**15)
-            return np.where(np.abs(x) < 0.5, x * top, np.copysign(top, x))
+            largest = 128.0 if format is INT8 else min(format.largest, 2.0**15)
+            return np.where(np.abs(x) < 0.5, x * largest, np.copysign(largest, x))
         if recipe == "spike" and is_left:
             tile = noise.option("tile", (16, 32, 64, 128))
             at = edges(noise, Tokens.of([terms] * len(lines)), None, tile)
@@ -51,25 +51,26 @@ class Factors:
         elif recipe == "flat":  # sums of one sign, where rounding errors pile up
             x = 1.5 + x / 8
         elif recipe == "cancel" and terms > 2:
-            # The first and the last product cancel, and take the others along in a narrow accumulator.
-            x[:, 0], x[:, -1] = 64, 64 if is_left else -64
+            # The first and the last product cancel, and a narrow accumulator loses the others with them.
+            x[:, 0] = 64
+            x[:, -1] = 64 if is_left else -64
         elif recipe == "huge" and is_left:
             x = (4 + x / 2) * (FLOAT16.largest / 16)
         elif recipe == "tiny" and is_left:
             zero_blocks = noise.below("zeros", 3, lines, np.arange(terms) // 32) == 0
             x = np.ldexp(x * ~zero_blocks, min(format.min_exponent, -3) + noise.option("depth", (-2, 3, 12)))
         elif recipe == "wild":
-            reach = 20 if format.largest > 2**20 else 4
-            x = np.ldexp(x, noise.below(f"{name} lines", 2 * reach + 1, lines, 1) - reach)
+            max_exponent = 20 if format.largest > 2**20 else 4
+            x = np.ldexp(x, noise.below(f"{name} lines", 2 * max_exponent + 1, lines, 1) - max_exponent)
         return x * 16 if format is INT8 else x
 
     def exponents(self, name: str, *axes: int) -> Array:
-        """Of scales that differ from their neighbours, for "wild" by many orders of magnitude."""
-        reach = {"ones": 0, "integers": 2, "wild": 20}.get(self.recipe, 5)
-        return self.noise.below(name, 2 * reach + 1, *axes) - reach
+        """Returns the exponents of scales that differ from their neighbours, for "wild" by many orders of magnitude."""
+        max_exponent = {"ones": 0, "integers": 2, "wild": 20}.get(self.recipe, 5)
+        return self.noise.below(name, 2 * max_exponent + 1, *axes) - max_exponent
 
     def scales(self, name: str, *axes: int) -> Array:
-        """float32, and powers of two where the answer is meant to be exact."""
+        """Returns float32 scales, which are powers of two where the answer is meant to be exact."""
         fractions = np.ones(axes, np.float32)
         if self.recipe not in ("ones", "integers", "extremes"):
             fractions = self.noise.normal(f"{name} fraction", *axes)

@@ -32,7 +32,7 @@ class Tokens:
 
 
 def edges(noise: Noise, tokens: Tokens, window: int | None, tile: int) -> Array:
-    """For each sequence, a position where kernels slip: an end, a tile or window edge, or anywhere."""
+    """Returns for each sequence a position where kernels often err: an end, a tile or window edge, or anywhere."""
     count = len(tokens.lengths)
     last = np.maximum(tokens.lengths - 1, 0)
     first = np.maximum(tokens.lengths - window, 0) if window else 0 * last
@@ -45,7 +45,7 @@ def edges(noise: Noise, tokens: Tokens, window: int | None, tile: int) -> Array:
 
 
 def profile(recipe: str, noise: Noise, tokens: Tokens, window: int | None, tile: int) -> Array:
-    """What one of the PROFILES adds to each position's score, on top of unit noise."""
+    """Returns what one of the PROFILES adds to each position's score, on top of unit noise."""
     if recipe == "spike":
         chosen = tokens.position == edges(noise, tokens, window, tile)[tokens.seq]
         return np.where(chosen, noise.option("height", (24.0, 8.0, 12.0, 16.0, 128.0)), 0.0)
@@ -63,5 +63,5 @@ def profile(recipe: str, noise: Noise, tokens: Tokens, window: int | None, tile:
 
 
 def spread(recipe: str, noise: Noise) -> float:
-    """The standard deviation of the noise in the scores."""
+    """Returns the standard deviation of the noise in the scores."""
     return noise.option("spread", (8.0, 4.0, 32.0)) if recipe == "peaked" else 1.0

@@ -45,24 +45,24 @@ class Problem:
         )
 
     def limit(self, cache_scale: float) -> float:
-        """The largest dequantised key or value that fits both dtypes, with room to round up."""
+        """Returns the largest dequantised key or value that fits both dtypes, with room to round up."""
         return min(self.cache_format.largest * cache_scale, self.format.largest * 0.8, 2.0**50)
 
     def store(self, x: Array, cache_scale: float = 1.0) -> Array:
-        """Keys or values as the cache holds them."""
+        """Returns keys or values as the cache holds them."""
         limit = self.limit(cache_scale) / cache_scale
         quantised = x.astype(np.float32, copy=False) / np.float32(cache_scale)
         return self.cache_format.encode(np.clip(quantised, -limit, limit))
 
     def store_queries(self, q: Array) -> Array:
-        """Queries as [token head dim], in the input dtype."""
+        """Returns queries as [token head dim], in the input dtype."""
         largest = min(self.format.largest, 2.0**50)
         flat = np.clip(q, -largest, largest).reshape(len(q), self.kv_heads * self.group, q.shape[-1])
         return flat.astype(self.format.dtype)
 
 
 def queries_and_keys(problem: Problem) -> tuple[Array, Array]:
-    """float32 q [token kv_head group dim] and k [token kv_head dim]."""
+    """Returns float32 q [token kv_head group dim] and k [token kv_head dim]."""
     recipe, noise, dim = problem.case["values"], problem.noise, problem.key_dim
     q = noise.normal("q", problem.queries.key, problem.kv_heads, problem.group, dim)
     k = noise.normal("k", problem.keys.key, problem.kv_heads, dim)
@@ -81,16 +81,16 @@ def queries_and_keys(problem: Problem) -> tuple[Array, Array]:
         # One coordinate, equal in all queries, lets each key set its own score.
         axis = noise.option("steer", (-1, 0))
         largest = float(np.abs(added).max()) / abs(scale)
-        lever = math.ldexp(1.0, math.frexp(max(math.sqrt(largest), largest / limit, 0.5))[1])
-        q[..., axis] = lever
-        k[..., axis] = (added / (lever * scale))[:, None]
+        q_coordinate = math.ldexp(1.0, math.frexp(max(math.sqrt(largest), largest / limit, 0.5))[1])
+        q[..., axis] = q_coordinate
+        k[..., axis] = (added / (q_coordinate * scale))[:, None]
     elif recipe == "cancel" and dim > 2:
-        # The first and the last product cancel, and take the others along in a narrow accumulator.
+        # The first and the last product cancel, and a narrow accumulator loses the others with them.
         q[..., 0], q[..., -1] = 8 / scale, -8 / scale
         k[..., 0] = k[..., -1] = 8
     elif recipe == "wild":
-        reach = 40 if limit > 2**20 else 5
-        exponents = noise.below("dims", 2 * reach + 1, dim) - reach
+        max_exponent = 40 if limit > 2**20 else 5
+        exponents = noise.below("dims", 2 * max_exponent + 1, dim) - max_exponent
         q, k = np.ldexp(q, -exponents), np.ldexp(k, exponents)
     elif recipe == "nan" and len(q):
         q[noise.option("token", range(len(q))), 0, 0, 0] = np.nan
@@ -98,7 +98,7 @@ def queries_and_keys(problem: Problem) -> tuple[Array, Array]:
 
 
 def values(problem: Problem) -> Array:
-    """float32 v [token kv_head dim]."""
+    """Returns float32 v [token kv_head dim]."""
     recipe, noise, keys = problem.case["values"], problem.noise, problem.keys
     axes = (keys.key, problem.kv_heads, problem.value_dim)
     v = noise.normal("v", *axes)
@@ -113,8 +113,8 @@ def values(problem: Problem) -> Array:
         # Nearly all zero, so that losing or repeating one key in thousands changes the result entirely.
         window = problem.case.get("window")
         at_edge = keys.position == edges(noise, keys, window, problem.tile)[keys.seq]
-        chance = np.minimum(keys.lengths, window or keys.lengths)[keys.seq]
-        scattered = noise.below("marks", chance[:, None, None], *axes) == 0
+        visible_keys = np.minimum(keys.lengths, window or keys.lengths)[keys.seq]
+        scattered = noise.below("marks", visible_keys[:, None, None], *axes) == 0
         v = (scattered | at_edge[:, None, None]) * (8 + v)
     elif recipe == "cancel":
         signs = (1 - keys.position % 2 * 2).astype(np.float32)
@@ -127,6 +127,6 @@ def values(problem: Problem) -> Array:
         exponent = min(problem.cache_format.min_exponent, 0) + noise.option("depth", (-2, 3, 12))
         v = np.ldexp(v * ~zero_blocks[:, None, None], exponent)
     elif recipe == "wild":
-        reach = 6 if FLOAT16 is problem.format or problem.cache_format.dtype.itemsize == 1 else 30
-        v = np.ldexp(v, noise.below("sizes", 2 * reach + 1, keys.seq, problem.kv_heads, 1) - reach)
+        max_exponent = 6 if FLOAT16 is problem.format or problem.cache_format.dtype.itemsize == 1 else 30
+        v = np.ldexp(v, noise.below("sizes", 2 * max_exponent + 1, keys.seq, problem.kv_heads, 1) - max_exponent)
     return v

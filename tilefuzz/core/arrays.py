@@ -23,7 +23,10 @@ def to_numpy(value: object) -> Array:
 
 
 def by_name(returned: object, names: Sequence[str]) -> dict[str, Any] | None:
-    """One result as it is, or several from a tuple or a dict. None if they are not those that `names` asks for."""
+    """Returns a kernel's results by name: one result as it is, or several from a tuple or a dict.
+
+    Returns None if they are not those that `names` asks for.
+    """
     if len(names) == 1:
         return {names[0]: returned}
     if isinstance(returned, Mapping):

@@ -11,14 +11,17 @@ _TILE_ROWS = 16
 
 
 def nz_shape(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
-    """[... R C] is stored as [... ceil(C / C0), ceil(R / 16), 16, C0]. C0 is 32 for 8-bit types, else 16."""
+    """Returns the shape in FRACTAL_NZ tiles.
+
+    [... R C] is stored as [... ceil(C / C0), ceil(R / 16), 16, C0]. C0 is 32 for 8-bit types, else 16.
+    """
     *outer, rows, cols = shape
     tile_cols = 32 if itemsize == 1 else 16
     return (*outer, -(-cols // tile_cols), -(-rows // _TILE_ROWS), _TILE_ROWS, tile_cols)
 
 
 def to_nz(array: Array) -> Array:
-    """Padding is zero bytes."""
+    """Returns the array in FRACTAL_NZ tiles, padded with zero bytes."""
     *outer, across, down, tile_rows, tile_cols = nz_shape(array.shape, array.itemsize)
     padded = np.zeros((*outer, down * tile_rows, across * tile_cols), array.dtype)
     padded[..., : array.shape[-2], : array.shape[-1]] = array
@@ -37,14 +40,17 @@ class Layout:
     nz: bool = False  # then the last two are tiled
 
     def _applies(self, rank: int) -> bool:
-        """Some arguments have another rank in some cases, and are then left as they are."""
+        """Whether the layout is for this rank. An argument that has another rank in some case is left as it is."""
         return len(self.order) == rank
 
     def axes(self, names: list[str]) -> list[str]:
         if not self._applies(len(names)):
             return names
-        *outer, rows, cols = ["", *(names[axis] for axis in self.order)]
-        return [*outer, *([f"{cols}_tile", f"{rows}_tile"] if self.nz else []), rows, cols][1:]
+        ordered = [names[axis] for axis in self.order]
+        if not self.nz:
+            return ordered
+        *outer, rows, cols = ordered
+        return [*outer, f"{cols}_tile", f"{rows}_tile", rows, cols]
 
     def apply(self, array: Array) -> Array:
         if not self._applies(array.ndim):
@@ -58,7 +64,7 @@ class Layout:
         return nz_shape(ordered, itemsize) if self.nz else ordered
 
     def undo(self, array: Array, shape: tuple[int, ...]) -> Array:
-        """`array` must have the laid-out form of `shape`."""
+        """Returns the array in the op's own axis order. It must have the laid-out form of `shape`."""
         if not self._applies(len(shape)):
             return array
         ordered = from_nz(array, [shape[axis] for axis in self.order]) if self.nz else array

@@ -15,7 +15,7 @@ STYLES = ("contiguous", "misaligned", "padded_rows", "every_other", "transposed"
 
 @dataclass(frozen=True)
 class Placement:
-    """Counted in elements, from an aligned address."""
+    """Where a tensor's elements lie, counted in elements from an aligned address."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -23,13 +23,16 @@ class Placement:
     span: int
 
     def view(self, buffer: Any, start: int, dtype: np.dtype[Any]) -> Array:
-        """The tensor inside `buffer`, where the aligned address is `start` bytes in."""
+        """Returns the tensor inside `buffer`, where the aligned address is `start` bytes in."""
         strides = [stride * dtype.itemsize for stride in self.strides]
         return np.ndarray(self.shape, dtype, buffer, start + self.offset * dtype.itemsize, strides)
 
 
 def style_for(case: Case, name: str) -> str:
-    """Seed 0 strides every tensor. Other seeds leave a third contiguous, so that strides differ."""
+    """Returns the style of one tensor's strides.
+
+    Seed 0 strides every tensor. Other seeds leave a third contiguous, so that strides differ.
+    """
     style: str = "contiguous" if case["strides"] in LARGE_INDEX_STRIDES else case["strides"]
     if style != "contiguous" and case["seed"] and zlib.crc32(f"{case['seed']} {name}".encode()) % 3 == 0:
         return "contiguous"
@@ -37,10 +40,10 @@ def style_for(case: Case, name: str) -> str:
 
 
 def place(shape: tuple[int, ...], style: str) -> Placement:
-    axes = range(len(shape))
+    innermost_first = range(len(shape)) if style == "transposed" else reversed(range(len(shape)))
     strides = [0] * len(shape)
     span = 2 if style == "every_other" else 1
-    for axis in axes if style == "transposed" else reversed(axes):
+    for axis in innermost_first:
         strides[axis] = span
         padding = 3 if style == "padded_rows" and axis == len(shape) - 1 else 0
         span *= max(shape[axis], 1) + padding

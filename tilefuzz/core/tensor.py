@@ -10,7 +10,7 @@ from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.formats import FLOAT8S, WIDE_FLOATS, dtype_name
 
 _WHOLE_RANGES = {f"int{bits}": range(-(2 ** (bits - 1)), 2 ** (bits - 1)) for bits in (8, 32, 64)} | {"bool": range(2)}
-# The most that values can be drawn for.
+# The most axes that values can be drawn for.
 MOST_AXES = 5
 _FACTOR = r"([A-Za-z_]\w*|[1-9]\d{0,5})"
 _AXIS = re.compile(rf"{_FACTOR}([*+]{_FACTOR})*", re.ASCII)
@@ -41,15 +41,17 @@ class Tensor:
         axes = re.sub(r"\s*([*+])\s*", r"\1", self.axes).replace(",", " ").split() if isinstance(self.axes, str) else []
         if not 0 < len(axes) <= MOST_AXES or not all(map(_AXIS.fullmatch, axes)):
             raise UsageError(f'a tensor has 1 to {MOST_AXES} axes, written like "m n" or "m 2*n", not {self.axes!r}.')
-        by_axis = [each for each in (self.below, self.high) if isinstance(each, str)]
-        dtype = dtype_name(self.dtype) if self.dtype is not None else "int32" if by_axis else None
-        if dtype not in (None, *(valid := (*WIDE_FLOATS, *FLOAT8S, *_WHOLE_RANGES))):
+        axis_limits = [limit for limit in (self.below, self.high) if isinstance(limit, str)]
+        default_dtype = "int32" if axis_limits else None
+        dtype = default_dtype if self.dtype is None else dtype_name(self.dtype)
+        valid = (*WIDE_FLOATS, *FLOAT8S, *_WHOLE_RANGES)
+        if dtype not in (None, *valid):
             raise unknown("dtype of a Tensor", self.dtype, valid)
         object.__setattr__(self, "axes", " ".join(axes))
         object.__setattr__(self, "dtype", dtype)
-        if by_axis and (dtype not in ("int32", "int64") or not all(map(_AXIS.fullmatch, by_axis))):
+        if axis_limits and (dtype not in ("int32", "int64") or not all(map(_AXIS.fullmatch, axis_limits))):
             raise UsageError(f'only int32 and int64 are limited by an axis, as in below="vocab", unlike {self}.')
-        if self.below is not None and (self.high is not None or not by_axis):
+        if self.below is not None and (self.high is not None or not axis_limits):
             raise UsageError(f"below names an axis, and goes without high, unlike in {self}.")
         self._check_numbers()
 
@@ -73,7 +75,7 @@ class Tensor:
     @property
     def names(self) -> list[str]:
         """The sizes that it mentions."""
-        limits = [each for each in (self.below, self.high) if isinstance(each, str)]
+        limits = [limit for limit in (self.below, self.high) if isinstance(limit, str)]
         return re.findall(r"[A-Za-z_]\w*", " ".join([self.axes, *limits]))
 
     def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -82,4 +84,4 @@ class Tensor:
 
 def axis_size(axis: str, sizes: Mapping[str, int]) -> int:
     terms = (term.split("*") for term in axis.split("+"))
-    return sum(math.prod(int(each) if each.isdigit() else sizes[each] for each in term) for term in terms)
+    return sum(math.prod(int(factor) if factor.isdigit() else sizes[factor] for factor in term) for term in terms)

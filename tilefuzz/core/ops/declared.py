@@ -95,7 +95,12 @@ def _axis_field(declaration: Declaration, name: str) -> Field:
                 from_start.append(position)
     if min(from_end, default=0) == 0:
         return size(name, "an axis", 262_144, usual=72, popular=(64, 128, 768, 1024, 4096), headline=True)
-    usual = 24 if min(from_end) == 1 else 8 if max(from_start) else 4
+    if min(from_end) == 1:
+        usual = 24
+    elif max(from_start) > 0:
+        usual = 8
+    else:
+        usual = 4
     return size(name, "an axis", 70_000, usual=usual, popular=(8, 16, 32, 128), headline=True)
 
 

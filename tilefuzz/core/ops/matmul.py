@@ -40,15 +40,15 @@ def _second_dtype(name: str, of: str) -> Field:
     return choice(name, f"the dtype of {of}", ("same",), Role.SETTING, type="dtype", opt_in=every, feature=True)
 
 
-def _keeping(case: Fields, group: int, total: str) -> Iterator[dict[str, Any]]:
-    """Yields the changes that keep one group alone, or after one that stands for all before it."""
+def _focus_on_group(case: Fields, group: int, total: str) -> Iterator[dict[str, Any]]:
+    """Yields the changes that keep one group, alone or after one group that stands for all before it."""
     sizes, rest = case["group_size"], case.get("unused_k", 0)
     for kept in ([sizes[group]], [0, sizes[group]], [sum(sizes[:group]), sizes[group]]):
         yield {"groups": len(kept), "group_size": kept, total: sum(kept) + rest}
 
 
 def _focus_on_row(case: Fields, index: tuple[int, ...]) -> Iterator[dict[str, Any]]:
-    return _keeping(case, bisect_right(list(accumulate(case["group_size"])), index[0]), "m")
+    return _focus_on_group(case, bisect_right(list(accumulate(case["group_size"])), index[0]), "m")
 
 
 def _grouped_sizes(inputs: Inputs) -> dict[str, int]:
@@ -182,7 +182,7 @@ ADD_QUANT_GMM = Op(
         SumsTo("group_size", "k", "group_size and unused_k must add up to k", rest="unused_k"),
     ),
     sizes=_add_sizes,
-    focus=lambda case, index: _keeping(case, index[0], "k"),
+    focus=lambda case, index: _focus_on_group(case, index[0], "k"),
     dead=_dead,
     cost=_add_cost,
 )  # fmt: skip

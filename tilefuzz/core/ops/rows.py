@@ -23,7 +23,7 @@ _LOGITS = (
     "ones", "normal", "spike", "negative", "offset", "rising", "falling", "peaked", "ties", "huge", "tiny",
     "wild",
 )  # fmt: skip
-# What makes a selection slip: thousands of equal losers, and scores that differ in their last bit.
+# What makes a selection go wrong: thousands of equal losers, and scores that differ in their last bit.
 SELECTION_RECIPES = (*_LOGITS, "few_winners", "close")
 _NORM_RECIPES = values(("ones", "normal", "spike", "offset", "flat", "ties", "small", "huge", "tiny", "wild"))
 _EPS = choice("eps", "added under the root", (1e-5, 1e-6, 1e-2, 1e-12), Role.SETTING, type="real", feature=True)

@@ -62,7 +62,7 @@ def _mlp_sizes(inputs: Inputs) -> dict[str, int]:
     return _compressed_sizes(inputs) | {"position": inputs["compress_block"]}
 
 
-def _attending(case: Fields) -> float:
+def _attention_cost(case: Fields) -> float:
     dims = case["head_dim"] + case["value_dim"]
     return float(2 * dims + case["group"] * (8 + dims / 32))
 
@@ -141,7 +141,7 @@ NSA_OPS = (
         live=lambda inputs: dict.fromkeys(
             ("k_compressed", "v_compressed"), blocks.compressed(inputs, inputs["k_compressed"].shape[2])
         ),
-        per_key=lambda case: _attending(case) / case["compress_stride"],
+        per_key=lambda case: _attention_cost(case) / case["compress_stride"],
     ),
     stage(
         "nsa_block_scores", "each block's score: the weights of the compressed blocks around it, summed over a group",
@@ -183,12 +183,12 @@ NSA_OPS = (
                 opt_in=("gaps",), feature=True,
             ),
         ),
-        ATTENTION_RECIPES, outputs=(_ATTENDED,), conventions=EMPTY_ROWS, per_key=_attending,
+        ATTENTION_RECIPES, outputs=(_ATTENDED,), conventions=EMPTY_ROWS, per_key=_attention_cost,
         live=lambda inputs: dict.fromkeys("kv", blocks.selected(inputs)),
     ),
     stage(
         "nsa_window_attention", "attention over each sequence's last `window` keys", (_Q, _K, _V, _SEQ_LENS),
-        (*HEADS, WINDOW), ATTENTION_RECIPES, outputs=(_ATTENDED,), conventions=EMPTY_ROWS, per_key=_attending,
+        (*HEADS, WINDOW), ATTENTION_RECIPES, outputs=(_ATTENDED,), conventions=EMPTY_ROWS, per_key=_attention_cost,
         live=lambda inputs: dict.fromkeys("kv", blocks.in_window(inputs)),
     ),
     Op(
@@ -228,7 +228,7 @@ NSA_OPS = (
         ),
         (*HEADS, HIDDEN, INNER, *COMPRESSION, *SELECTION, WINDOW), ATTENTION_RECIPES, outputs=(_ATTENDED,),
         conventions=_BLOCK_SCORES, sizes=_whole_sizes, live=_up_to_length("k", "v"),
-        per_key=lambda case: 2 * _attending(case) + (case["head_dim"] + case["value_dim"]) * _overlap(case)
+        per_key=lambda case: 2 * _attention_cost(case) + (case["head_dim"] + case["value_dim"]) * _overlap(case)
         + (case["hidden"] + 3 * case["group"]) * case["inner"] / blocks.max_len(case),
     ),
 )  # fmt: skip

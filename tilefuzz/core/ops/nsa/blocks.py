@@ -13,7 +13,7 @@ Sizes = Mapping[str, Any]
 
 
 def max_len(case: Sizes) -> int:
-    """The padded length. It holds at least one compressed block, so that no tensor is empty."""
+    """Returns the padded length. It holds at least one compressed block, so that no tensor is empty."""
     return int(max(*case["seq_len"], case.get("compress_block", 1)) + case["spare_keys"])
 
 
@@ -22,18 +22,18 @@ def compressed_count(sizes: Sizes, length: Any) -> Any:
 
 
 def select_count(sizes: Sizes, length: Any) -> Any:
-    """A partial last block counts, so that the newest key can be selected."""
+    """Returns how many blocks can be selected. A partial last block counts, so that the newest key can be."""
     return -(-length // sizes["select_block"])
 
 
 def first(counts: Array, width: int) -> Array:
-    """A mask [batch 1 width] of each sequence's first `counts` positions."""
+    """Returns a mask [batch 1 width] of each sequence's first `counts` positions."""
     mask: Array = np.arange(width) < counts[:, None, None]
     return mask
 
 
 def compressed(inputs: Inputs, width: int) -> Array:
-    """The compressed blocks [batch 1 block] that each sequence has."""
+    """Returns a mask [batch 1 block] of the compressed blocks that each sequence has."""
     return first(compressed_count(inputs, inputs["seq_lens"]), width)
 
 
@@ -44,14 +44,14 @@ def in_window(inputs: Inputs) -> Array:
 
 
 def in_blocks(inputs: Inputs, chosen: Array) -> Array:
-    """The keys [batch kv_head key] in the `chosen` blocks [batch kv_head block]."""
+    """Returns a mask [batch kv_head key] of the keys in the `chosen` blocks [batch kv_head block]."""
     width = inputs["k"].shape[2]
     mask: Array = chosen[..., np.arange(width) // inputs["select_block"]] & first(inputs["seq_lens"], width)
     return mask
 
 
 def listed(indices: Array, blocks: int) -> Array:
-    """A mask [... blocks] of what `indices` names. -1 names nothing."""
+    """Returns a mask [... blocks] of the blocks that `indices` names. -1 names none."""
     chosen = np.zeros((*indices.shape[:-1], blocks + 1), bool)
     np.put_along_axis(chosen, indices, True, -1)
     return chosen[..., :-1]
@@ -62,7 +62,7 @@ def selected(inputs: Inputs) -> Array:
 
 
 def forced(sizes: Sizes, counts: Array, width: int) -> Array:
-    """The blocks [batch 1 block] that are selected whatever their score."""
+    """Returns a mask [batch 1 block] of the blocks that are selected whatever their score."""
     ends = (np.arange(width) < sizes["first_blocks"]) | ~first(counts - sizes["last_blocks"], width)
     mask: Array = ends & first(counts, width)
     return mask
