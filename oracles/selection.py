@@ -53,10 +53,10 @@ class Selection:
     def example(self) -> Array:
         """Returns one valid answer, in ascending order."""
         order = np.lexsort((-self.scores, ~self.forced, ~self.available))[..., : self.k]
-        beyond = self.scores.shape[-1]
-        chosen = np.sort(np.where(np.take_along_axis(self.available, order, -1), order, beyond))
+        width = self.scores.shape[-1]
+        chosen = np.sort(np.where(np.take_along_axis(self.available, order, -1), order, width))
         padding = [(0, 0)] * (chosen.ndim - 1) + [(0, self.k - chosen.shape[-1])]
-        return np.pad(np.where(chosen == beyond, -1, chosen), padding, constant_values=-1)
+        return np.pad(np.where(chosen == width, -1, chosen), padding, constant_values=-1)
 
     def certain_and_possible(self) -> tuple[Array, Array]:
         """Returns masks of the candidates that every valid answer has, and of those that some valid answer has."""
@@ -65,7 +65,7 @@ class Selection:
         slots = self.k - self.forced.sum(-1, keepdims=True)
 
         def ranked(scores: Array, place: Array) -> Array:
-            """The free score at this place from the top: +inf before the first, -inf after the last."""
+            """Returns the free score at this place from the top: +inf before the first, -inf after the last."""
             ends = np.full((*scores.shape[:-1], 1), np.inf)
             ordered = np.concatenate([ends, -np.sort(np.where(free, -scores, np.inf)), -ends], -1)
             return np.take_along_axis(ordered, np.minimum(place, ordered.shape[-1] - 1), -1)
@@ -77,38 +77,38 @@ class Selection:
     def mismatch(self, name: str, axes: Sequence[str], got: Array) -> Failure | None:
         """Says what makes these indices no valid selection, if anything."""
         got, width = got.astype(np.int64), self.scores.shape[-1]
-        spots = np.where((got >= 0) & (got < width), got, width)
+        columns = np.where((got >= 0) & (got < width), got, width)
 
         def at_picks(array: Array, elsewhere: object) -> Array:
-            return np.take_along_axis(np.concatenate([array, np.full_like(array[..., :1], elsewhere)], -1), spots, -1)
+            return np.take_along_axis(np.concatenate([array, np.full_like(array[..., :1], elsewhere)], -1), columns, -1)
 
-        real = at_picks(self.available, False)
+        is_candidate = at_picks(self.available, False)
         taken = np.zeros((*got.shape[:-1], width + 1), bool)
-        np.put_along_axis(taken, spots, True, -1)
+        np.put_along_axis(taken, columns, True, -1)
         left_out = self.available & ~taken[..., :-1]
-        order = np.argsort(spots, kind="stable")
-        repeated = np.zeros_like(real)
-        np.put_along_axis(repeated, order, np.diff(np.take_along_axis(spots, order, -1), prepend=-1) == 0, -1)
+        order = np.argsort(columns, kind="stable")
+        repeated = np.zeros_like(is_candidate)
+        np.put_along_axis(repeated, order, np.diff(np.take_along_axis(columns, order, -1), prepend=-1) == 0, -1)
         least, most = self._range
-        rivals = np.where(left_out, np.where(self.forced, np.inf, least), -np.inf)
-        unforced = real & ~at_picks(self.forced, False)
+        left_out_scores = np.where(left_out, np.where(self.forced, np.inf, least), -np.inf)
+        unforced = is_candidate & ~at_picks(self.forced, False)
         lacks_forced = (left_out & self.forced).any(-1, keepdims=True)
-        beaten = unforced & (lacks_forced | (at_picks(most, 0.0) < rivals.max(-1, keepdims=True)))
-        stray = ~real & ((got != -1) | left_out.any(-1, keepdims=True))
-        wrong = next((mask for mask in (stray, real & repeated, beaten) if mask.any()), None)
+        outscored = unforced & (lacks_forced | (at_picks(most, 0.0) < left_out_scores.max(-1, keepdims=True)))
+        out_of_range = ~is_candidate & ((got != -1) | left_out.any(-1, keepdims=True))
+        wrong = next((mask for mask in (out_of_range, is_candidate & repeated, outscored) if mask.any()), None)
         if wrong is None:
             return None
         index = tuple(int(position) for position in np.unravel_index(wrong.argmax(), wrong.shape))
         row, pick = index[:-1], int(got[index])
-        rival = int(rivals[row].argmax())
-        if wrong is stray:
+        best_left_out = int(left_out_scores[row].argmax())
+        if wrong is out_of_range:
             worst = f"got index {pick}, but the candidates are 0..{int(self.available[row].sum()) - 1}"
-        elif wrong is not beaten:
+        elif wrong is not outscored:
             worst = f"got index {pick} more than once"
-        elif self.forced[row][rival]:
-            worst = f"left out index {rival}, which is always selected"
+        elif self.forced[row][best_left_out]:
+            worst = f"left out index {best_left_out}, which is always selected"
         else:
-            scores = self.scores[row]
-            worst = f"took index {pick} with score {scores[pick]:.9g}, but left out {rival} with {scores[rival]:.9g}"
-        where = describe_elements(name, axes, stray | real & repeated | beaten)
+            score, better_score = self.scores[row][pick], self.scores[row][best_left_out]
+            worst = f"took index {pick} with score {score:.9g}, but left out {best_left_out} with {better_score:.9g}"
+        where = describe_elements(name, axes, out_of_range | is_candidate & repeated | outscored)
         return Failure(Kind.WRONG_VALUE, output=name, wrong_result=True, index=index, where=where, worst=worst)

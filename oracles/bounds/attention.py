@@ -37,7 +37,7 @@ class Attention:
     def __call__(
         self, q: Array, k: Operand, v: Operand, visible: Array | None, bias: Array | None
     ) -> tuple[Expected, Expected]:
-        """The result and the log-sum-exp for q [... row dim] over k and v [... key dim]."""
+        """Returns the result and the log-sum-exp for q [... row dim] over k and v [... key dim]."""
         arithmetic = self.arithmetic
         weights, score_error, overflows = self._weights(q, k, visible, bias)
         exp_error = self.exp_error
@@ -46,12 +46,12 @@ class Attention:
         shared = (weights.count + 4) * EPSILON + 2 * exp_error + 2 * extra_roundoff(arithmetic.scores)
         shared += weights.log_sum * arithmetic.error_of("exp", "log")
         # However coarse the log-sum-exp is, it is no less than any score.
-        of_lse = 4 * EPSILON * np.abs(weights.largest)
-        out, out_overflows = self._result(weights, v, shared + np.minimum(of_lse, 1 + np.log1p(weights.count)))
-        lse = self._lse(weights, score_error, shared + of_lse)
+        lse_error = 4 * EPSILON * np.abs(weights.largest)
+        out, out_overflows = self._result(weights, v, shared + np.minimum(lse_error, 1 + np.log1p(weights.count)))
+        lse = self._lse(weights, score_error, shared + lse_error)
         # 0 × NaN may or may not reach a result, so non-finite keys and values decide nothing.
-        tainted = ~np.isfinite(k.value.sum((-1, -2), keepdims=True) + v.value.sum((-1, -2), keepdims=True))
-        undecided = overflows | weights.overflows | out_overflows | tainted
+        has_non_finite = ~np.isfinite(k.value.sum((-1, -2), keepdims=True) + v.value.sum((-1, -2), keepdims=True))
+        undecided = overflows | weights.overflows | out_overflows | has_non_finite
         for expected in (out, lse):
             expected.bound = np.where(undecided, np.inf, nan_to_num(expected.bound, posinf=np.inf))
         if not weights.count.all():
@@ -59,7 +59,7 @@ class Attention:
         return out, lse
 
     def probabilities(self, q: Array, k: Operand, visible: Array) -> Expected:
-        """The normalised weights, which may have been rounded as they are for the result."""
+        """Returns the normalised weights, which may have been rounded as they are for the result."""
         weights, _, overflows = self._weights(q, k, visible, None)
         exact, input = weights.expected(self.arithmetic, self.exp_error), self.arithmetic.input
         bound = np.maximum(exact.bound, exact.bound if exact.under is None else exact.under)
@@ -101,8 +101,8 @@ class Attention:
         if k.error is not None:
             error += scale * (1 + relative) * (q_size @ k.error.mT)
         overflows: Array | bool = False
-        if (room := min(arithmetic.scores.largest, accumulator.largest)) < 2.0**100:
-            overflows = products.max(-1, keepdims=True) * max(scale, 1.0) > room
+        if (largest_score := min(arithmetic.scores.largest, accumulator.largest)) < 2.0**100:
+            overflows = products.max(-1, keepdims=True) * max(scale, 1.0) > largest_score
         if operands.largest < 2.0**100:
             largest = np.maximum(q_size.max(-1, keepdims=True), k_size.max((-1, -2), keepdims=True))
             overflows = overflows | (largest * max(scale, 1.0) > operands.largest)

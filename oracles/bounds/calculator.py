@@ -36,48 +36,56 @@ class Calculator:
 
     @cached_property
     def storage(self) -> Format:
-        """What a kernel may keep a finished value in. For 8-bit inputs that is not the input dtype."""
+        """The format in which a kernel may keep a finished value. For 8-bit inputs it is not the input dtype."""
         return self.input if self.input.name in WIDE_FLOATS else FLOAT32
 
     def _step(
         self, value: Array, carried: Array, own: Array | float, *operands: Bounded, can_be_exact: bool = False,
         only_scales: bool = False,
     ) -> Bounded:  # fmt: skip
+        """Returns the result of one step. Its error is that `carried` from the operands, its `own`, and rounding."""
         narrow, size = self.arithmetic.operands, magnitude(value)
-        lineage = reduce(or_, (each.lineage for each in operands))
+        lineage = reduce(or_, (operand.lineage for operand in operands))
         error = carried + own + extra_roundoff(narrow) * (size + carried)
         error = error + np.minimum(size + error, narrow.underflow)
         if can_be_exact and not lineage.inputs:
             error = np.where((carried == 0) & (narrow.round(value) == value), 0.0, error)
-        lost = np.isnan(error) | (size > narrow.largest)
+        unbounded = np.isnan(error) | (size > narrow.largest)
         if not (finite := np.isfinite(value)).all():
             # An infinity is exact only if it was passed on.
-            passed_on = any(np.isinf(each.value).any() for each in operands)
-            lost = lost | (np.isnan(value) if passed_on else ~finite)
+            passed_on = any(np.isinf(operand.value).any() for operand in operands)
+            unbounded = unbounded | (np.isnan(value) if passed_on else ~finite)
         is_computed = bool(lineage.inputs) and (lineage.is_computed or not only_scales)
-        return Bounded(np.asarray(value), np.where(lost, np.inf, error), replace(lineage, is_computed=is_computed))
+        return Bounded(np.asarray(value), np.where(unbounded, np.inf, error), replace(lineage, is_computed=is_computed))
 
     def add(self, a: Bounded, b: Bounded) -> Bounded:
-        """In proportion to the terms, not the sum: a kernel may scale them first, or add them in another order."""
+        """Adds two values.
+
+        The error is in proportion to the terms, not the sum: a kernel may scale them first, or add them in another
+        order.
+        """
         own = (4 * EPSILON + extra_roundoff(self.arithmetic.operands)) * (a.size + b.size)
         return self._step(a.value + b.value, a.error + b.error, own, a, b, can_be_exact=True)
 
     def multiply(self, a: Bounded, b: Bounded) -> Bounded:
         value = a.value * b.value
         carried = a.most * b.error + b.size * a.error
-        own = 2 * EPSILON * magnitude(value) + self._before_a_weight(a, b, magnitude(value) + carried)
+        own = 2 * EPSILON * magnitude(value) + self._factor_rounding_error(a, b, magnitude(value) + carried)
         only_scales = not (a.lineage.inputs and b.lineage.inputs)
         return self._step(value, carried, own, a, b, can_be_exact=True, only_scales=only_scales)
 
-    def _before_a_weight(self, a: Bounded, b: Bounded, most: Array) -> Array | float:
-        """A computed value may be rounded to the input dtype before it meets another input, as in a norm or a gate."""
-        mine, theirs = ({part for part in each.lineage.inputs if part[0] in self.largest} for each in (a, b))
-        if self.storage is FLOAT32 or not (mine and theirs) or mine == theirs:
+    def _factor_rounding_error(self, a: Bounded, b: Bounded, most: Array) -> Array | float:
+        """Returns the error from rounding a computed factor to the input dtype before it meets another input.
+
+        Kernels may do that, as in a norm or a gate.
+        """
+        a_inputs, b_inputs = ({part for part in factor.lineage.inputs if part[0] in self.largest} for factor in (a, b))
+        if self.storage is FLOAT32 or not (a_inputs and b_inputs) or a_inputs == b_inputs:
             return 0.0
-        if not (computed := [each for each in (a, b) if each.lineage.is_computed]):
+        if not (computed := [factor for factor in (a, b) if factor.lineage.is_computed]):
             return 0.0
-        rounded = max(computed, key=lambda each: each.value.size)
-        gain = np.maximum((b if rounded is a else a).most, max(self.largest[name] for name, _ in mine ^ theirs))
+        rounded = max(computed, key=lambda factor: factor.value.size)
+        gain = np.maximum((b if rounded is a else a).most, max(self.largest[name] for name, _ in a_inputs ^ b_inputs))
         error = np.minimum(self.storage.roundoff * most + self.storage.underflow * gain, most)
         return np.where(rounded.most > self.storage.largest, np.inf, error)
 
@@ -88,13 +96,14 @@ class Calculator:
         return self._step(value, carried, own, a, b, only_scales=not b.lineage.inputs)
 
     def apply(self, function: Function, a: Bounded, *, turns_at: float | None = None, slope: float = 0.0) -> Bounded:
-        """A function that is monotonic on either side of `turns_at`, or else no steeper than `slope`."""
+        """Applies a function that is monotonic on either side of `turns_at`, or else no steeper than `slope`."""
         value = function.exact(a.value)
         own = function.error(self.arithmetic, a.size if slope else a.value, value) + np.zeros_like(value)
         carried = slope * a.error if slope else np.zeros_like(value)
         if not slope and a.error.any():
             ends = [a.value - a.error, a.value + a.error]
-            for x in ends + ([] if turns_at is None else [np.clip(turns_at, *ends)]):
+            points = ends if turns_at is None else [*ends, np.clip(turns_at, *ends)]
+            for x in points:
                 moved = function.exact(x)
                 carried = np.maximum(carried, np.where(moved == value, 0.0, np.abs(moved - value)))
                 own = np.maximum(own, function.error(self.arithmetic, x, moved))
@@ -105,7 +114,7 @@ class Calculator:
         return a.rounded_to(self.arithmetic.scores)
 
     def exp(self, a: Bounded) -> Bounded:
-        """Perhaps in two steps, as when tiles are merged."""
+        """Returns the exponential. A kernel may take it in two steps, as when it merges tiles."""
         once = FUNCTIONS["exp"]
         twice = Function(
             np.exp, lambda *operands: 2 * once.error(*operands) + extra_roundoff(self.arithmetic.scores) * operands[2]
@@ -124,24 +133,28 @@ class Calculator:
 
     def compare(self, relation: Callable[[Array, Array], Array], a: Bounded, b: Bounded) -> Bounded:
         a, b = self.as_score(a), self.as_score(b)
-        room = a.error + b.error
-        unsure = (room == np.inf) | ((room > 0) & (np.abs(a.value - b.value) <= room))
+        joint_error = a.error + b.error
+        unsure = (joint_error == np.inf) | ((joint_error > 0) & (np.abs(a.value - b.value) <= joint_error))
         return Bounded(np.asarray(relation(a.value, b.value)), unsure.astype(np.float64), a.lineage | b.lineage)
 
     def extreme(self, pick: Callable[..., Array], *operands: Bounded) -> Bounded:
-        """Any choice among values that no operand can lower by rising: a maximum, a clamp, a sorted row."""
-        value = pick(*(each.value for each in operands))
+        """Applies a `pick` whose result cannot fall when an operand rises: a maximum, a clamp, a sorted row."""
+        value = pick(*(operand.value for operand in operands))
         error = np.zeros_like(value)
-        for side in (-1, 1) if any(each.error.any() for each in operands) else ():
-            # NaN stands for "anything", and every pick passes it on.
-            ends = (np.where(each.error < np.inf, each.value + side * each.error, np.nan) for each in operands)
-            moved = pick(*ends)
-            error = np.maximum(error, np.where(moved == value, 0.0, np.abs(moved - value)))
-        lineage = reduce(or_, (each.lineage for each in operands))
+        if any(operand.error.any() for operand in operands):
+            for side in (-1, 1):
+                # NaN stands for "anything", and every pick passes it on.
+                ends = (
+                    np.where(operand.error < np.inf, operand.value + side * operand.error, np.nan)
+                    for operand in operands
+                )
+                moved = pick(*ends)
+                error = np.maximum(error, np.where(moved == value, 0.0, np.abs(moved - value)))
+        lineage = reduce(or_, (operand.lineage for operand in operands))
         return Bounded(np.asarray(value), np.where(np.isnan(error) | np.isnan(value), np.inf, error), lineage)
 
     def sum(self, total: Reduction, a: Bounded) -> Bounded:
-        """`total` adds elements up, in whatever groups. A sum of weights may be rescaled at each step."""
+        """Sums with `total`, which may group the elements in any way. A sum of weights may be rescaled at each step."""
         arithmetic, most = self.arithmetic, a.most
         size, terms = total(most), total((most > 0).astype(np.float64))
         own = arithmetic.sum_error(terms * (1 + a.lineage.is_weight) + 2) * size
@@ -150,7 +163,7 @@ class Calculator:
         return self._step(total(a.value), total(a.error), own, a, can_be_exact=True)
 
     def product(self, total: Reduction, a: Bounded) -> Bounded:
-        """`total` multiplies elements. In some order the large ones come together, and the small ones too."""
+        """Multiplies elements with `total`. In some order the large ones come together, and the small ones too."""
         most, large = total(a.most), total(np.maximum(a.most, 1.0))
         count = np.log(total(np.full_like(a.most, 1 + 2.0**-20))) * 2**20
         own = np.expm1((count + 1) * (2 * EPSILON + self.arithmetic.roundoff)) * most
@@ -158,7 +171,7 @@ class Calculator:
         return self._step(total(a.value), most - total(a.size), own, a)
 
     def softmax(self, a: Bounded) -> Bounded:
-        """Along the last axis."""
+        """Returns the softmax along the last axis."""
         unknown = (a.error == np.inf).any(-1, keepdims=True) | ~(a.value.max(-1, keepdims=True) < np.inf)
         weights = row_weights(a.value, self.arithmetic, magnitude(a.error))
         expected = weights.expected(self.arithmetic, self.arithmetic.function_error)
@@ -168,7 +181,7 @@ class Calculator:
         return Bounded(weights.p, np.where(unknown | weights.overflows, np.inf, error), lineage)
 
     def _operand(self, a: Bounded, axis: int) -> Bounded:
-        """On its way into a matrix unit, which takes the input dtype."""
+        """Adds the rounding of an operand on its way into a matrix unit, which takes the input dtype."""
         if a.lineage.is_computed:
             rounding = np.minimum(extra_roundoff(self.storage) * a.most + self.storage.underflow, a.most)
             a = replace(a, error=np.where(a.most > self.storage.largest, np.inf, a.error + rounding))
@@ -186,8 +199,9 @@ class Calculator:
         return self._summed(result.value, carried, a, b)
 
     def bilinear(self, function: Callable[[Array, Array], Array], a: Bounded, b: Bounded) -> Bounded:
-        """Any other sum of products, such as a convolution."""
-        arithmetic, (a, b) = self._matrix_unit, (self._operand(each, -1) for each in (a, b))
+        """Applies a sum of products other than `matmul`, such as a convolution."""
+        arithmetic = self._matrix_unit
+        a, b = self._operand(a, -1), self._operand(b, -1)
         a, b = a.rounded_to(arithmetic.operands), b.rounded_to(arithmetic.operands)
         size, terms = function(a.most, b.most), function(np.ones_like(a.value), np.ones_like(b.value))
         carried = function(a.error, b.most) + function(a.size, b.error) + arithmetic.sum_error(terms + 3) * size

@@ -14,7 +14,7 @@ _SAMPLE = 8
 
 
 def _quantum(x: Array, axis: int) -> Array:
-    """The largest power of two that divides every entry along an axis; infinity if all are zero."""
+    """Returns the largest power of two that divides every entry along an axis, or infinity if all are zero."""
     fraction, exponent = np.frexp(nan_to_num(x))
     significand = np.ldexp(fraction, 53).astype(np.int64)
     lowest_bit = np.ldexp((significand & -significand).astype(np.float64), exponent - 53)
@@ -23,7 +23,10 @@ def _quantum(x: Array, axis: int) -> Array:
 
 
 def _is_exact(a: Array, b: Array, start: Array | None, size: Array, bits: int) -> Array:
-    """If all terms are multiples of one quantum and their magnitudes' sum fits, no order of summing rounds."""
+    """Returns a mask of the sums that round in no order of summing.
+
+    All their terms are multiples of one quantum, and the sum of their magnitudes fits in `bits`.
+    """
 
     def fits(terms: slice) -> Array:
         quantum = _quantum(a[..., terms], -1) * _quantum(b[..., terms, :], -2)
@@ -31,19 +34,20 @@ def _is_exact(a: Array, b: Array, start: Array | None, size: Array, bits: int) -
             quantum = np.minimum(quantum, _quantum(start[..., None], -1)[..., 0])
         return np.asarray(size <= 2.0**bits * quantum)
 
-    maybe = fits(slice(_SAMPLE))
-    return fits(slice(None)) if maybe.any() and a.shape[-1] > _SAMPLE else maybe
+    sample_fits = fits(slice(_SAMPLE))
+    return fits(slice(None)) if sample_fits.any() and a.shape[-1] > _SAMPLE else sample_fits
 
 
 def product(
     a: Array, b: Array, arithmetic: Arithmetic, *, a_error: Array | None = None, start: Array | None = None,
     gains: tuple[float, float] = (1.0, 1.0),
 ) -> Expected:  # fmt: skip
-    """start + a·b, for a [... m k] and b [... k n].
+    """Returns start + a·b with its bound, for a [... m k] and b [... k n].
 
     `gains` bound what a flushed factor of each side may still be multiplied by, such as its scale.
     """
-    a_size, b_size = np.abs(a) if a_error is None else np.abs(a) + a_error, np.abs(b)
+    a_size = np.abs(a) if a_error is None else np.abs(a) + a_error
+    b_size = np.abs(b)
     value, size = a @ b, a_size @ b_size
     if start is not None:
         value, size = value + start, size + np.abs(start)
@@ -51,13 +55,13 @@ def product(
     terms = (a_size > 0).astype(np.float32) @ (b_size > 0).astype(np.float32)
     bound = (arithmetic.sum_error(terms.astype(np.float64) + 5) + 3 * extra_roundoff(arithmetic.operands)) * size
     if a_error is None:
-        bits = min(each.bits for each in (arithmetic.operands, arithmetic.accumulator, arithmetic.partials))
+        bits = min(format.bits for format in (arithmetic.operands, arithmetic.accumulator, arithmetic.partials))
         bound = np.where(_is_exact(a, b, start, size, bits), 0.0, bound)
     else:
         bound += a_error @ b_size
     sums = gains[0] * b_size.sum(-2, keepdims=True) + gains[1] * a_size.sum(-1, keepdims=True)
-    narrowest = max(each.underflow for each in (arithmetic.accumulator, arithmetic.partials))
-    bound += arithmetic.operands.underflow * sums + (terms + 2) * max(narrowest, FLUSH) * gains[0] * gains[1]
+    sum_underflow = max(format.underflow for format in (arithmetic.accumulator, arithmetic.partials))
+    bound += arithmetic.operands.underflow * sums + (terms + 2) * max(sum_underflow, FLUSH) * gains[0] * gains[1]
     largest = np.maximum(a_size.max(-1, keepdims=True, initial=0.0), b_size.max(-2, keepdims=True, initial=0.0))
     # Non-finite operands decide nothing: whether 0 × NaN is computed is up to the kernel.
     fits = (largest <= arithmetic.operands.largest) & (size <= arithmetic.accumulator.largest)
@@ -65,7 +69,7 @@ def product(
 
 
 def layer(x: Array, x_error: Array | None, weight: Array, arithmetic: Arithmetic) -> Expected:
-    """x·weight, for a weight [k n] that is still in its own dtype and may be very large."""
+    """Returns x·weight with its bound, for a weight [k n] that is still in its own dtype and may be very large."""
     step = max(1, _BLOCK // max(len(weight), 1))
     starts = range(0, max(weight.shape[1], 1), step)
     parts = [product(x, decoded(weight[:, at : at + step]), arithmetic, a_error=x_error).arrays for at in starts]
@@ -74,7 +78,7 @@ def layer(x: Array, x_error: Array | None, weight: Array, arithmetic: Arithmetic
 
 
 def sigmoid_bound(scores: Expected, arithmetic: Arithmetic) -> Expected:
-    """The sigmoid of a layer's result."""
+    """Returns the sigmoid of a layer's result, with its bound."""
     x = scores.value
     error = scores.bound + (EPSILON + 2 * extra_roundoff(arithmetic.scores)) * np.abs(x) + arithmetic.scores.underflow
     value, least, most = sigmoid(x), sigmoid(x - error), sigmoid(x + error)
@@ -86,6 +90,6 @@ def sigmoid_bound(scores: Expected, arithmetic: Arithmetic) -> Expected:
 
 
 def mlp(x: Array, x_error: Array | None, w1: Array, w2: Array, arithmetic: Arithmetic) -> Expected:
-    """sigmoid(x·w1)·w2, where the inner layer may be rounded to the input dtype."""
+    """Returns sigmoid(x·w1)·w2 with its bound. The inner layer may be rounded to the input dtype."""
     inner = sigmoid_bound(layer(x, x_error, w1, arithmetic), arithmetic).rounded_to(arithmetic.input)
     return layer(inner.value, inner.bound, w2, arithmetic)

@@ -26,8 +26,9 @@ class Lineage:
 
 @dataclass(frozen=True)
 class Bounded:
-    """An infinite error means that a sound kernel could have anything there, NaN included.
+    """An exact value, and how far a sound kernel's copy of each element may be off.
 
+    An infinite error means that a sound kernel could have anything there, NaN included.
     An infinite value with a finite error is exact, as a mask is. A truth value whose error is 1 could go either way.
     """
 
@@ -37,7 +38,7 @@ class Bounded:
 
     @staticmethod
     def constant(value: object, format: Format = FLOAT32) -> "Bounded":
-        """A number that a kernel holds in this format."""
+        """Returns a number with the error that it has when a kernel holds it in this format."""
         if isinstance(value, Bounded):
             return value
         array = np.asarray(value, np.float64)
@@ -59,12 +60,12 @@ class Bounded:
         return Bounded(move(self.value), move(self.error), self.lineage)
 
     def rounded_to(self, format: Format) -> "Bounded":
-        """Where it is exact, the rounding is known."""
+        """Adds the error of rounding to a format. Where the value is exact, that error is known exactly."""
         if format is FLOAT32:
             return self
         most = self.most
-        unknown = np.minimum(format.rounding_error(magnitude(most)), most)
-        error = self.error + np.where(self.error == 0, magnitude(format.round(self.size) - self.size), unknown)
+        worst_rounding = np.minimum(format.rounding_error(magnitude(most)), most)
+        error = self.error + np.where(self.error == 0, magnitude(format.round(self.size) - self.size), worst_rounding)
         return replace(self, error=np.where(most > format.largest, np.inf, error))
 
 

@@ -18,7 +18,7 @@ _BLOCK = 2**16
 
 
 def dequantised(cache: Array, scale: float, query: Format) -> Operand:
-    """A kernel may round cache × scale to the query's dtype, which is exact if the bits fit."""
+    """Returns cache × scale. A kernel may round it to the query's dtype, which is exact if the bits fit."""
     value = decoded(cache)
     stored = format_of(cache.dtype)
     if scale == 1 and stored is query:
@@ -46,9 +46,9 @@ def attend_in_blocks(
     query_step = max(1, _BLOCK // per_query, 16 // group)
     unit_step = max(1, _BLOCK // (per_query * max(queries, 1)))
     for unit in range(0, units, unit_step):
-        own = slice(unit, unit + unit_step)
+        unit_slice = slice(unit, unit + unit_step)
         for start in range(0, queries, query_step):
-            block = (own, slice(start, start + query_step))
+            block = (unit_slice, slice(start, start + query_step))
             count, length = q[block].shape[:2]
             visible = None
             if newest is not None:
@@ -56,8 +56,8 @@ def attend_in_blocks(
                 visible = age >= 0 if window is None else (age >= 0) & (age < window)
             out, lse = attention(
                 q[block].astype(np.float64).reshape(count, -1, dim),
-                replace(k, value=k.value[own]),
-                replace(v, value=v.value[own]),
+                replace(k, value=k.value[unit_slice]),
+                replace(v, value=v.value[unit_slice]),
                 visible,
                 None if bias is None else bias[block].astype(np.float64).reshape(count, -1, keys),
             )

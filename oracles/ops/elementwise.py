@@ -24,7 +24,7 @@ def sigmoid(x: Array) -> Array:
 
 
 def sigmoid_error(arithmetic: Arithmetic, x: Array, value: Array) -> Array:
-    """An exponential, perhaps in base 2 and perhaps overflowing, and then a division."""
+    """Returns the error of an exponential, perhaps in base 2 and perhaps overflowing, and then a division."""
     relative = arithmetic.error_of("sigmoid") + arithmetic.error_of("reciprocal") + 4 * arithmetic.roundoff
     change_of_base = 2 * EPSILON * nan_to_num(np.abs(x) * (1 - value), posinf=0.0)
     error: Array = (relative + change_of_base) * value + max(2 / arithmetic.largest, 2 * arithmetic.underflow)
@@ -43,11 +43,11 @@ def relative_error(name: str) -> Callable[..., Array]:
 
 
 def _with_zero(name: str) -> Callable[..., Array]:
-    """Crude versions of a function that crosses zero have an absolute error there."""
+    """Returns the error rule of a function that crosses zero, where crude versions have an absolute error."""
 
     def error(arithmetic: Arithmetic, x: Array, value: Array) -> Array:
         crude = max(arithmetic.precision.ulps - DEFAULT_ULPS, 0.0) * 2 * EPSILON
-        # Of the published figures only those for log, on the older TPUs, are known to hide one.
+        # Of the published figures only those for log, on the older TPUs, are known to hide an absolute error.
         published = arithmetic.error_of(name) if name == "log" and arithmetic.error_of(name) > 2**-16 else 0.0
         absolute = max(crude, published) / 4 + 4 * arithmetic.roundoff
         return np.asarray(arithmetic.error_of(name) * np.abs(value) + absolute)
@@ -56,20 +56,20 @@ def _with_zero(name: str) -> Callable[..., Array]:
 
 
 def _exp_error(arithmetic: Arithmetic, x: Array, value: Array) -> Array:
-    """Taken in base 2, the exponent's own rounding grows with it."""
+    """Returns the error of exp. Taken in base 2, the exponent is rounded, and that error grows with it."""
     error: Array = (arithmetic.error_of("exp") + 2 * EPSILON * np.minimum(np.abs(x), 128)) * np.abs(value)
     return error
 
 
 def _divide_error(arithmetic: Arithmetic, x: Array, y: Array, value: Array) -> Array:
-    """x · (1 / y), where a reciprocal below the normal range may be flushed."""
+    """Returns the error of x · (1 / y), where a reciprocal below the normal range may be flushed."""
     lost = np.abs(x) * arithmetic.underflow * (np.isfinite(y) & (np.abs(y) > arithmetic.largest / 8))
     error: Array = (arithmetic.error_of("reciprocal") + EPSILON) * np.abs(value) + lost
     return error
 
 
 def _gelu_error(arithmetic: Arithmetic, x: Array, value: Array) -> Array:
-    """1 + erf cancels for negative x, so the error is in units of x."""
+    """Returns the error of gelu. 1 + erf cancels for negative x, so the error is in units of x."""
     error: Array = (arithmetic.error_of("erf") / 2 + 3 * EPSILON + 3 * arithmetic.roundoff) * np.abs(x)
     return error
 
@@ -94,7 +94,7 @@ FUNCTIONS = {
     "sigmoid": Function(sigmoid, sigmoid_error),
     "silu": Function(
         lambda x: _times_x(x, sigmoid(x)),
-        lambda each, x, value: np.abs(x) * sigmoid_error(each, x, sigmoid(x)) + EPSILON * np.abs(value),
+        lambda arithmetic, x, value: np.abs(x) * sigmoid_error(arithmetic, x, sigmoid(x)) + EPSILON * np.abs(value),
     ),
     "gelu": Function(lambda x: _times_x(x, _erfc(-x / math.sqrt(2)).astype(np.float64) / 2), _gelu_error),
 }  # fmt: skip
@@ -106,16 +106,17 @@ def _expect(function: Function, operands: list[Array], arithmetic: Arithmetic) -
     if roundoff := arithmetic.roundoff:
         # Each step is rounded to a narrow format, which is as if the operands had been a little off.
         moved = [[x + side * (2 * roundoff * np.abs(x) + arithmetic.underflow) for side in (-1, 1)] for x in operands]
-        changes = [np.abs(function.exact(*each) - value) for each in product(*moved)]
+        changes = [np.abs(function.exact(*corner) - value) for corner in product(*moved)]
         bound += np.fmax.reduce(changes) + 2 * roundoff * np.abs(value) + arithmetic.underflow
     bound = np.where(np.isfinite(value), nan_to_num(bound, posinf=0.0), 0.0)
-    for x in operands if arithmetic.roundoff else ():
-        bound = np.where(np.isfinite(x) & (np.abs(x) > arithmetic.largest), np.inf, bound)
+    if arithmetic.roundoff:
+        for x in operands:
+            bound = np.where(np.isfinite(x) & (np.abs(x) > arithmetic.largest), np.inf, bound)
     return Expected(value, bound, np.abs(value), only_nan=True)
 
 
 def _readings(x: Array) -> Iterator[Array]:
-    """An operand as it is, and with its subnormals flushed to either zero."""
+    """Yields an operand as it is, and then with its subnormals flushed to either zero."""
     yield x
     if (subnormal := (x != 0) & (np.abs(x) < FLUSH)).any():
         yield from (np.where(subnormal, zero, x) for zero in (0.0, -0.0))
@@ -129,18 +130,18 @@ def function(name: str, inputs: Inputs, arithmetic: Arithmetic, conventions: Con
         ignoring = [Function(np.fmax if name == "maximum" else np.fmin)]
         functions = {"propagate": functions, "ignore": ignoring}.get(rule, functions + ignoring)
     readings = list(product(*map(_readings, operands.values())))
-    first, *others = (_expect(each, list(reading), arithmetic) for each in functions for reading in readings)
+    first, *others = (_expect(variant, list(reading), arithmetic) for variant in functions for reading in readings)
 
-    def also(where: Array, value: float) -> None:
+    def also_accept(where: Array, value: float) -> None:
         if where.any():
             others.append(replace(first, value=np.where(where, value, first.value)))
 
     if name in ("silu", "gelu"):
-        also(x == -np.inf, np.nan)  # -inf times 0
+        also_accept(x == -np.inf, np.nan)  # -inf times 0
     if name == "gelu":
-        also(x > FLOAT32.largest / 2, np.inf)  # x · (1 + erf), before it is halved
+        also_accept(x > FLOAT32.largest / 2, np.inf)  # x · (1 + erf), before it is halved
     if name == "divide" and y is not None:
-        also(np.isinf(x) & (np.abs(y) > 1 / FLUSH), np.nan)  # inf times a flushed reciprocal
+        also_accept(np.isinf(x) & (np.abs(y) > 1 / FLUSH), np.nan)  # inf times a flushed reciprocal
     return {"out": replace(first, others=others, operands=operands)}
 
 
@@ -154,9 +155,9 @@ def cast(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> di
     if to is HIFLOAT8:  # its hardware rounds ties away from zero
         others.append(replace(expected, value=to.round(np.nextafter(x, x * np.inf))))
     if arithmetic.roundoff:  # by way of a narrow format, and so rounded twice
-        detour = nan_to_num(arithmetic.roundoff * np.abs(x), posinf=0.0) + arithmetic.underflow
-        detour[np.isfinite(x) & (np.abs(x) > arithmetic.largest)] = np.inf
-        others.append(Expected(x, detour, np.abs(x), only_nan=True).rounded_to(to))
+        narrow_error = nan_to_num(arithmetic.roundoff * np.abs(x), posinf=0.0) + arithmetic.underflow
+        narrow_error[np.isfinite(x) & (np.abs(x) > arithmetic.largest)] = np.inf
+        others.append(Expected(x, narrow_error, np.abs(x), only_nan=True).rounded_to(to))
     return {"out": replace(expected, others=others, operands={"x": x})}
 
 

@@ -34,10 +34,10 @@ def _paged(
     q_starts = np.cumsum(q_lens) - q_lens
 
     def by_unit(x: Array) -> Array:
-        """From [seq position kv_head ...]."""
+        """Reshapes [seq position kv_head ...] to [unit position ...]. A unit is one KV head of one sequence."""
         return x.swapaxes(1, 2).reshape(len(x) * kv_heads, x.shape[1], *x.shape[3:])
 
-    for seqs in _alike(keys, q_lens):
+    for seqs in _similar_sequences(keys, q_lens):
         # Shorter sequences repeat their last query and key. The extra keys are masked.
         query = np.minimum(np.arange(q_lens[seqs].max()), q_lens[seqs, None] - 1)
         key = np.minimum(np.arange(keys[seqs].max()), keys[seqs, None] - 1)
@@ -56,11 +56,11 @@ def _paged(
     return attention_outputs(out, lse, attention.conventions)
 
 
-def _alike(keys: Array, queries: Array) -> list[Array]:
-    """The sequences that have queries, in groups that can be padded to one size without much waste."""
+def _similar_sequences(keys: Array, queries: Array) -> list[Array]:
+    """Returns the sequences that have queries, in groups that can be padded to one size without much waste."""
     key_class = np.where(keys > 0, np.frexp(np.maximum(keys, 32))[1], 0)
     classes = np.where(queries > 0, key_class * 64 + np.frexp(np.maximum(queries, 4))[1], -1)
-    return [np.flatnonzero(classes == each) for each in sorted(set(classes.tolist()) - {-1})]
+    return [np.flatnonzero(classes == size_class) for size_class in sorted(set(classes.tolist()) - {-1})]
 
 
 def _check_addresses(inputs: Inputs, q_lens: Array, tokens: int, pages: int, block_size: int) -> None:

@@ -26,33 +26,37 @@ _number = Bounded.constant
 
 
 def _on_arrays(function: Callable[..., Any], *rest: Any, **options: Any) -> Callable[..., Array]:
-    """A torch function of these further arguments, on numpy arrays."""
+    """Returns a torch function as one on numpy arrays, with these further arguments bound."""
     return lambda *arrays: function(*map(torch.tensor, arrays), *rest, **options).numpy()
 
 
 def _along(reduction: Callable[..., Any], dim: Dims, keepdim: bool) -> Callable[[Array], Array]:
-    axis = dim if isinstance(dim, int) else tuple(dim) if dim else None
+    axis: int | tuple[int, ...] | None = None
+    if isinstance(dim, int):
+        axis = dim
+    elif dim:
+        axis = tuple(dim)
     return lambda x: np.asarray(reduction(x, axis if x.ndim else None, keepdims=keepdim))
 
 
-def _scaled(c: Calculator, a: Any, alpha: float) -> Bounded:
-    return _number(a) if alpha == 1 else c.multiply(_number(a), _number(alpha))
+def _scaled(calc: Calculator, a: Any, alpha: float) -> Bounded:
+    return _number(a) if alpha == 1 else calc.multiply(_number(a), _number(alpha))
 
 
-def _divide(c: Calculator, a: Any, b: Any, rounding_mode: str | None = None) -> Bounded:
+def _divide(calc: Calculator, a: Any, b: Any, rounding_mode: str | None = None) -> Bounded:
     a, b = _number(a), _number(b)
-    quotient = c.divide(a, b)
+    quotient = calc.divide(a, b)
     if rounding_mode is None:
         return quotient
-    return _stepped(np.floor if rounding_mode == "floor" else np.trunc, c, quotient)
+    return _stepped(np.floor if rounding_mode == "floor" else np.trunc, calc, quotient)
 
 
-def _stepped(function: Callable[[Array], Array], c: Calculator, a: Bounded) -> Bounded:
-    return c.extreme(function, a)
+def _stepped(function: Callable[[Array], Array], calc: Calculator, a: Bounded) -> Bounded:
+    return calc.extreme(function, a)
 
 
-def _power(c: Calculator, base: Any, exponent: Any) -> Bounded:
-    """By multiplying, or else as 2^(y·log x)."""
+def _power(calc: Calculator, base: Any, exponent: Any) -> Bounded:
+    """Returns a power, which a kernel computes by multiplying, or else as 2^(y·log x)."""
     base, exponent = _number(base), _number(exponent)
     y, shape = exponent.value, np.broadcast_shapes(base.value.shape, exponent.value.shape)
     is_small = (y == np.rint(y)) & (y >= 0) & (y <= 8)
@@ -66,15 +70,15 @@ def _power(c: Calculator, base: Any, exponent: Any) -> Bounded:
         return np.where((x < 0) & (exponent.error > 0), np.inf, np.expm1(own + exponent.error * log) * np.abs(value))
 
     base = replace(base.moved(lambda x: np.broadcast_to(x, shape)), lineage=base.lineage | exponent.lineage)
-    return c.apply(Function(lambda x: np.power(x, y), error), base, turns_at=0.0)
+    return calc.apply(Function(lambda x: np.power(x, y), error), base, turns_at=0.0)
 
 
 def _function(function: Function, **shape: float) -> Rule:
-    return lambda c, a: c.apply(function, a, **shape)
+    return lambda calc, a: calc.apply(function, a, **shape)
 
 
 def _like(name: str, exact: Callable[..., Array], **shape: float) -> Rule:
-    """With the error of the built-in function `name`."""
+    """Returns the rule for a function that has the error of the built-in function `name`."""
     return _function(replace(FUNCTIONS[name], exact=exact), **shape)
 
 
@@ -86,86 +90,92 @@ def _wave(exact: Callable[..., Array]) -> Rule:
     return _function(replace(FUNCTIONS["sin"], exact=exact), slope=1.0)
 
 
-def _compare(relation: Callable[[Array, Array], Array], c: Calculator, a: Bounded, b: Any) -> Bounded:
-    """A threshold may be held in the input dtype."""
-    return c.compare(relation, a, _number(b, c.storage))
+def _compare(relation: Callable[[Array, Array], Array], calc: Calculator, a: Bounded, b: Any) -> Bounded:
+    """Compares a tensor with `b`. A kernel may hold a threshold in the input dtype."""
+    return calc.compare(relation, a, _number(b, calc.storage))
 
 
-def _logical(function: Callable[..., Array], c: Calculator, *operands: Bounded) -> Bounded:
-    unsure = sum(each.error for each in operands) > 0
-    value = np.asarray(function(*(each.value != 0 for each in operands)))
+def _logical(function: Callable[..., Array], calc: Calculator, *operands: Bounded) -> Bounded:
+    unsure = sum(operand.error for operand in operands) > 0
+    value = np.asarray(function(*(operand.value != 0 for operand in operands)))
     return Bounded(value, np.broadcast_to(unsure, value.shape).astype(np.float64))
 
 
-def _any(reduction: Callable[..., Any], c: Calculator, a: Bounded, dim: Dims = None, keepdim: bool = False) -> Bounded:
+def _any(
+    reduction: Callable[..., Any], calc: Calculator, a: Bounded, dim: Dims = None, keepdim: bool = False
+) -> Bounded:
     return Bounded(_along(reduction, dim, keepdim)(a.value != 0), _along(np.any, dim, keepdim)(a.error > 0) * 1.0)
 
 
-def _clamp(c: Calculator, a: Bounded, min: Any = None, max: Any = None) -> Bounded:
+def _clamp(calc: Calculator, a: Bounded, min: Any = None, max: Any = None) -> Bounded:
     for limit, pick in ((min, np.maximum), (max, np.minimum)):
-        a = a if limit is None else c.extreme(pick, a, _number(limit))
+        if limit is not None:
+            a = calc.extreme(pick, a, _number(limit))
     return a
 
 
-def _sum(c: Calculator, a: Bounded, dim: Dims = None, keepdim: bool = False) -> Bounded:
-    return c.sum(_along(np.sum, dim, keepdim), a)
+def _sum(calc: Calculator, a: Bounded, dim: Dims = None, keepdim: bool = False) -> Bounded:
+    return calc.sum(_along(np.sum, dim, keepdim), a)
 
 
-def _mean(c: Calculator, a: Bounded, dim: Dims = None, keepdim: bool = False, *, fewer: float = 0) -> Bounded:
-    total = _sum(c, a, dim, keepdim)
-    return c.divide(total, _number(max(a.value.size / max(total.value.size, 1) - fewer, 0)))
+def _mean(calc: Calculator, a: Bounded, dim: Dims = None, keepdim: bool = False, *, fewer: float = 0) -> Bounded:
+    total = _sum(calc, a, dim, keepdim)
+    return calc.divide(total, _number(max(a.value.size / max(total.value.size, 1) - fewer, 0)))
 
 
 def _variance(
-    c: Calculator, a: Bounded, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *,
+    calc: Calculator, a: Bounded, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *,
     correction: float | None = None,
 ) -> Bounded:  # fmt: skip
     if isinstance(dim, bool):  # var(x, unbiased)
-        return _variance(c, a, None, dim)
-    squares = _power(c, c.add(a, -_mean(c, a, dim, True)), 2)
-    return _mean(c, squares, dim, keepdim, fewer=int(unbiased) if correction is None else correction)
+        return _variance(calc, a, None, dim)
+    squares = _power(calc, calc.add(a, -_mean(calc, a, dim, True)), 2)
+    return _mean(calc, squares, dim, keepdim, fewer=int(unbiased) if correction is None else correction)
 
 
-def _softmax(c: Calculator, a: Bounded, dim: int, *_: Any) -> Bounded:
-    return c.softmax(a.moved(lambda x: x.swapaxes(dim, -1))).moved(lambda x: x.swapaxes(dim, -1))
+def _softmax(calc: Calculator, a: Bounded, dim: int, *_: Any) -> Bounded:
+    return calc.softmax(a.moved(lambda x: x.swapaxes(dim, -1))).moved(lambda x: x.swapaxes(dim, -1))
 
 
-def _log_sum_exp(c: Calculator, a: Bounded, dim: Dims, keepdim: bool = False) -> Bounded:
-    """The scores' errors move it as the function itself does, and not once more through the maximum."""
+def _log_sum_exp(calc: Calculator, a: Bounded, dim: Dims, keepdim: bool = False) -> Bounded:
+    """Returns the log-sum-exp.
+
+    The scores' errors count once, through the function itself, and not once more through the maximum.
+    """
 
     def exact(x: Array) -> Array:
         return _along(np.logaddexp.reduce, dim, True)(x)
 
-    a, top = c.as_score(a), Bounded(_along(np.max, dim, True)(a.value), np.zeros(1))
-    shifted = c.add(replace(a, error=np.zeros_like(a.error)), -top)
-    result = c.add(RULES["log"](c, _sum(c, c.exp(shifted), dim, True)), top)
-    error = result.error + c.extreme(exact, a).error
+    a, maximum = calc.as_score(a), Bounded(_along(np.max, dim, True)(a.value), np.zeros(1))
+    shifted = calc.add(replace(a, error=np.zeros_like(a.error)), -maximum)
+    result = calc.add(RULES["log"](calc, _sum(calc, calc.exp(shifted), dim, True)), maximum)
+    error = result.error + calc.extreme(exact, a).error
     return Bounded(result.value, error, replace(result.lineage, is_weight=False)).moved(_along(np.max, dim, keepdim))
 
 
-def _log_cumulative_sum_exp(c: Calculator, a: Bounded, dim: int) -> Bounded:
-    """Each step is an exponential, a logarithm and an addition."""
-    result = c.extreme(partial(np.logaddexp.accumulate, axis=dim), c.as_score(a))
-    step = 2 * c.arithmetic.error_of("exp", "log") + c.arithmetic.sum_error(4) + c.arithmetic.roundoff
+def _log_cumulative_sum_exp(calc: Calculator, a: Bounded, dim: int) -> Bounded:
+    """Returns the running log-sum-exp. Each step is an exponential, a logarithm and an addition."""
+    result = calc.extreme(partial(np.logaddexp.accumulate, axis=dim), calc.as_score(a))
+    step = 2 * calc.arithmetic.error_of("exp", "log") + calc.arithmetic.sum_error(4) + calc.arithmetic.roundoff
     own = step * np.cumsum(np.ones_like(a.value), dim) * (1 + np.maximum.accumulate(result.size, dim))
     return Bounded(result.value, result.error + own, replace(a.lineage, is_computed=True))
 
 
 def _scatter_add(
-    function: Any, c: Calculator, a: Bounded, dim: int, index: Bounded, source: Bounded, alpha: float = 1
+    function: Any, calc: Calculator, a: Bounded, dim: int, index: Bounded, source: Bounded, alpha: float = 1
 ) -> Bounded:
     zeros, places = torch.zeros(a.value.shape, dtype=torch.float64), torch.tensor(index.value).long()
-    total = c.sum(lambda x: function(zeros, dim, places, torch.tensor(x)).numpy(), _scaled(c, source, alpha))
-    return c.add(a, replace(total, error=total.error + (np.inf if index.error.any() else 0.0)))
+    total = calc.sum(lambda x: function(zeros, dim, places, torch.tensor(x)).numpy(), _scaled(calc, source, alpha))
+    return calc.add(a, replace(total, error=total.error + (np.inf if index.error.any() else 0.0)))
 
 
-def _convolution(c: Calculator, a: Bounded, weight: Bounded, bias: Bounded | None, *rest: Any) -> Bounded:
-    result = c.bilinear(_on_arrays(aten.convolution, None, *rest), a, weight)
-    return result if bias is None else c.add(result, bias.moved(lambda x: x.reshape(-1, *[1] * (a.value.ndim - 2))))
+def _convolution(calc: Calculator, a: Bounded, weight: Bounded, bias: Bounded | None, *rest: Any) -> Bounded:
+    result = calc.bilinear(_on_arrays(aten.convolution, None, *rest), a, weight)
+    return result if bias is None else calc.add(result, bias.moved(lambda x: x.reshape(-1, *[1] * (a.value.ndim - 2))))
 
 
-def _vector_product(c: Calculator, a: Bounded, b: Bounded) -> Bounded:
-    result = c.matmul(a.moved(np.atleast_2d), b.moved(lambda x: x[:, None]))
+def _vector_product(calc: Calculator, a: Bounded, b: Bounded) -> Bounded:
+    result = calc.matmul(a.moved(np.atleast_2d), b.moved(lambda x: x[:, None]))
     return result.moved(lambda x: x.reshape(a.value.shape[:-1]))
 
 
@@ -176,18 +186,18 @@ _LOGIC = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor, "no
 _STEPS = {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint, "sign": np.sign, "sgn": np.sign}
 
 RULES: dict[str, Rule] = {
-    "add": lambda c, a, b, alpha=1: c.add(_number(a), _scaled(c, b, alpha)),
-    "sub": lambda c, a, b, alpha=1: c.add(_number(a), -_scaled(c, b, alpha)),
-    "rsub": lambda c, a, b, alpha=1: c.add(_number(b), -_scaled(c, a, alpha)),
-    "mul": lambda c, a, b: c.multiply(_number(a), _number(b)),
+    "add": lambda calc, a, b, alpha=1: calc.add(_number(a), _scaled(calc, b, alpha)),
+    "sub": lambda calc, a, b, alpha=1: calc.add(_number(a), -_scaled(calc, b, alpha)),
+    "rsub": lambda calc, a, b, alpha=1: calc.add(_number(b), -_scaled(calc, a, alpha)),
+    "mul": lambda calc, a, b: calc.multiply(_number(a), _number(b)),
     "div": _divide,
-    "reciprocal": lambda c, a: c.divide(_number(1), a),
-    "neg": lambda c, a: -a,
-    "abs": lambda c, a: replace(a, value=np.abs(a.value)),
+    "reciprocal": lambda calc, a: calc.divide(_number(1), a),
+    "neg": lambda calc, a: -a,
+    "abs": lambda calc, a: replace(a, value=np.abs(a.value)),
     "pow": _power,
     "exp": Calculator.exp,
-    "exp2": lambda c, a: c.exp(c.multiply(a, _number(math.log(2)))),
-    "sigmoid": lambda c, a: c.apply(FUNCTIONS["sigmoid"], c.as_score(a)),
+    "exp2": lambda calc, a: calc.exp(calc.multiply(a, _number(math.log(2)))),
+    "sigmoid": lambda calc, a: calc.apply(FUNCTIONS["sigmoid"], calc.as_score(a)),
     **{name: _function(FUNCTIONS[name]) for name in ("log", "sqrt", "rsqrt", "tanh")},
     **{name: _like("log", getattr(np, name)) for name in ("log2", "log10", "log1p")},
     **{name: _wave(getattr(np, name)) for name in ("sin", "cos")},
@@ -196,24 +206,24 @@ RULES: dict[str, Rule] = {
     "expm1": _like("exp", np.expm1),
     **{name: partial(_stepped, function) for name, function in _STEPS.items()},
     **{name: partial(_compare, relation) for name, relation in _RELATIONS.items()},
-    **{f"{kind}_{name}": partial(_logical, each) for name, each in _LOGIC.items() for kind in ("logical", "bitwise")},
-    "isnan": lambda c, a: Bounded(np.isnan(a.value), np.isinf(a.error) * 1.0),
+    **{f"{kind}_{name}": partial(_logical, ufunc) for name, ufunc in _LOGIC.items() for kind in ("logical", "bitwise")},
+    "isnan": lambda calc, a: Bounded(np.isnan(a.value), np.isinf(a.error) * 1.0),
     "any": partial(_any, np.any),
     "all": partial(_any, np.all),
-    "where": lambda c, condition, a, b: c.select(condition, _number(a), _number(b)),
-    "masked_fill": lambda c, a, mask, value: c.select(mask, _number(value), a),
-    "maximum": lambda c, a, b: c.extreme(np.maximum, a, b),
-    "minimum": lambda c, a, b: c.extreme(np.minimum, a, b),
+    "where": lambda calc, condition, a, b: calc.select(condition, _number(a), _number(b)),
+    "masked_fill": lambda calc, a, mask, value: calc.select(mask, _number(value), a),
+    "maximum": lambda calc, a, b: calc.extreme(np.maximum, a, b),
+    "minimum": lambda calc, a, b: calc.extreme(np.minimum, a, b),
     "clamp": _clamp,
-    "relu": lambda c, a: _clamp(c, a, 0),
-    "amax": lambda c, a, dim=None, keepdim=False: c.extreme(_along(np.max, dim, keepdim), a),
-    "amin": lambda c, a, dim=None, keepdim=False: c.extreme(_along(np.min, dim, keepdim), a),
+    "relu": lambda calc, a: _clamp(calc, a, 0),
+    "amax": lambda calc, a, dim=None, keepdim=False: calc.extreme(_along(np.max, dim, keepdim), a),
+    "amin": lambda calc, a, dim=None, keepdim=False: calc.extreme(_along(np.min, dim, keepdim), a),
     "sum": _sum,
     "mean": _mean,
     "var": _variance,
-    "cumsum": lambda c, a, dim: c.sum(partial(np.cumsum, axis=dim), a),
-    "prod": lambda c, a, dim=None, keepdim=False: c.product(_along(np.prod, dim, keepdim), a),
-    "cumprod": lambda c, a, dim: c.product(partial(np.cumprod, axis=dim), a),
+    "cumsum": lambda calc, a, dim: calc.sum(partial(np.cumsum, axis=dim), a),
+    "prod": lambda calc, a, dim=None, keepdim=False: calc.product(_along(np.prod, dim, keepdim), a),
+    "cumprod": lambda calc, a, dim: calc.product(partial(np.cumprod, axis=dim), a),
     "logcumsumexp": _log_cumulative_sum_exp,
     "index_add": partial(_scatter_add, torch.index_add),
     "scatter_add": partial(_scatter_add, torch.scatter_add),

@@ -13,7 +13,7 @@ def _attention(
     *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
     if enable_gqa:
-        k, v = (each.repeat_interleave(q.shape[-3] // each.shape[-3], -3) for each in (k, v))
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
@@ -43,7 +43,7 @@ def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps
 
 
 def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    """Kernels write log(1 + eˣ), so the error is in units of 1, as gelu's is in units of x."""
+    """Computes log(1 + eˣ) as kernels write it, so the error is in units of 1, as gelu's is in units of x."""
     scaled = x * beta
     return torch.where(scaled > threshold, x, (1 + scaled.clamp(max=threshold).exp()).log() / beta)
 
@@ -52,10 +52,10 @@ def _elu(x: Tensor, alpha: float = 1.0, scale: float = 1.0, input_scale: float =
     return scale * (x.relu() + alpha * ((x.clamp(max=0) * input_scale).exp() - 1))
 
 
-def _both(first: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+def _paired_with_mean(statistic: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
     def with_mean(x: Tensor, dim: Any = None, *rest: Any, **options: Any) -> tuple[Tensor, Tensor]:
         keepdim = options.get("keepdim", bool(rest[1:] and rest[1]))
-        return first(x, dim, *rest, **options), x.mean(None if isinstance(dim, bool) else dim, keepdim)
+        return statistic(x, dim, *rest, **options), x.mean(None if isinstance(dim, bool) else dim, keepdim)
 
     return with_mean
 
@@ -73,8 +73,8 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "log_sigmoid": lambda x: x.clamp(max=0) - (1 + (-x.abs()).exp()).log(),
     "log_softmax": lambda x, dim, *_, **__: x - x.logsumexp(dim, True),
     "std": _std,
-    "var_mean": _both(torch.var),
-    "std_mean": _both(_std),
+    "var_mean": _paired_with_mean(torch.var),
+    "std_mean": _paired_with_mean(_std),
     "tan": lambda x: x.sin() / x.cos(),
     "erfc": lambda x: 1 - x.erf(),
     "fmax": torch.maximum,

@@ -38,26 +38,26 @@ class Derivation:
 def derive(
     reference: Callable[..., Any], declaration: Declaration, inputs: Inputs, precision: Precision, input: Format
 ) -> Derivation:
-    floats = [name for name, each in declaration.tensors.items() if not each.is_whole]
+    floats = [name for name, tensor in declaration.tensors.items() if not tensor.is_whole]
     largest = {name: float(magnitude(decoded(inputs[name])).max(initial=0.0)) for name in floats}
     calculator = Calculator(precision, input, largest)
     with np.errstate(all="ignore"), torch.inference_mode():
         tracer = Tracer(calculator)
         results = _run(reference, tracer, inputs)
         # A kernel that stores one result may go on to compute another from what it stored.
-        reused = [tracer.made.index(one) for _, each in results for one in each.shared.with_sources() if one.is_used]
+        storages = [storage for _, tensor in results for storage in tensor.shared.with_sources()]
+        reused = [tracer.made.index(storage) for storage in storages if storage.is_used]
         if reused and len(results) > 1 and calculator.storage is not FLOAT32:
             results = _run(reference, Tracer(calculator, reused), inputs)
-        declared = [each.dtype for each in declaration.results.values()]
+        declared = [tensor.dtype for tensor in declaration.results.values()]
         declared += [None] * len(results)
         formats = [FORMATS.get(dtype or calculator.storage.name, FLOAT32) for dtype in declared]
-        return Derivation(
-            [_finished(*each, format) for each, format in zip(results, formats, strict=False)], tracer.work
-        )
+        finished = [_finished(name, tensor, format) for (name, tensor), format in zip(results, formats, strict=False)]
+        return Derivation(finished, tracer.work)
 
 
 def _run(reference: Callable[..., Any], tracer: Tracer, inputs: Inputs) -> list[tuple[str | None, Tracked]]:
-    arguments = {name: _input(tracer, name, each) for name, each in inputs.items()}
+    arguments = {name: _input(tracer, name, value) for name, value in inputs.items()}
     with tracer:
         returned = reference(**arguments)
     if isinstance(returned, torch.Tensor):
@@ -68,7 +68,7 @@ def _run(reference: Callable[..., Any], tracer: Tracer, inputs: Inputs) -> list[
         results = list(zip(getattr(returned, "_fields", [None] * len(returned)), returned, strict=True))
     else:
         results = ()
-    if not results or not all(isinstance(each, Tracked) for _, each in results):
+    if not results or not all(isinstance(result, Tracked) for _, result in results):
         raise UsageError(f"the reference must return a tensor, or a tuple or dict of them, not {returned!r:.80}.")
     return list(results)
 
@@ -77,7 +77,7 @@ def _input(tracer: Tracer, name: str, given: Any) -> Any:
     if not isinstance(given, np.ndarray):
         return given
     dtype = getattr(torch, stored_name(given.dtype))
-    lineage = Lineage(frozenset([(name, 0)] * (stored_name(given.dtype) in FORMATS)))
+    lineage = Lineage(frozenset([(name, 0)])) if stored_name(given.dtype) in FORMATS else Lineage()
     if not dtype.is_floating_point:
         return tracer.track(Bounded(given, np.zeros(1), lineage), dtype)
     value = decoded(given)
@@ -86,10 +86,10 @@ def _input(tracer: Tracer, name: str, given: Any) -> Any:
 
 
 def _finished(name: str | None, tensor: Tracked, format: Format) -> Result:
-    """The rounding to `format` is left to the judge."""
+    """Returns a result with its bound. The rounding to `format` is left to the judge."""
     result, kept_in = tensor.read(), tensor.shared.kept_in
     if kept_in.bits < format.bits:
         result = result.rounded_to(kept_in)
     bound = result.error + _FLUSHED_IN_ANY_ORDER * tensor.is_floating_point()
-    value, bound = (np.atleast_1d(each) for each in (result.value, np.where(np.isnan(result.value), np.inf, bound)))
+    value, bound = (np.atleast_1d(array) for array in (result.value, np.where(np.isnan(result.value), np.inf, bound)))
     return Result(name, dtype_name(tensor.dtype), value, bound)

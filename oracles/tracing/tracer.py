@@ -30,10 +30,13 @@ _WORK_PER_ELEMENT, _WORK_PER_TERM, _WORK_PER_CALL = 3, 1 / 8, 200
 
 
 class Tracer(TorchDispatchMode):
-    """Use it under `torch.inference_mode`, in which composite operations arrive whole."""
+    """Follows the ATen calls of a reference.
+
+    Use it under `torch.inference_mode`, in which composite operations arrive whole.
+    """
 
     def __init__(self, calculator: Calculator, stored: Collection[int] = ()) -> None:
-        """The tensors at the positions `stored` in `made` may be rounded before they are used."""
+        """Starts a trace, in which the tensors at the positions `stored` in `made` may be rounded before use."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.calculator, self._stored = calculator, stored
         self.made: list[Storage] = []
@@ -45,7 +48,9 @@ class Tracer(TorchDispatchMode):
         name, schema = func.overloadpacket.__name__, func._schema
         if torch.Tag.inplace_view in func.tags:
             with no_dispatch():
-                return [func(each, *args[1:], **kwargs) for each in (args[0].value, args[0].error, args[0])][-1]
+                func(args[0].value, *args[1:], **kwargs)
+                func(args[0].error, *args[1:], **kwargs)
+                return func(args[0], *args[1:], **kwargs)
         if schema.is_mutable and func.namespace == "aten":
             return self._in_place(func, name, args, kwargs)
         return self._call(func, name, args, kwargs)
@@ -70,7 +75,8 @@ class Tracer(TorchDispatchMode):
         return tensor
 
     def _operand(self, tensor: Tracked) -> Bounded:
-        bounded, format, tensor.shared.is_used = tensor.read(), tensor.shared.kept_in, True
+        bounded, format = tensor.read(), tensor.shared.kept_in
+        tensor.shared.is_used = True
         if format is FLOAT32:
             return bounded
         # Rounding it to the input dtype again would change nothing.
@@ -78,12 +84,15 @@ class Tracer(TorchDispatchMode):
         return replace(bounded.rounded_to(format), lineage=replace(bounded.lineage, is_computed=is_computed))
 
     def _refuse(self, func: Any) -> CannotBound:
-        why = ["its result is random"] * (torch.Tag.nondeterministic_seeded in func.tags)
-        outer, inner = (each.overloadpacket.__name__ for each in ([*self._within, func][0], func))
-        return CannotBound(f"{func.namespace}.{inner}" if outer == inner else f"aten.{outer} (by way of {inner})", *why)
+        inner = func.overloadpacket.__name__
+        outer = self._within[0].overloadpacket.__name__ if self._within else inner
+        what = f"{func.namespace}.{inner}" if outer == inner else f"aten.{outer} (by way of {inner})"
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            return CannotBound(what, "its result is random")
+        return CannotBound(what)
 
     def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tracked)]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tracked)]
         if name in _CASTS:
             return self._cast(args, kwargs)
         if func.namespace == "prims":
@@ -99,15 +108,16 @@ class Tracer(TorchDispatchMode):
         if name in (*SELECTIONS, *INDICES) and func._overloadname != "other":
             return self._selection(func, name, args, kwargs)
         dtype = None
-        if not any(each.is_floating_point() for each in tensors) and torch.Tag.nondeterministic_seeded not in func.tags:
+        has_floats = any(tensor.is_floating_point() for tensor in tensors)
+        if not has_floats and torch.Tag.nondeterministic_seeded not in func.tags:
             # Integers and masks are exact, whatever is done with them.
-            plain = self._on(func, "value", args, kwargs)
+            plain = self._call_on(func, "value", args, kwargs)
             dtype = getattr(tree_leaves(plain)[0], "dtype", torch.int64)
-            if not dtype.is_floating_point and all(each.is_exact for each in tensors):
-                for each in tensors:
-                    each.refuse_if_ambiguous()
+            if not dtype.is_floating_point and all(tensor.is_exact for tensor in tensors):
+                for tensor in tensors:
+                    tensor.refuse_if_ambiguous()
                 return tree_map_only(torch.Tensor, self._tracked, plain)
-        if name in RULES and not self._is_another_form(func, name, tensors):
+        if name in RULES and not self._is_other_overload(func, name, tensors):
             return self._by_rule(name, args, kwargs, tensors, dtype)
         is_composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
         steps = COMPOSED.get(name) or (func.decompose if is_composite else decomposition_table.get(func))
@@ -116,9 +126,9 @@ class Tracer(TorchDispatchMode):
         return self._decomposed(func, steps, args, kwargs)
 
     @staticmethod
-    def _is_another_form(func: Any, name: str, tensors: list[Tracked]) -> bool:
-        """Overloads that the rule of their name was not written for."""
-        on_bits = name.startswith("bitwise") and any(each.dtype != torch.bool for each in tensors)
+    def _is_other_overload(func: Any, name: str, tensors: list[Tracked]) -> bool:
+        """Whether this is an overload that the rule of its name was not written for."""
+        on_bits = name.startswith("bitwise") and any(tensor.dtype != torch.bool for tensor in tensors)
         return on_bits or func in (torch.ops.aten.round.decimals, torch.ops.aten.where.default)
 
     def _decomposed(self, func: Any, steps: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -136,31 +146,31 @@ class Tracer(TorchDispatchMode):
             self._within.pop()
 
     @staticmethod
-    def _on(func: Any, part: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        args, kwargs = tree_map_only(Tracked, lambda each: getattr(each, part), (args, kwargs))
+    def _call_on(func: Any, part: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Calls `func` on one part of each tracked tensor: its "value" or its "error"."""
+        args, kwargs = tree_map_only(Tracked, lambda tensor: getattr(tensor, part), (args, kwargs))
         return func(*args, **kwargs)
 
     def _by_rule(self, name: str, args: Any, kwargs: dict[str, Any], tensors: list[Tracked], dtype: Any) -> Tracked:
-        asked = next((each for each in (*args, kwargs.pop("dtype", None)) if isinstance(each, torch.dtype)), None)
+        asked = next((arg for arg in (*args, kwargs.pop("dtype", None)) if isinstance(arg, torch.dtype)), None)
         operands, options = tree_map_only(Tracked, self._operand, (args, kwargs))
         if name in ("mm", "bmm"):
             self.work.append(max(args[0].numel() * args[1].shape[-1], 1) * _WORK_PER_TERM)
         result = RULES[name](self.calculator, *operands, **options)
-        floats = [each for each in tensors if each.is_floating_point()]
-        dtypes = {each.dtype for each in [each for each in floats if each.ndim] or floats}
-        promoted = dtypes.pop() if len(dtypes) == 1 else torch.float64 if torch.float64 in dtypes else torch.float32
-        return self.track(result, torch.bool if result.value.dtype == bool else asked or dtype or promoted)
+        if result.value.dtype == bool:
+            return self.track(result, torch.bool)
+        return self.track(result, asked or dtype or _promoted_dtype(tensors))
 
     def _cast(self, args: Any, kwargs: dict[str, Any]) -> Tracked:
-        """The truth is not rounded to a 16-bit float, but a kernel may be."""
+        """Casts a tensor. The exact value is not rounded to a 16-bit float, but a kernel's copy may be."""
         tensor, given = args[0], [*args[1:], kwargs.get("dtype")]
-        named = (each.dtype if isinstance(each, Tracked) else each for each in given)
-        dtype: torch.dtype = next((each for each in named if isinstance(each, torch.dtype)), tensor.dtype)
+        named = (arg.dtype if isinstance(arg, Tracked) else arg for arg in given)
+        dtype: torch.dtype = next((arg for arg in named if isinstance(arg, torch.dtype)), tensor.dtype)
         if dtype.is_complex:
             raise CannotBound("complex numbers")
         # The casts inside torch's decompositions are not the reference's own.
         format = FLOAT32 if self._within else format_for(dtype)
-        is_copy = kwargs.get("copy") or any(each is True for each in given[2:-1])
+        is_copy = kwargs.get("copy") or any(arg is True for arg in given[2:-1])
         if dtype == tensor.dtype and not is_copy and (format is FLOAT32 or tensor.is_exact):
             return tensor  # type: ignore[no-any-return]
         if dtype.is_floating_point and dtype.itemsize == 1:  # quantising is the point, so it is part of the truth
@@ -186,20 +196,20 @@ class Tracer(TorchDispatchMode):
         return self.track(Bounded(np.where(fits, whole.value, 0), np.where(fits, whole.error, np.inf)), dtype)
 
     def _move(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         if named.get("accumulate") or named.get("reduce"):
             raise self._refuse(func)
         keys = [key for key in named if key in _MOVED or key == func._schema.arguments[0].name]
-        moved = [each for each in tree_leaves([named[key] for key in keys]) if isinstance(each, Tracked)]
-        places = [
-            each for each in tree_leaves(named) if isinstance(each, Tracked) and all(each is not one for one in moved)
-        ]
-        for each in () if func.is_view else places:
-            each.refuse_if_ambiguous()
-            if not each.is_exact:
-                raise Unsupported("rounding decides an index")
-        floats = [each.dtype for each in moved if each.is_floating_point()]
-        dtype = reduce(torch.promote_types, floats or [each.dtype for each in moved])
+        moved = [leaf for leaf in tree_leaves([named[key] for key in keys]) if isinstance(leaf, Tracked)]
+        if not func.is_view:
+            tensors = [leaf for leaf in tree_leaves(named) if isinstance(leaf, Tracked)]
+            indices = [tensor for tensor in tensors if all(tensor is not other for other in moved)]
+            for index in indices:
+                index.refuse_if_ambiguous()
+                if not index.is_exact:
+                    raise Unsupported("rounding decides an index")
+        floats = [tensor.dtype for tensor in moved if tensor.is_floating_point()]
+        dtype = reduce(torch.promote_types, floats or [tensor.dtype for tensor in moved])
 
         def part(which: str) -> Any:
             def take(tensor: Tracked) -> torch.Tensor:
@@ -208,7 +218,7 @@ class Tracer(TorchDispatchMode):
             given = named | {key: tree_map_only(Tracked, take, named[key]) for key in keys}
             if which == "error" and "value" in named:
                 given["value"] = float(Bounded.constant(named["value"]).error)
-            return self._on(func, "value", list(given.values())[: len(args)], {key: given[key] for key in kwargs})
+            return self._call_on(func, "value", list(given.values())[: len(args)], {key: given[key] for key in kwargs})
 
         values, errors = part("value"), part("error")
         if func.is_view:
@@ -216,20 +226,25 @@ class Tracer(TorchDispatchMode):
             views = [Tracked(value, error, dtype, moved[0].shared) for value, error in pairs]
             return views if isinstance(values, list | tuple) else views[0]
         result = self._noted(Tracked(values.contiguous(), errors.contiguous(), dtype, Storage()))
-        for each in moved:
-            _merge(result.shared, each.shared)
+        for tensor in moved:
+            _merge(result.shared, tensor.shared)
         return result
 
     def _in_place(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         has_out = "out" in kwargs
         into = kwargs.pop("out") if has_out else args[0]
-        plain = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-        functional = getattr(torch.ops.aten, plain, None)
-        if functional is None or not isinstance(into, Tracked) or (plain == name and not has_out):
+        functional_name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+        functional = getattr(torch.ops.aten, functional_name, None)
+        if functional is None or not isinstance(into, Tracked) or (functional_name == name and not has_out):
             raise self._refuse(func)
         with self:
-            result = COMPOSED[plain](*args, **kwargs) if plain in ("copy", "fill") else functional(*args, **kwargs)
-            result = result.to(into.dtype) if plain == "copy" or not into.is_floating_point() else result
+            result = (
+                COMPOSED[functional_name](*args, **kwargs)
+                if functional_name in ("copy", "fill")
+                else functional(*args, **kwargs)
+            )
+            if functional_name == "copy" or not into.is_floating_point():
+                result = result.to(into.dtype)
         result = self._tracked(result)
         into.value.copy_(result.value.clone())
         into.error.copy_(result.error.clone())
@@ -240,10 +255,10 @@ class Tracer(TorchDispatchMode):
 
     def _factory(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tracked:
         like = args[0].dtype if isinstance(args[0], Tracked) else None
-        kwargs = {key: each for key, each in kwargs.items() if key != "device"}
-        dtype = kwargs.get("dtype") or like or self._on(func, "value", args, kwargs).dtype
+        kwargs = {key: option for key, option in kwargs.items() if key != "device"}
+        dtype = kwargs.get("dtype") or like or self._call_on(func, "value", args, kwargs).dtype
         kwargs["dtype"] = torch.float64 if dtype.is_floating_point else dtype
-        value: Array = self._on(func, "value", args, kwargs).numpy()
+        value: Array = self._call_on(func, "value", args, kwargs).numpy()
         if "empty" in name:
             return self.track(Bounded(np.zeros_like(value), np.full(value.shape, np.inf)), dtype)
         error = Bounded.constant(value).error * dtype.is_floating_point
@@ -261,7 +276,7 @@ class Tracer(TorchDispatchMode):
         raise Unsupported("rounding decides a branch of the reference")
 
     def _selection(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        tensor, whole = args[0], self._on(func, "value", args, kwargs)
+        tensor, returned = args[0], self._call_on(func, "value", args, kwargs)
         results = []
         if name not in INDICES:
 
@@ -270,10 +285,20 @@ class Tracer(TorchDispatchMode):
                 return np.full_like(values, np.nan) if np.isnan(x).any() else np.asarray(values)
 
             results.append(self.track(self.calculator.extreme(pick, self._operand(tensor)), tensor.dtype))
-        if name in INDICES or not isinstance(whole, torch.Tensor):
-            results.append(self._tracked(tree_leaves(whole)[-1]))
+        if name in INDICES or not isinstance(returned, torch.Tensor):
+            results.append(self._tracked(tree_leaves(returned)[-1]))
             results[-1].shared.ambiguous = f"aten.{name}"
         return results[0] if len(results) == 1 else tuple(results)
+
+
+def _promoted_dtype(tensors: list[Tracked]) -> torch.dtype:
+    """Returns the float dtype of a result. Tensors without axes count only if no float has any."""
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    with_axes = [tensor for tensor in floats if tensor.ndim]
+    dtypes = {tensor.dtype for tensor in with_axes or floats}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
 def _merge(into: Storage, other: Storage) -> None:

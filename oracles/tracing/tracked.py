@@ -34,11 +34,14 @@ class Storage:
         return [self, *(self.cast_from.with_sources() if self.cast_from else ())]
 
     def keep_in(self, format: Format) -> None:
-        self.kept_in = min(self.kept_in, format, key=lambda each: each.bits)
+        self.kept_in = min(self.kept_in, format, key=lambda candidate: candidate.bits)
 
 
 class Tracked(torch.Tensor):
-    """`value` and `error` have the same strides, so that a view of one is a view of the other."""
+    """A tensor with an exact value and an error.
+
+    `value` and `error` have the same strides, so that a view of one is a view of the other.
+    """
 
     value: torch.Tensor
     error: torch.Tensor
@@ -85,12 +88,12 @@ class Tracked(torch.Tensor):
             raise CannotBound(f"the indices of {self.shared.ambiguous}", "where values tie, several are right")
 
     def tolist(self) -> Any:
-        return self.item() if not self.ndim else [each.tolist() for each in self]
+        return self.item() if not self.ndim else [row.tolist() for row in self]
 
     def numpy(self, *, force: bool = False) -> Any:
         raise CannotBound("Tensor.numpy", "what numpy does with the values cannot be followed")
 
 
 def format_for(dtype: torch.dtype) -> Format:
-    """What a cast to this dtype rounds a float to."""
+    """Returns the format that a cast to this dtype rounds a float to."""
     return FORMATS.get(dtype_name(dtype), FLOAT32) if dtype.is_floating_point else FLOAT32

@@ -17,12 +17,12 @@ from tilefuzz.oracles.selection import Selection
 
 
 def only(mask: Array, array: Array) -> Array:
-    """`array` in float64, with zeros outside a mask over its leading axes."""
+    """Returns `array` in float64, with zeros outside a mask over its leading axes."""
     return np.where(mask.reshape(mask.shape + (1,) * (array.ndim - mask.ndim)), decoded(array), 0.0)
 
 
 def _windows(x: Array, inputs: Inputs) -> Array:
-    """From [batch kv_head key dim] to [batch kv_head block dim position]."""
+    """Cuts [batch kv_head key dim] into blocks, as [batch kv_head block dim position]."""
     block, count = inputs["compress_block"], blocks.compressed_count(inputs, x.shape[2])
     live = only(blocks.first(inputs["seq_lens"], x.shape[2]), x)
     padded = np.pad(live, ((0, 0), (0, 0), (0, max(block - x.shape[2], 0)), (0, 0)))
@@ -30,13 +30,13 @@ def _windows(x: Array, inputs: Inputs) -> Array:
 
 
 def _whole_blocks(expected: Expected, inputs: Inputs) -> Expected:
-    value, bound, size = (only(blocks.compressed(inputs, each.shape[2]), each) for each in expected.arrays)
+    value, bound, size = (only(blocks.compressed(inputs, array.shape[2]), array) for array in expected.arrays)
     return Expected(value, bound, size)
 
 
 def averaged(x: Array, weight: Array, inputs: Inputs, arithmetic: Arithmetic) -> Expected:
     block, weight = inputs["compress_block"], decoded(weight)
-    value, size = (_windows(each, inputs).mean(-1) for each in (x, np.abs(decoded(x))))
+    value, size = (_windows(array, inputs).mean(-1) for array in (x, np.abs(decoded(x))))
     # Adding zero rounds nothing. The others: the weight, 1 / block, and multiplying by it.
     terms = _windows(decoded(x) != 0, inputs).sum(-1) + 3 if arithmetic.narrow_sums else block + 3
     bound = (arithmetic.sum_error(terms) + 3 * extra_roundoff(arithmetic.operands)) * size * np.abs(weight)
@@ -67,7 +67,7 @@ def compress_mlp(inputs: Inputs, arithmetic: Arithmetic, conventions: Convention
 
 
 def by_group(q: Array, kv_heads: int) -> Array:
-    """From [batch head dim] to [batch kv_head group dim]."""
+    """Reshapes [batch head dim] to [batch kv_head group dim]."""
     need(
         kv_heads and q.shape[1] % kv_heads == 0, f"{q.shape[1]} query heads are not a multiple of {kv_heads} KV heads."
     )
@@ -103,7 +103,7 @@ def window_attention(inputs: Inputs, arithmetic: Arithmetic, conventions: Conven
 
 
 def spread_over_blocks(probs: Array, inputs: Inputs, convention: str, width: int) -> Array:
-    """score[j] = Σ probs[r·j + shift + a + b] over a < r and b < c, along the last axis."""
+    """Returns score[j] = Σ probs[r·j + shift + a + b] over a < r and b < c, along the last axis."""
     r, c = (inputs[name] // inputs["compress_stride"] for name in ("select_block", "compress_block"))
     shift = {"pypto": 0, "torch_npu": 2 - c, "paper": 2 - r - c, "overlap": 1 - c}[convention]
     margin = r + c
@@ -116,12 +116,12 @@ def spread_over_blocks(probs: Array, inputs: Inputs, convention: str, width: int
 def scores_of(
     probs: Expected, inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions, length: int
 ) -> Expected:
-    """From weights [batch kv_head group block], which are zero where dead."""
+    """Returns the block scores for weights [batch kv_head group block], which must be zero where dead."""
     width = blocks.select_count(inputs, length)
     live = blocks.first(blocks.select_count(inputs, inputs["seq_lens"]), width)
     value, carried, size, terms = (
-        spread_over_blocks(each.sum(2), inputs, conventions["block_scores"], width) * live
-        for each in (probs.value, probs.bound, np.abs(probs.value), (probs.value != 0) + probs.bound > 0)
+        spread_over_blocks(array.sum(2), inputs, conventions["block_scores"], width) * live
+        for array in (probs.value, probs.bound, np.abs(probs.value), (probs.value != 0) + probs.bound > 0)
     )
     own = (arithmetic.sum_error(terms + 1) + extra_roundoff(arithmetic.operands)) * (size + carried)
     return Expected(value, carried + own + terms * arithmetic.underflow, size)
@@ -149,19 +149,19 @@ def gate(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> di
     if "w" in inputs:
         return {"out": sigmoid_bound(layer(x, None, inputs["w"], arithmetic), arithmetic).reshaped((len(x), -1, 3))}
     by_branch = mlp(x, None, inputs["w1"], inputs["w2"], arithmetic).reshaped((len(x), 3, -1))
-    value, bound, size = (each.mT for each in by_branch.arrays)
+    value, bound, size = (array.mT for array in by_branch.arrays)
     return {"out": Expected(value, bound, size)}
 
 
 def gated_sum(branches: list[Expected], gates: Expected, arithmetic: Arithmetic) -> Expected:
-    """For branches [token head dim] and gates [token head branch], each with its own error."""
-    value, error = (np.stack([getattr(each, name) for each in branches], -1) for name in ("value", "bound"))
+    """Returns the sum of branches [token head dim] times gates [token head branch], each with its own error."""
+    value, error = (np.stack([getattr(branch, name) for branch in branches], -1) for name in ("value", "bound"))
     undecided = np.isinf(error).any(-1)
     error = nan_to_num(error, posinf=0.0)
     exact = not error.any() and not gates.bound.any()
     out = product(value, gates.value[..., None], arithmetic, a_error=None if exact else error)
     carried = (np.abs(value) + error) @ gates.bound[..., None]
-    size = np.stack([each.size for each in branches], -1) @ gates.size[..., None]
+    size = np.stack([branch.size for branch in branches], -1) @ gates.size[..., None]
     out = replace(out, bound=out.bound + carried * (1 + arithmetic.sum_error(8)), size=size).reshaped(value.shape[:-1])
     out.bound[undecided | np.isnan(out.bound)] = np.inf
     return out
@@ -169,5 +169,5 @@ def gated_sum(branches: list[Expected], gates: Expected, arithmetic: Arithmetic)
 
 def combine(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     arrays = (decoded(inputs[name]) for name in ("compressed", "selected", "windowed", "gates"))
-    *branches, gates = (Expected(each, np.zeros_like(each), np.abs(each)) for each in arrays)
+    *branches, gates = (Expected(array, np.zeros_like(array), np.abs(array)) for array in arrays)
     return {"out": gated_sum(branches, gates, arithmetic)}

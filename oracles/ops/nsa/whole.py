@@ -27,14 +27,12 @@ _MOST_SELECTIONS = 10
 def whole(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     length, format = inputs["k"].shape[2], arithmetic.input
     need(length >= inputs["compress_block"], "k and v must be padded to at least compress_block keys.")
-    attention, q = (
-        stages.attention_for(inputs, arithmetic, conventions),
-        stages.by_group(inputs["q"], inputs["k"].shape[1]),
-    )
+    attention = stages.attention_for(inputs, arithmetic, conventions)
+    q = stages.by_group(inputs["q"], inputs["k"].shape[1])
     k, v = (Operand(stages.only(blocks.first(inputs["seq_lens"], length), inputs[name])) for name in "kv")
 
     averages = (stages.averaged(inputs[name], inputs[f"{name}_weight"], inputs, arithmetic) for name in "kv")
-    k_compressed, v_compressed = (Operand(each.value, error=each.rounded_to(format).bound) for each in averages)
+    k_compressed, v_compressed = (Operand(mean.value, error=mean.rounded_to(format).bound) for mean in averages)
     visible = blocks.compressed(inputs, k_compressed.value.shape[2])[:, :, None]
     compressed, _ = attention(q, k_compressed, v_compressed, visible, None)
     probs = attention.probabilities(q, k_compressed, visible)
@@ -48,7 +46,7 @@ def whole(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> d
     shape = (*inputs["q"].shape[:2], -1)
 
     def result(selected: Expected) -> Expected:
-        branches = [each.rounded_to(format).reshaped(shape) for each in (compressed, selected, windowed)]
+        branches = [branch.rounded_to(format).reshaped(shape) for branch in (compressed, selected, windowed)]
         return stages.gated_sum(branches, gates, arithmetic)
 
     first, *others = map(result, _selected_branches(attention, q, k, v, choice, inputs))
@@ -58,7 +56,10 @@ def whole(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> d
 def _selected_branches(
     attention: Attention, q: Array, k: Operand, v: Operand, choice: Selection, inputs: Inputs
 ) -> list[Expected]:
-    """The branch for the best selection, and for the n-th other valid one of each head that has so many."""
+    """Returns the selected branch for the best selection, and then for the other valid selections.
+
+    The n-th of the others holds the n-th valid selection of each head that has so many.
+    """
     best = blocks.listed(choice.example(), choice.scores.shape[-1])
     branches = [attention(q, k, v, blocks.in_blocks(inputs, best)[:, :, None], None)[0]]
     certain, possible = choice.certain_and_possible()
@@ -70,11 +71,11 @@ def _selected_branches(
             options = _any_average(v.value[unit][keys], attention)
         else:
             block = keys // inputs["select_block"]
-            visible = [certain[unit][block] | np.isin(block, each) for each in combinations(open_blocks, slots)]
-            own_k, own_v = (Operand(each.value[unit][keys]) for each in (k, v))
+            visible = [certain[unit][block] | np.isin(block, picks) for picks in combinations(open_blocks, slots)]
+            own_k, own_v = (Operand(operand.value[unit][keys]) for operand in (k, v))
             options, _ = attention(q[unit], own_k, own_v, np.array(visible)[:, None], None)
         while len(branches) <= len(options.value):
-            value, bound, size = (each.copy() for each in branches[0].arrays)
+            value, bound, size = (array.copy() for array in branches[0].arrays)
             branches.append(Expected(value, bound, size))
         for position, branch in enumerate(branches[1 : len(options.value) + 1]):
             for destination, array in zip(branch.arrays, options.arrays, strict=True):
@@ -83,7 +84,10 @@ def _selected_branches(
 
 
 def _any_average(values: Array, attention: Attention) -> Expected:
-    """Whatever keys [key dim] are selected, the result is an average of theirs, up to the rounding of its weights."""
+    """Returns a bound that holds for any selection among the values [key dim].
+
+    Whatever keys are selected, the result is an average of their values, up to the rounding of its weights.
+    """
     arithmetic = attention.arithmetic
     least, most, count = values.min(0), values.max(0), len(values)
     size = np.maximum(-least, most)
