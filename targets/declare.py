@@ -111,7 +111,7 @@ def target(
             raise UsageError(f"{function!r} has no name. Give it one with name=.")
         try:
             domains, knob_values = _knobs(signature, knobs or {})
-            parameters, left = _parameters(function, signature, list(domains))
+            parameters, left_at_default = _parameters(function, signature, list(domains))
             space = Space.of(signature, [name for name in signature.optional if name in parameters], domains)
             narrowed = space.where(where)
             _check_omissions(narrowed, parameters, framework)
@@ -125,7 +125,7 @@ def target(
                 needs=modules,
                 about=(inspect.getdoc(function) or "").partition("\n")[0],
                 parameters=parameters,
-                left_at_default=left,
+                left_at_default=left_at_default,
                 where={field: narrowed.domains[field] for field in where or ()},
                 knobs=domains,
                 layout={key: _layout(space, parameters, key, axes) for key, axes in (layout or {}).items()},
@@ -206,7 +206,7 @@ def _parameters(function: Callable[..., Any], op: Op, knobs: list[str]) -> tuple
     required = [argument.name for argument in op.arguments if not argument.optional]
     valid = [*required, *op.optional, *op.results, *knobs]
     passed: list[str] = []
-    left: list[str] = []
+    left_at_default: list[str] = []
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
             passed += [name for name in (*required, *knobs) if name not in passed]
@@ -219,8 +219,8 @@ def _parameters(function: Callable[..., Any], op: Op, knobs: list[str]) -> tuple
         elif parameter.default is parameter.empty:
             raise unknown(f"argument of {op.name}", parameter.name, valid)
         else:
-            left.append(parameter.name)
-    return passed, left
+            left_at_default.append(parameter.name)
+    return passed, left_at_default
 
 
 def _check_omissions(space: Space, parameters: list[str], framework: str) -> None:
@@ -231,8 +231,8 @@ def _check_omissions(space: Space, parameters: list[str], framework: str) -> Non
     for name in required:
         if name in parameters or (name in space.domains and len(space.domains[name]) == 1):
             continue
-        pin = f" If the kernel fixes it, pin it: where={{{name!r}: ...}}." if name in space.domains else ""
-        raise UsageError(f"the function does not take {name}. {space.op.name} needs {', '.join(required)}.{pin}")
+        hint = f" If the kernel fixes it, pin it: where={{{name!r}: ...}}." if name in space.domains else ""
+        raise UsageError(f"the function does not take {name}. {space.op.name} needs {', '.join(required)}.{hint}")
     if not FRAMEWORKS[framework].guarded and {*space.domains["strides"]} - {"contiguous", *LARGE_INDEX_STRIDES}:
         raise UsageError(f"{framework} arrays have no strides, so where cannot ask for them.")
 

@@ -82,22 +82,25 @@ class Device:
         return (self.kind or "auto") + (f":{self.index}" if self.index else "")
 
     def environment(self) -> dict[str, str]:
-        """jax and Triton read these when they are imported, which the user's file may do first."""
+        """Returns a host's environment variables.
+
+        jax and Triton read them when they are imported, which the user's file may do first.
+        """
         # Two workers may share a GPU.
         settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, "TILEFUZZ_DEVICE": str(self)}
         # With one thread, jax deadlocks once a callback reads a large array, as those of its interpreters do.
         settings.setdefault("PJRT_NPROC", str(max(2, len(os.sched_getaffinity(0)))))
         if installed("torch_npu"):  # without CANN, loading it would break `import torch`
             settings["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-        gpu = self.kind in (None, "cuda") and has_gpu()
-        if self.kind == "cpu" or (self.kind is None and not (gpu and _torch_has_gpu_support())):
+        may_use_gpu = self.kind in (None, "cuda") and has_gpu()
+        if self.kind == "cpu" or (self.kind is None and not (may_use_gpu and _torch_has_gpu_support())):
             settings["TRITON_INTERPRET"] = "1"
         elif self.kind == "cuda":
             settings.pop("TRITON_INTERPRET", None)
         if self.kind == "cpu":
             settings["JAX_PLATFORMS"] = "cpu"
         if installed("libtpu") and (self.compile_for or not has_tpu()):
-            settings = ({} if gpu else {"JAX_PLATFORMS": "cpu"}) | settings | OFFLINE_LIBTPU
+            settings = ({} if may_use_gpu else {"JAX_PLATFORMS": "cpu"}) | settings | OFFLINE_LIBTPU
         return settings
 
 
@@ -107,7 +110,7 @@ def has_gpu() -> bool:
 
 
 def _torch_has_gpu_support() -> bool:
-    """Read off its files, since importing torch takes seconds."""
+    """Whether torch was built for a GPU. Looks at its files, since importing torch takes seconds."""
     spec = importlib.util.find_spec("torch")
     folder = Path(spec.origin).parent / "lib" if spec and spec.origin else None
     return folder is not None and any((folder / f"libtorch_{name}.so").exists() for name in ("cuda", "hip"))
@@ -116,7 +119,7 @@ def _torch_has_gpu_support() -> bool:
 def has_tpu() -> bool:
     nodes = [*Path("/dev").glob("accel[0-9]*"), *Path("/dev").glob("vfio/[0-9]*")]
     vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
-    return bool(nodes) and any(each.read_text().strip() == _GOOGLE_PCI_VENDOR for each in vendors)
+    return bool(nodes) and any(vendor.read_text().strip() == _GOOGLE_PCI_VENDOR for vendor in vendors)
 
 
 @dataclass(frozen=True)
@@ -135,16 +138,21 @@ class Pin:
 
 
 def wanted_kinds(device: Device, allowed: Iterable[Sequence[str]]) -> list[str]:
-    """The accelerators that would serve, best first. `allowed` has each target's kinds, or none if it takes any."""
+    """Returns the kinds of accelerator that would serve, best first.
+
+    `allowed` has each target's kinds, or none if it takes any.
+    """
     usable = {kind for kinds in allowed for kind in kinds or KINDS}
     return [kind for kind in _VISIBLE if kind in usable and device.kind in (None, kind)]
 
 
 def accelerators(kinds: Iterable[str]) -> list[Pin]:
-    """This machine's devices of the first kind that it has, found without loading a driver."""
+    """Returns this machine's devices of the first kind that it has. Loads no driver."""
     for kind in kinds:
         variable, patterns = _VISIBLE[kind]
-        nodes = sum(len(list(Path("/dev").glob(each))) for each in patterns) if kind != "tpu" or has_tpu() else 0
+        nodes = 0
+        if kind != "tpu" or has_tpu():
+            nodes = sum(len(list(Path("/dev").glob(pattern))) for pattern in patterns)
         listed = os.environ.get(variable, ",".join(map(str, range(nodes)))).replace(" ", "").split(",")
         if pins := [Pin(kind, name) for name in listed if name not in ("", "-1")]:
             return pins

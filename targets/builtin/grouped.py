@@ -83,9 +83,7 @@ def megablox_tgmm(
     from jax.experimental.pallas.ops.tpu.megablox.gmm import tgmm
 
     spans = list(_spans(group_list, group_list_type))
-    left, right, left_scale, right_scale = (
-        np.asarray(each).astype(np.float32) for each in (x1, x2, x1_scale, x2_scale)
-    )
+    left, right, left_scale, right_scale = (np.asarray(x).astype(np.float32) for x in (x1, x2, x1_scale, x2_scale))
     for group, (start, end) in enumerate(spans):
         row, half = mx_places(group, start, end)
         left[:, start:end] *= left_scale[:, row, half] if left_scale.ndim == 3 else left_scale[group]

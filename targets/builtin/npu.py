@@ -19,7 +19,7 @@ def npu_target(op: str, name: str, chips: str, **options: Any) -> Callable[[Kern
 
         driver = torch.get_device_module("npu")
         chip = driver.get_device_name(driver.current_device())
-        if not any(chip.startswith(_CHIPS[each]) for each in chips.split()):
+        if not any(chip.startswith(_CHIPS[generation]) for generation in chips.split()):
             raise Unavailable(f"it is documented for {' and '.join(chips.split())} chips, and this is an {chip}.")
 
     def declare(function: Kernel) -> Kernel:

@@ -6,7 +6,7 @@ from tilefuzz.targets.builtin.npu import HALVES, npu_target
 
 
 def _large_enough(cache: Any, pages: int) -> Any:
-    """A pool must have as many pages as its sequences need together, even if they share some."""
+    """Pads a pool with zero pages. It must have as many as its sequences need together, even if they share some."""
     import torch
 
     return cache if len(cache) >= pages else torch.cat([cache, cache.new_zeros((pages - len(cache), *cache.shape[1:]))])
@@ -29,10 +29,8 @@ def paged_attention(
     import torch_npu
 
     lengths, (_, page_size, kv_heads, _) = seq_lens.tolist(), k_cache.shape
-    key, value = (
-        _large_enough(each.transpose(1, 2).contiguous() if heads_first else each.flatten(2), _pages(lengths, page_size))
-        for each in (k_cache, v_cache)
-    )
+    caches = (cache.transpose(1, 2).contiguous() if heads_first else cache.flatten(2) for cache in (k_cache, v_cache))
+    key, value = (_large_enough(cache, _pages(lengths, page_size)) for cache in caches)
     out, sums = torch_npu.npu_fused_infer_attention_score(
         q[:, :, None] if heads_first else q[:, None], key, value, input_layout="BNSD" if heads_first else "BSND",
         block_table=block_table, block_size=page_size, actual_seq_lengths_kv=lengths, scale=scale,
@@ -48,11 +46,12 @@ def _declare_mla(*, nz: bool) -> None:
     ) -> Any:
         import torch_npu
 
-        lengths, page_size = seq_lens.tolist(), 128 if nz else k_nope_cache.shape[1]
+        lengths = seq_lens.tolist()
+        page_size = 128 if nz else k_nope_cache.shape[1]
         # In NZ a cache is [page kv_head dim/16 slot 16].
         latent, rope = (
-            _large_enough(each.flatten(2, 3)[:, None] if nz else each, _pages(lengths, page_size))
-            for each in (k_nope_cache, k_rope_cache)
+            _large_enough(cache.flatten(2, 3)[:, None] if nz else cache, _pages(lengths, page_size))
+            for cache in (k_nope_cache, k_rope_cache)
         )
         return torch_npu.npu_fused_infer_attention_score_v2(
             q_nope[:, None], latent, latent, query_rope=q_rope[:, None], key_rope=rope, input_layout="BSND",
@@ -63,7 +62,8 @@ def _declare_mla(*, nz: bool) -> None:
     kernel.__doc__ = f"torch_npu.npu_fused_infer_attention_score_v2 with {'an NZ' if nz else 'an ND'} cache"
     sizes = {"head_dim": 512, "rope_dim": 64, "heads": [2**n for n in range(8)], "block_size": 128 if nz else [16, 128]}
     layout = dict.fromkeys(("k_nope_cache", "k_rope_cache"), "nz") if nz else None
-    npu_target("paged_mla", "paged_mla" + "_nz" * nz, "A2 A3", where={"dtype": HALVES, **sizes}, layout=layout)(kernel)
+    name = "paged_mla_nz" if nz else "paged_mla"
+    npu_target("paged_mla", name, "A2 A3", where={"dtype": HALVES, **sizes}, layout=layout)(kernel)
 
 
 _declare_mla(nz=False)
@@ -71,14 +71,14 @@ _declare_mla(nz=True)
 
 
 def _end_to_end(padded: Any, lengths: list[int]) -> Any:
-    """[batch kv_head key dim] as [token kv_head dim], without its padding."""
+    """Returns [batch kv_head key dim] as [token kv_head dim], without its padding."""
     import torch
 
-    return torch.cat([each[:, :length].transpose(0, 1) for each, length in zip(padded, lengths, strict=True)])
+    return torch.cat([seq[:, :length].transpose(0, 1) for seq, length in zip(padded, lengths, strict=True)])
 
 
 def _paged(padded: Any, page_size: int) -> tuple[Any, Any]:
-    """[batch kv_head key dim] as a pool [page slot kv_head dim], and its block table."""
+    """Returns [batch kv_head key dim] as a pool [page slot kv_head dim], and its block table."""
     import torch
 
     keys = padded.transpose(1, 2)

@@ -7,7 +7,8 @@ from tilefuzz.targets.builtin.npu import npu_target
 
 
 def _declare_add_quant_gmm(mode: str, where: dict[str, Any], *, in_place: bool) -> None:
-    function = "npu_add_quant_gmm" + "_" * in_place
+    suffix = "_" if in_place else ""
+    function = f"npu_add_quant_gmm{suffix}"
 
     def kernel(y: Any, x1: Any, x2: Any, x1_scale: Any, x2_scale: Any, group_list: Any, group_list_type: int) -> Any:
         import torch
@@ -24,7 +25,7 @@ def _declare_add_quant_gmm(mode: str, where: dict[str, Any], *, in_place: bool) 
 
     kernel.__doc__ = f"torch_npu.{function} with {'MX scales' if mode == 'mx' else 'hifloat8'}"
     npu_target(
-        "add_quant_gmm", f"add_quant_gmm_{mode}" + "_" * in_place, "950", where=where,
+        "add_quant_gmm", f"add_quant_gmm_{mode}{suffix}", "950", where=where,
         inplace="y" if in_place else None,
         layout={"x1": "k m", "x1_scale": "r m pair"},  # it takes only transposed views of these
     )(kernel)  # fmt: skip

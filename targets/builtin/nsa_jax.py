@@ -39,7 +39,7 @@ def _dot(equation: str, a: Any, b: Any) -> Any:
 
 
 def _whole_blocks(width: int, seq_lens: Any, block: int, stride: int) -> Any:
-    """[batch 1 block]"""
+    """Returns a mask [batch 1 block] of the blocks that lie wholly inside each sequence."""
     import jax.numpy as jnp
 
     return jnp.arange(width) * stride + block <= seq_lens[:, None, None]
@@ -54,7 +54,7 @@ def _compress(x: Any, seq_lens: Any, block: int, stride: int, reduce: Callable[[
 
 
 def _attend(q: Any, k: Any, v: Any, live: Any, scale: Any) -> tuple[Any, Any]:
-    """The result, and the weights [batch kv_head group key], which are normalised before they are rounded."""
+    """Returns the result and the weights [batch kv_head group key], which are normalised before they are rounded."""
     import jax
     import jax.numpy as jnp
 
@@ -127,7 +127,7 @@ def selected_attention(q: Any, k: Any, v: Any, indices: Any, seq_lens: Any, scal
     # No more keys are gathered than there are, however many blocks are listed.
     indices = jnp.sort(indices, descending=True)[..., : -(-k.shape[2] // select_block)]
     keys = (indices[..., None] * select_block + jnp.arange(select_block)).reshape(*indices.shape[:2], -1)
-    k, v = (jnp.take_along_axis(each, keys[..., None], 2, mode="clip") for each in (k, v))
+    k, v = (jnp.take_along_axis(x, keys[..., None], 2, mode="clip") for x in (k, v))
     return _attend(q, k, v, (keys >= 0) & (keys < seq_lens[:, None, None]), scale)[0]
 
 

@@ -30,7 +30,7 @@ def _tiles(start: int, end: int) -> list[slice]:
 
 
 def _flash(q: Any, k: Any, v: Any, tiles: Iterable[slice], scale: float) -> Any:
-    """q [... group dim] over tiles of k and v [... key dim]. 0 if there are none."""
+    """Returns the attention of q [... group dim] over tiles of k and v [... key dim], or 0 if there are none."""
     import torch
 
     peak, total = torch.full((*q.shape[:-1], 1), -torch.inf), torch.zeros((*q.shape[:-1], 1))
@@ -38,9 +38,9 @@ def _flash(q: Any, k: Any, v: Any, tiles: Iterable[slice], scale: float) -> Any:
     for tile in tiles:
         scores = q.float() @ k[..., tile, :].float().mT * scale
         new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
-        shrink, weights = (peak - new_peak).exp(), (scores - new_peak).exp()
-        total = total * shrink + weights.sum(-1, keepdim=True)
-        weighted = weighted * shrink + weights.to(q.dtype).float() @ v[..., tile, :].float()
+        rescale, weights = (peak - new_peak).exp(), (scores - new_peak).exp()
+        total = total * rescale + weights.sum(-1, keepdim=True)
+        weighted = weighted * rescale + weights.to(q.dtype).float() @ v[..., tile, :].float()
         peak = new_peak
     return (weighted / total.clamp(min=1)).to(q.dtype)
 
@@ -50,7 +50,7 @@ def _grouped(q: Any, k: Any) -> Any:
 
 
 def _compress(x: Any, seq_lens: Any, block: int, stride: int, reduce: Callable[[Any], Any]) -> Any:
-    """`reduce` takes blocks [kv_head block position dim]."""
+    """Compresses each sequence with `reduce`, which takes blocks [kv_head block position dim]."""
     out = x.new_zeros((*x.shape[:2], _count(x.shape[2], block, stride), x.shape[3]))
     for seq, length in enumerate(seq_lens.tolist()):
         for tile in _tiles(0, _count(length, block, stride)):
@@ -151,7 +151,7 @@ def window_attention(q: Any, k: Any, v: Any, seq_lens: Any, scale: float, window
     import torch
 
     sequences = zip(_grouped(q, k), k, v, (_tiles(max(0, n - window), n) for n in seq_lens.tolist()), strict=True)
-    return torch.stack([_flash(*each, scale) for each in sequences]).flatten(1, 2)
+    return torch.stack([_flash(*sequence, scale) for sequence in sequences]).flatten(1, 2)
 
 
 @_model("nsa_gate")

@@ -118,7 +118,7 @@ def gpu_decode_attention(
 
     # Each split's share of the keys is a tile, and so a power of two.
     keys = max(16 * splits, 1 << (k.shape[2] - 1).bit_length())
-    k, v = (jnp.pad(each.swapaxes(1, 2), ((0, 0), (0, keys - each.shape[2]), (0, 0), (0, 0))) for each in (k, v))
+    k, v = (jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, keys - x.shape[2]), (0, 0), (0, 0))) for x in (k, v))
     with jax.default_matmul_precision("highest"):
         return gqa(
             q, k, v, jnp.maximum(seq_lens - window, 0), seq_lens, scale, block_k=keys_tile, k_splits=splits,

@@ -43,7 +43,11 @@ def eager_kernel(name: str) -> Callable[..., Any]:
     def along_rows(x: Any) -> Any:
         return _function(name)(x, -1)
 
-    kernel = unary if name in UNARY else binary if name in BINARY else along_rows
+    kernel: Callable[..., Any] = along_rows
+    if name in UNARY:
+        kernel = unary
+    elif name in BINARY:
+        kernel = binary
     kernel.__doc__ = f"torch's eager {name}"
     return kernel
 

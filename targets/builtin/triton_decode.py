@@ -33,9 +33,9 @@ def _decode(
         v = (tl.load(v_cache + slots, mask=loaded, other=0.0).to(tl.float32) * v_scale).to(queries.dtype)
         scores = tl.where(live[None, :], tl.dot(queries, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shrink, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
-        total = total * shrink + tl.sum(weights, 1)
-        weighted = weighted * shrink[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        rescale, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
+        total = total * rescale + tl.sum(weights, 1)
+        weighted = weighted * rescale[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         peak = new_peak
     tl.store(out + rows, (weighted / tl.maximum(total, 1.0)[:, None]).to(out.dtype.element_ty), mask=real_rows)
 

@@ -70,14 +70,14 @@ def _fla(op: str, requires: Any = None, **where: Any) -> Callable[[Kernel], Kern
 
 
 def _end_to_end(padded: Any, lengths: list[int]) -> Any:
-    """[batch key kv_head dim] without its padding, as one sequence."""
+    """Returns [batch key kv_head dim] without its padding, as one sequence."""
     import torch
 
-    return torch.cat([each[:length] for each, length in zip(padded, lengths, strict=True)])[None]
+    return torch.cat([seq[:length] for seq, length in zip(padded, lengths, strict=True)])[None]
 
 
 def _boundaries(seq_lens: Any) -> tuple[Any, Any]:
-    """Of the queries, one to a sequence, and of the keys."""
+    """Returns the sequence boundaries of the queries, one to a sequence, and of the keys."""
     import torch
 
     ends = torch.nn.functional.pad(seq_lens.cumsum(0), (1, 0))
@@ -89,7 +89,7 @@ def fla_selected(q: Any, k: Any, v: Any, indices: Any, seq_lens: Any, scale: flo
     """flash-linear-attention's NSA kernel for selected blocks"""
     from fla.ops.nsa.parallel import ParallelNSAFunction
 
-    keys, values = (_end_to_end(each.transpose(1, 2), seq_lens.tolist()) for each in (k, v))
+    keys, values = (_end_to_end(x.transpose(1, 2), seq_lens.tolist()) for x in (k, v))
     return ParallelNSAFunction.apply(
         q[None], keys, values, indices[None], indices.shape[2], select_block, scale, _boundaries(seq_lens)
     )[0]
@@ -111,7 +111,7 @@ def fla_compressed(
     places = (-(-seq_lens // compress_block)).tolist()
     whole = (seq_lens // compress_block).tolist()
     keys, values = (
-        _end_to_end([pad(each[:, :n], (0, 0, 0, 1)).transpose(0, 1) for each, n in zip(x, whole, strict=True)], places)
+        _end_to_end([pad(seq[:, :n], (0, 0, 0, 1)).transpose(0, 1) for seq, n in zip(x, whole, strict=True)], places)
         for x in (k_compressed, v_compressed)
     )
     return parallel_nsa_compression(

@@ -24,7 +24,7 @@ _HALTED = re.compile(r"halted|BoundsCheck|CUDA_ERROR_(ILLEGAL|MISALIGNED|LAUNCH_
 
 
 def tpu_profile(chip: str) -> str:
-    """A chip that is not listed gets the widest profile."""
+    """Returns the precision profile of a chip. One that is not listed gets the widest."""
     return next((profile for start, profile in _TPU_PROFILES.items() if chip.startswith(start)), "tpu_v4")
 
 
@@ -114,7 +114,7 @@ class Jax(Framework):
         if self.kind == "cpu":  # where jax keeps an aligned buffer instead of copying it
             huge = jax.device_put(super().grown(np.asarray(small), axis, skipped))
         else:
-            huge = jax.numpy.pad(small, [(skipped * (at == axis), 0) for at in range(small.ndim)])
+            huge = jax.numpy.pad(small, [(skipped if at == axis else 0, 0) for at in range(small.ndim)])
         return huge if isinstance(tensor, jax.Array) and not isinstance(tensor, jax.Ref) else jax.new_ref(huge)
 
     def explain(self, error: BaseException) -> BaseException:
@@ -122,7 +122,7 @@ class Jax(Framework):
 
 
 def device_error(error: BaseException) -> BaseException:
-    """What an error means on an accelerator. XLA raises one type for all of its own."""
+    """Returns what an error means on an accelerator. Reads its text, since XLA raises one type for all of its own."""
     import jax
 
     name, text = type(error).__name__, str(error)

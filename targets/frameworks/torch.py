@@ -103,15 +103,15 @@ class Torch(Framework):
 
         if self.kind == "cpu":
             return Unsupported(f"its Python code needs a GPU ({error!r:.200})") if asks_for_a_gpu(error) else error
-        if _CORE_FAULT.search(str(error)) or not self._answers():
+        if _CORE_FAULT.search(str(error)) or not self._device_works():
             return Fault(Kind.CRASH, "device fault", f"the device faulted: {first_line(error)}", fatal=True)
         if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
             self._driver.empty_cache()
             return Unsupported("out of device memory")
         return error
 
-    def _answers(self) -> bool:
-        """After an illegal access, every later call on the device fails too."""
+    def _device_works(self) -> bool:
+        """Whether the device still works. After an illegal access, every later call on it fails too."""
         try:
             self._driver.synchronize()
         except RuntimeError:

@@ -21,9 +21,9 @@ from tilefuzz.targets.frameworks.pallas import private, tpu_compiler
 
 Result = TypeVar("Result")
 
-_STRAY = re.compile(r"Out-of-bounds .*|Range .* out of bounds.*")
-# What the interpreter says when it is the one that falls short.
-_ITS_OWN_LIMIT = re.compile(r"Transform' object has no attribute|masked load_p|Out-of-bounds masked swap")
+_OUT_OF_BOUNDS = re.compile(r"Out-of-bounds .*|Range .* out of bounds.*")
+# What the interpreter says when it lacks a feature, so that the kernel is not at fault.
+_INTERPRETER_LIMIT = re.compile(r"Transform' object has no attribute|masked load_p|Out-of-bounds masked swap")
 _SOURCE_LINE = re.compile(r"([^/\s]+\.py:\d+)")
 
 
@@ -38,7 +38,10 @@ class Interpreter:
             raise Unavailable(f"--compile-for needs jax {' or '.join(private.KNOWN_VERSIONS)}*.")
 
     def run(self, function: Callable[[], Result], fresh: int) -> Result:
-        """A copy happens as late as it may, and then as early. Raises Fault for what the checks find."""
+        """Runs `function` with each DMA as late as it may be, and then, if there are any, as early.
+
+        Raises Fault for what the checks find.
+        """
         self.listing = ""
         late = self._once(function, "on_wait", fresh)
         if any(kernel.copies for kernel in private.launched):
@@ -61,7 +64,8 @@ class Interpreter:
             _raise_races(printed.getvalue())
             raise _explained(error) from None
         finally:
-            sys.stdout.write(printed.getvalue()[-2000:] * ("RACE DETECTED" not in printed.getvalue()))
+            if "RACE DETECTED" not in printed.getvalue():
+                sys.stdout.write(printed.getvalue()[-2000:])
         self._note_kernels()
         _raise_races(printed.getvalue())
         return result
@@ -81,10 +85,10 @@ class Interpreter:
             try:
                 kernel.compiled = tpu_compiler.compile_for(generation, kernel.call, *kernel.arguments)
             except Exception as error:
-                said = f"{type(error).__name__}: {first_line(error)}"
+                message = f"{type(error).__name__}: {first_line(error)}"
                 # Sizes and types differ between repeats of one rejection.
-                place = " ".join(re.findall(r"\b[A-Za-z_.]+\b", said)[:14])
-                kernel.compiled = Fault(Kind.COMPILE_ERROR, place, f"the compiler for {generation} says {said}")
+                place = " ".join(re.findall(r"\b[A-Za-z_.]+\b", message)[:14])
+                kernel.compiled = Fault(Kind.COMPILE_ERROR, place, f"the compiler for {generation} says {message}")
         if isinstance(kernel.compiled, Fault):
             raise kernel.compiled
         listing: tpu_compiler.Listing = kernel.compiled
@@ -95,11 +99,16 @@ def _same(a: Any, b: Any) -> bool:
     return not hasattr(a, "dtype") or np.array_equal(decoded(np.asarray(a)), decoded(np.asarray(b)), equal_nan=True)
 
 
+def _source_line(text: str) -> str | None:
+    match = _SOURCE_LINE.search(text)
+    return match[1] if match else None
+
+
 def _raise_races(printed: str) -> None:
-    """The interpreter only prints these."""
+    """Raises Fault for a race in the interpreter's output. The interpreter itself only prints races."""
     if "RACE DETECTED" in printed:
         accesses = [
-            f"a {verb} at {[*_SOURCE_LINE.findall(rest), 'a BlockSpec'][0]}"
+            f"a {verb} at {_source_line(rest) or 'a BlockSpec'}"
             for verb, rest in re.findall(r"(read|write) of (.*)", printed.partition("RACE DETECTED")[2])[:2]
         ]
         # One missing wait can race with many accesses, but they all meet the same write.
@@ -111,14 +120,14 @@ def _raise_races(printed: str) -> None:
 
 
 def _interpreter_broke(error: Exception) -> bool:
-    """While it translated the kernel. What it refuses on purpose is a ValueError."""
+    """Whether the interpreter failed while it translated the kernel. What it refuses on purpose is a ValueError."""
     frames = traceback.extract_tb(error.__traceback__)
     return "mosaic/interpret" in frames[-1].filename and not isinstance(error, ValueError)
 
 
 def _explained(error: Exception) -> BaseException:
-    if _ITS_OWN_LIMIT.search(str(error)) or _interpreter_broke(error):
+    if _INTERPRETER_LIMIT.search(str(error)) or _interpreter_broke(error):
         return Unsupported(f"the Pallas TPU interpreter cannot run it: {type(error).__name__}: {last_line(error)}")
-    if isinstance(error, jax.errors.JaxRuntimeError) and (stray := _STRAY.findall(str(error))):
-        return Fault(Kind.OUT_OF_BOUNDS, [*_SOURCE_LINE.findall(stray[-1]), "a block"][0], stray[-1])
+    if isinstance(error, jax.errors.JaxRuntimeError) and (messages := _OUT_OF_BOUNDS.findall(str(error))):
+        return Fault(Kind.OUT_OF_BOUNDS, _source_line(messages[-1]) or "a block", messages[-1])
     return error

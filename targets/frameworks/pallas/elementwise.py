@@ -23,11 +23,11 @@ def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
             *vmem, result_vmem, semaphore = refs[count + 1 :]
             for source, destination in zip(hbm, vmem, strict=True):
                 pltpu.async_copy(source, destination, semaphore).wait()
-            result_vmem[...] = function(*(each[...] for each in vmem))
+            result_vmem[...] = function(*(ref[...] for ref in vmem))
             pltpu.async_copy(result_vmem, result_hbm, semaphore).wait()
 
         in_hbm = pl.BlockSpec(memory_space=pl.ANY)
-        scratch = [pltpu.VMEM(each.shape, each.dtype) for each in (*arguments, result)]
+        scratch = [pltpu.VMEM(x.shape, x.dtype) for x in (*arguments, result)]
         # Without a grid, a pallas_call runs once, on one core.
         return pl.pallas_call(
             body, jax.ShapeDtypeStruct(result.shape, result.dtype), in_specs=[in_hbm] * count, out_specs=in_hbm,

@@ -31,10 +31,10 @@ class Listing:
 
     @property
     def counts(self) -> dict[str, int]:
-        """Its compute instructions, by mnemonic. The body of a loop counts once."""
+        """The number of compute instructions with each mnemonic. The body of a loop counts once."""
         code = re.sub(r"(?s)/\*.*?\*/", "", self.text)
         mnemonics = re.findall(r"(?:\{|;;)\s*%\w+ = ([a-z][\w.]*)", code)
-        return dict(sorted(Counter(each for each in mnemonics if not each.startswith(_NOT_COMPUTE)).items()))
+        return dict(sorted(Counter(name for name in mnemonics if not name.startswith(_NOT_COMPUTE)).items()))
 
     def __str__(self) -> str:
         return self.text
@@ -42,7 +42,7 @@ class Listing:
 
 @cache
 def _dump_folder() -> Path:
-    """libtpu reads its settings once, when it is loaded."""
+    """Tells libtpu where to write listings, and returns that folder. libtpu reads its settings once, as it loads."""
     import jax
 
     folder = Path(tempfile.mkdtemp(prefix="tilefuzz-libtpu-", dir=os.environ.get(SCRATCH)))
@@ -72,8 +72,8 @@ def compile_for(generation: str, function: Callable[..., Any], *arguments: Any) 
     from jax.experimental import topologies
 
     mesh = jax.sharding.Mesh(np.array(topologies.get_topology_desc(topology, "tpu").devices[:1]), ("tilefuzz",))
-    whole = jax.NamedSharding(mesh, jax.P())
-    shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=whole) for each in arguments]
+    replicated = jax.NamedSharding(mesh, jax.P())
+    shapes = [jax.ShapeDtypeStruct(argument.shape, argument.dtype, sharding=replicated) for argument in arguments]
     # A new function each time, since a compilation that jax has cached writes no listing.
     on_one_chip = jax.shard_map(
         lambda *xs: function(*xs), mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
@@ -90,4 +90,7 @@ def compile_for(generation: str, function: Callable[..., Any], *arguments: Any) 
         return Listing("\n".join(file.read_text() for file in files))
     finally:
         for file in folder.glob("*"):  # each compilation leaves hundreds
-            file.unlink() if file.is_file() else shutil.rmtree(file)
+            if file.is_file():
+                file.unlink()
+            else:
+                shutil.rmtree(file)

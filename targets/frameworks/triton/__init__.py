@@ -46,7 +46,9 @@ class Triton(Torch):
         from tilefuzz.targets.frameworks.triton import private, selftest
 
         self._unrepaired = not private.install()
-        self.mode = "Triton interpreter" + ", unrepaired and without bounds checks" * self._unrepaired
+        self.mode = "Triton interpreter"
+        if self._unrepaired:
+            self.mode += ", unrepaired and without bounds checks"
         self._broken = selftest.failures()
         self.checks = {f"self-test in {name}": self._broken.get(name, "ok") for name in selftest.DTYPES}
 

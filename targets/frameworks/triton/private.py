@@ -37,7 +37,7 @@ _HELD_AS_INTEGERS = {
 
 
 def install() -> bool:
-    """Returns whether this version of Triton is one that can be patched."""
+    """Patches the interpreter if this version of Triton is known, and returns whether it did."""
     if not triton.__version__.startswith(KNOWN_VERSIONS):
         return False
     _repair_arithmetic()
@@ -47,7 +47,10 @@ def install() -> bool:
 
 
 def refuse_launches() -> None:
-    """For a target of another framework, which would meet the unrepaired interpreter and be blamed for it."""
+    """Makes every launch in the interpreter raise UsageError.
+
+    It is for a target of another framework, which would meet the unrepaired interpreter and be blamed for it.
+    """
 
     def refuse(*_: Any, **__: Any) -> None:
         raise UsageError('it launches a Triton kernel in the interpreter. Declare it with framework="triton".')
@@ -57,7 +60,7 @@ def refuse_launches() -> None:
 
 
 def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """`replacement` gets the original first."""
+    """Replaces a function of `owner`, if it exists. `replacement` gets the original as its first argument."""
     if original := getattr(owner, name, None):
         setattr(owner, name, wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs)))
 
@@ -105,7 +108,7 @@ def _dot(original: Callable[..., Any], builder: Any, a: Any, b: Any, start: Any,
 
 
 def _reduce(original: Callable[..., Any], operation: Any, tensors: tuple[Any, ...]) -> Any:
-    """Reductions and scans. One with a user's own function goes through the repaired builder anyway."""
+    """Runs a reduction or scan in float32. One with a user's own function goes through the repaired builder anyway."""
     first = tensors[0]
     if operation.combine_fn.fn.__module__ != tl.standard.__name__ or not _is_narrow(first.handle):
         return original(operation, tensors)
@@ -126,7 +129,7 @@ def _atomic(original: Callable[..., Any], builder: Any, operation: Any, pointers
 
 
 def _atomic_add(addresses: Array, value: Any, mask: Array) -> Any:
-    """Lanes that share an address take turns."""
+    """Adds values to memory, and returns the old ones. Lanes that share an address take turns."""
     dtype, memory = value.dtype.scalar, interpreter._interpreter
     waiting, old = np.broadcast_to(mask, addresses.shape).astype(bool), np.zeros_like(value.data)
     while (lanes := np.flatnonzero(waiting)).size:
@@ -156,7 +159,7 @@ def _repair_arithmetic() -> None:
 
 # What a GPU can do and the interpreter cannot
 
-_LIBDEVICE_MODULES = [f"triton.language.extra.{each}libdevice" for each in ("", "cuda.", "hip.")]
+_LIBDEVICE_MODULES = [f"triton.language.extra.{backend}libdevice" for backend in ("", "cuda.", "hip.")]
 _AS_IN_NUMPY = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "sin", "cos", "tanh", "floor", "ceil", "rint")
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY},
@@ -168,15 +171,18 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 def _libdevice(name: str, *arguments: Any) -> Any:
     if name not in _LIBDEVICE:
         raise NotImplementedError(f"libdevice.{name}")
-    tensors = [interpreter.interpreter_semantic.to_tensor(each) for each in arguments]
-    result = _LIBDEVICE[name](*(_widened(each.handle).data.astype(np.float64) for each in tensors))
-    widest = max(tensors, key=lambda each: len(each.shape))
+    tensors = [interpreter.interpreter_semantic.to_tensor(argument) for argument in arguments]
+    result = _LIBDEVICE[name](*(_widened(tensor.handle).data.astype(np.float64) for tensor in tensors))
+    widest = max(tensors, key=lambda tensor: len(tensor.shape))
     dtype = tl.float64 if widest.dtype == tl.float64 else tl.float32
     return tl.tensor(_converted(result, dtype), tl.block_type(dtype, widest.shape) if widest.shape else dtype)
 
 
 def _replace_libdevice(names: dict[str, Any]) -> None:
-    """Its functions do nothing without a compiler. Each back end has a copy, and kernels import from them by name."""
+    """Replaces the libdevice functions in a namespace, since they do nothing without a compiler.
+
+    Each back end has a copy of them, and kernels import from those by name.
+    """
     for name, value in list(names.items()):
         if inspect.isfunction(value) and value.__module__ in _LIBDEVICE_MODULES:
             names[name] = partial(_libdevice, value.__name__)
@@ -192,7 +198,10 @@ _prepared: set[str] = set()  # the modules whose functions the current launch ha
 
 
 def _prepare_once(original: Callable[..., Any], function: Any) -> Any:
-    """It walks all of triton.language at each call of a helper, which can be half of the time."""
+    """Prepares each module once in a launch.
+
+    The original walks all of triton.language at each call of a helper, which can take half of the time.
+    """
     if function.__module__ in _prepared:
         return None
     _prepared.add(function.__module__)
@@ -234,8 +243,8 @@ def staged(slots: list[TensorSlot], memory: Array) -> Iterator[None]:
 
 def _extents_of(value: Any, name: str) -> Iterator[_Extent]:
     if isinstance(value, tuple):
-        for each in value:
-            yield from _extents_of(each, name)
+        for item in value:
+            yield from _extents_of(item, name)
     elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):  # descriptors and reinterpreted tensors
         storage = tensor.untyped_storage()
         yield _staged.get(storage.data_ptr(), (storage.data_ptr(), storage.data_ptr() + storage.nbytes(), name))
@@ -253,8 +262,8 @@ def _launch(original: Callable[..., Any], executor: Any, *arguments: Any, **name
 def _make_pointer(original: Callable[..., Any], *arguments: Any) -> Any:
     global _makes_pointers
     if not _makes_pointers:  # a table of pointers can name any tensor, not only an argument
-        tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
-        _extents.extend(extent for each in tensors for extent in _extents_of(each, "a tensor"))
+        tensors = [value for value in gc.get_objects() if type(value) in (torch.Tensor, torch.nn.Parameter)]
+        _extents.extend(extent for tensor in tensors for extent in _extents_of(tensor, "a tensor"))
     _makes_pointers = True
     return original(*arguments)
 
@@ -266,6 +275,7 @@ def _select(original: Callable[..., Any], builder: Any, condition: Any, chosen: 
 
 
 def _check(verb: str, pointers: Any, mask: Any = None) -> None:
+    """Raises Fault if an active lane points outside the tensors of this launch."""
     addresses = pointers.data.astype(np.int64)
     if mask is not None:
         addresses, active = np.broadcast_arrays(addresses, mask.data)
@@ -277,20 +287,21 @@ def _check(verb: str, pointers: Any, mask: Any = None) -> None:
     if any(start <= lowest and highest <= end for start, end, _ in _extents):
         return
     # Lanes that start in one tensor must not run on into its neighbour.
-    first = [each for each in _extents if each[0] <= lowest < each[1]][:1]
+    first = [extent for extent in _extents if extent[0] <= lowest < extent[1]][:1]
     allowed = _extents if _makes_pointers or _mixes_pointers else first
     inside = np.logical_or.reduce([(start <= addresses) & (addresses + size <= end) for start, end, _ in allowed])
     if np.all(inside) and allowed:
         return
-    start, end, name = min(_extents, key=lambda each: max(each[0] - highest, lowest - each[1]), default=(0, 0, "null"))
-    stray = addresses[(addresses < start) | (addresses + size > end)]
+    nearest = min(_extents, key=lambda extent: max(extent[0] - highest, lowest - extent[1]), default=(0, 0, "null"))
+    start, end, name = nearest
+    outside = addresses[(addresses < start) | (addresses + size > end)]
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals["__name__"].startswith(("triton.", __name__)):
         frame = frame.f_back
     line = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
     cause = (
         f"program {interpreter.interpreter_builder.grid_idx} of {_kernel_name} {verb} outside {name} at {line}: "
-        f"{stray.size} of {addresses.size} lanes, first element {(int(stray.flat[0]) - start) // size} "
+        f"{outside.size} of {addresses.size} lanes, first element {(int(outside.flat[0]) - start) // size} "
         f"of {(end - start) // size}"
     )
     raise Fault(Kind.OUT_OF_BOUNDS, line, cause)

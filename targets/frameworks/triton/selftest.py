@@ -44,7 +44,7 @@ def _wrong_steps(dtype: torch.dtype) -> list[str]:
 
 
 def failures() -> dict[str, str]:
-    """What is wrong with each dtype that fails."""
+    """Returns what is wrong with each dtype that fails."""
     found = {}
     for name in DTYPES:
         try:
