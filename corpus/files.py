@@ -14,7 +14,7 @@ LARGEST_FILE = 2**26
 
 
 class Newer(Exception):
-    """Says what a file uses that this release does not have."""
+    """Raised for a file from a newer release. Its message says what the file uses that this release lacks."""
 
 
 class CannotWrite(UsageError):
@@ -26,13 +26,13 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Make room" if full else "Choose a writable folder with --corpus"
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Make room" if is_full else "Choose a writable folder with --corpus"
         raise CannotWrite(f"cannot write to the corpus at {path}: {error.strerror}. {remedy}.") from None
 
 
 class Lock:
-    """Excludes other processes, and ends with the one that holds it."""
+    """A lock that excludes other processes. It is released when the process that holds it ends."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -36,18 +36,19 @@ class Golden:
     stems: Mapping[str, str] = field(default_factory=dict)  # file names, where they are not the tensors' own
     extras: Mapping[str, Array] = field(default_factory=dict)
     nz: bool = False
-    wanted: Mapping[str, "TensorFile"] = field(
-        default_factory=dict
-    )  # results to ask for, whether or not `outputs` has them
+    # The results to ask for, whether or not `outputs` has them.
+    wanted: Mapping[str, "TensorFile"] = field(default_factory=dict)
     layouts: Mapping[str, Layout] = field(default_factory=dict)  # those that the tensors are in already
 
     def write(self, folder: Path) -> Record:
+        """Writes the tensors and their manifest into a folder, and returns the manifest."""
         files: dict[str, Array] = {}
 
-        def describe(stem: str, array: Array, *, twin: bool = False) -> Record:
-            files[name := f"{self.stems.get(stem, stem)}.bin"] = array = np.ascontiguousarray(array)
+        def describe(stem: str, array: Array, *, with_nz: bool = False) -> Record:
+            name = f"{self.stems.get(stem, stem)}.bin"
+            files[name] = array = np.ascontiguousarray(array)
             record: Record = {"file": name, "dtype": stored_name(array.dtype), "shape": list(array.shape)}
-            if twin and self.nz and array.ndim > 1 and record["dtype"] in FORMATS:
+            if with_nz and self.nz and array.ndim > 1 and record["dtype"] in FORMATS:
                 record["nz"] = describe(f"{self.stems.get(stem, stem)}_nz", to_nz(array))
             return record | {"sha256": _digest(array)}
 
@@ -58,20 +59,21 @@ class Golden:
         op, optional = self.op, self.case.optional
         arrays, scalars = tensors.split(self.inputs)
         inputs = {
-            name: describe(name, array, twin=True) | {"axes": axes(name, array.ndim)} for name, array in arrays.items()
+            name: describe(name, array, with_nz=True) | {"axes": axes(name, array.ndim)}
+            for name, array in arrays.items()
         }
         outputs: Record = {}
         for name, parts in self.outputs.items():
-            known = {key: describe(f"{name}_{key}", each, twin=key == "expected") for key, each in parts.items()}
-            wanted = {key: known["expected"][key] for key in ("dtype", "shape")}
-            outputs[name] = {"file": f"{name}.bin", **wanted, "axes": op.axes(name, optional), **known}
-        for name, slot in self.wanted.items():
-            asked = {"file": slot.path.name, "dtype": slot.dtype, "shape": list(slot.shape)}
-            outputs[name] = outputs.get(name, {}) | asked | {"axes": axes(name, len(slot.shape))}
+            records = {key: describe(f"{name}_{key}", array, with_nz=key == "expected") for key, array in parts.items()}
+            wanted = {key: records["expected"][key] for key in ("dtype", "shape")}
+            outputs[name] = {"file": f"{name}.bin", **wanted, "axes": op.axes(name, optional), **records}
+        for name, file in self.wanted.items():
+            asked = {"file": file.path.name, "dtype": file.dtype, "shape": list(file.shape)}
+            outputs[name] = outputs.get(name, {}) | asked | {"axes": axes(name, len(file.shape))}
         manifest = {
             "format": FORMAT, **op_record(op.name), "optional": list(optional), "case": dict(self.case),
             "precision": asdict(self.precision), "conventions": self.conventions, "scalars": scalars, "inputs": inputs,
-            "outputs": outputs, "extras": {stem: describe(stem, each) for stem, each in self.extras.items()},
+            "outputs": outputs, "extras": {stem: describe(stem, array) for stem, array in self.extras.items()},
         }  # fmt: skip
         try:
             _refuse_if_used(folder, manifest)
@@ -96,16 +98,18 @@ class Golden:
                 raise Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
             op = op_in_record(record)
             case = Case(op.name, record["case"], [name for name in op.optional if name in record["optional"]])
-            slots = {name: (TensorFile.of(folder, each), each["sha256"]) for name, each in record["inputs"].items()}
+            input_files = {
+                name: (TensorFile.of(folder, tensor), tensor["sha256"]) for name, tensor in record["inputs"].items()
+            }
             results = {
                 name: TensorFile.of(folder, record["outputs"][name]) for name in (*op.results, *record["outputs"])
             }
             conventions = op.resolve_conventions(record["conventions"])
             golden = Golden(op, case, dict(record["scalars"]), Precision(**record["precision"]), conventions)
-        for name, (slot, digest) in slots.items():
-            golden.inputs[name] = slot.read()
+        for name, (file, digest) in input_files.items():
+            golden.inputs[name] = file.read()
             if _digest(golden.inputs[name]) != digest:
-                raise UsageError(f"{slot.path} is not what was exported. Inputs must stay unchanged; export again.")
+                raise UsageError(f"{file.path} is not what was exported. Inputs must stay unchanged; export again.")
         return golden, results
 
 
@@ -131,11 +135,11 @@ class TensorFile:
         return self.path.with_stem(f"{self.path.stem}_nz")
 
     def read_either(self, other_dtypes: tuple[str, ...]) -> Array:
-        """Reads the file, or else its FRACTAL_NZ twin."""
-        twin = len(self.shape) > 1 and self.nz_path.exists()
-        if twin and self.path.exists():
+        """Reads the file, or else its copy in FRACTAL_NZ tiles."""
+        has_nz = len(self.shape) > 1 and self.nz_path.exists()
+        if has_nz and self.path.exists():
             raise UsageError(f"both {self.path} and {self.nz_path} exist. Delete the one that is not the result.")
-        if not twin:
+        if not has_nz:
             return self.read(other_dtypes)
         tiled = TensorFile(self.nz_path, self.dtype, nz_shape(self.shape, numpy_dtype(self.dtype).itemsize))
         return from_nz(tiled.read(), self.shape)
@@ -157,12 +161,14 @@ class TensorFile:
 def _summary(manifest: Record) -> str:
     """Returns the manifest as lines of words, for a program without a JSON parser."""
     lines = [
-        f"{part[:-1]} {name} {each['dtype']} {' '.join(map(str, each['shape']))}"
+        f"{part[:-1]} {name} {tensor['dtype']} {' '.join(map(str, tensor['shape']))}"
         for part in ("inputs", "outputs")
-        for name, each in manifest[part].items()
+        for name, tensor in manifest[part].items()
     ]
     for name, value in manifest["scalars"].items():
-        lines.append(f"scalar {name} {int(value) if isinstance(value, bool) else 'none' if value is None else value}")
+        if isinstance(value, bool):
+            value = int(value)
+        lines.append(f"scalar {name} {'none' if value is None else value}")
     return "\n".join(lines) + "\n"
 
 
@@ -180,7 +186,7 @@ def _refuse_if_used(folder: Path, manifest: Record) -> None:
         return
     try:
         old = json.loads(read_bytes(folder / MANIFEST))
-        same = all(old["inputs"][name]["sha256"] == each["sha256"] for name, each in manifest["inputs"].items())
+        same = all(old["inputs"][name]["sha256"] == tensor["sha256"] for name, tensor in manifest["inputs"].items())
         if same and (old["op"], old["scalars"]) == (manifest["op"], manifest["scalars"]):
             return
     except (OSError, ValueError, KeyError, TypeError):

@@ -21,9 +21,8 @@ class Heat:
     def from_json(record: dict[str, Any]) -> "Heat":
         (down, across), (height, width), rows = record["axes"], record["shape"], list(record["rows"])
         digits = set(map(str, range(len(LIMITS) + 1)))
-        if not (0 < len(rows) <= MOST_ROWS and 0 < len(rows[0]) <= MOST_COLS) or not all(
-            len(each) == len(rows[0]) and set(each) <= digits for each in rows
-        ):
+        fits = 0 < len(rows) <= MOST_ROWS and 0 < len(rows[0]) <= MOST_COLS
+        if not fits or not all(len(row) == len(rows[0]) and set(row) <= digits for row in rows):
             raise ValueError("its heat map is not a table of digits")
         names = list(map(str, record["folded"]))
         return Heat(str(record["output"]), [str(down), str(across)], [int(height), int(width)], names, rows)

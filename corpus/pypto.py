@@ -31,7 +31,7 @@ class Naming:
 
 
 def _exact_pool(inputs: Inputs) -> Inputs:
-    """The pool has just the pages that are needed, none of them shared, and the table is padded with -1."""
+    """Returns the inputs with a pool of only the needed pages, none shared, and a table padded with -1."""
     need("q_lens" not in inputs, "PyPTO's paged attention has no causal mask, so it cannot take q_lens.")
     dtypes = {inputs[name].dtype.name for name in ("q_nope", "k_nope_cache")}
     need(dtypes == {"bfloat16"}, "PyPTO's paged attention test reads bfloat16. Use --set dtype=bfloat16.")
@@ -39,17 +39,17 @@ def _exact_pool(inputs: Inputs) -> Inputs:
     need(inputs["scale"] == scale, "PyPTO's paged attention test fixes the scale. Use --set scale=default.")
     pages = -(-inputs["seq_lens"] // inputs["k_nope_cache"].shape[1])
     used = np.arange(pages.max()) < pages[:, None]
-    old = inputs["block_table"][:, : pages.max()][used]
-    order = np.argsort(old, kind="stable")
+    old_pages = inputs["block_table"][:, : pages.max()][used]
+    order = np.argsort(old_pages, kind="stable")
     table = np.full(used.shape, -1, np.int32)
     table[used] = np.argsort(order)
-    caches = {"v_cache": inputs["k_nope_cache"]} | {name: each for name, each in inputs.items() if "cache" in name}
-    return inputs | {name: cache[old[order]] for name, cache in caches.items()} | {"block_table": table}
+    caches = {"v_cache": inputs["k_nope_cache"]} | {name: array for name, array in inputs.items() if "cache" in name}
+    return inputs | {name: cache[old_pages[order]] for name, cache in caches.items()} | {"block_table": table}
 
 
 def _paged_parameters(inputs: Inputs, solve: Solve) -> dict[str, Array]:
     batch, heads, dim = inputs["q_nope"].shape
-    tile = max(each for each in range(1, _LARGEST_HEAD_TILE + 1) if heads % each == 0)
+    tile = max(size for size in range(1, _LARGEST_HEAD_TILE + 1) if heads % size == 0)
     sizes = [batch, 1, heads, 1, dim, inputs["q_rope"].shape[2], inputs["v_cache"].shape[1], tile]
     return {"input_param": np.array(sizes, np.int32)}
 
@@ -62,7 +62,7 @@ def _gate_extras(inputs: Inputs, solve: Solve) -> dict[str, Array]:
 
 def _one_row(name: str) -> Callable[[Inputs], Inputs]:
     def adapt(inputs: Inputs) -> Inputs:
-        """The test reduces its whole buffer, whatever the actual length, so what is dead must be zero."""
+        """Zeroes the dead memory, because the test reduces its whole buffer whatever the actual length."""
         need(inputs[name].shape[:2] == (1, 1), "PyPTO's selection tests take one sequence and one KV head.")
         live = inputs[name].copy()
         for mask in OPS["nsa_block_scores" if name == "probs" else "nsa_select"].dead(inputs).values():

@@ -108,7 +108,7 @@ class State(contextlib.ExitStack):
             lock.release()
 
     def claim(self, campaign: int) -> bool:
-        """Makes this process the one that runs it, unless another is."""
+        """Tries to make this process the one that runs a campaign. Returns False if another process runs it."""
         lock = self._lock(campaign)
         self.callback(lock.release)
         for _ in range(20):  # `status` holds it for a moment, and so do the jobs of a run that was just killed
@@ -119,18 +119,20 @@ class State(contextlib.ExitStack):
         return False
 
     def begin(self, request: Record) -> int:
-        """Adds a campaign, claims it, and returns its id. Old campaigns that ran to their end make room."""
+        """Adds a campaign, claims it, and returns its id. Deletes the oldest finished campaigns to make room."""
         with self._transaction():
-            old = "SELECT id FROM campaign WHERE finished ORDER BY id DESC LIMIT -1 OFFSET ?"
-            for (campaign,) in self._db.execute(old, [_FINISHED_KEPT - 1]).fetchall():
+            old_ids_query = "SELECT id FROM campaign WHERE finished ORDER BY id DESC LIMIT -1 OFFSET ?"
+            for (campaign,) in self._db.execute(old_ids_query, [_FINISHED_KEPT - 1]).fetchall():
                 self._db.execute("DELETE FROM target WHERE campaign = ?", [campaign])
                 self._db.execute("DELETE FROM campaign WHERE id = ?", [campaign])
                 self._lock(campaign).path.unlink(missing_ok=True)
             row = [json.dumps(request), socket.gethostname(), time.time(), time.time()]
-            new = self._db.execute("INSERT INTO campaign (request, host, started, updated) VALUES (?, ?, ?, ?)", row)
-            assert new.lastrowid is not None
-            self.claim(new.lastrowid)
-        return new.lastrowid
+            inserted = self._db.execute(
+                "INSERT INTO campaign (request, host, started, updated) VALUES (?, ?, ?, ?)", row
+            )
+            assert inserted.lastrowid is not None
+            self.claim(inserted.lastrowid)
+        return inserted.lastrowid
 
     def save(
         self, campaign: int, request: Record, elapsed: float, finished: bool, targets: Mapping[str, Record]

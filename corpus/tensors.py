@@ -20,9 +20,9 @@ DTYPES = {
 
 
 def split(inputs: Inputs) -> tuple[dict[str, Array], Inputs]:
-    """The tensors, made contiguous since safetensors misreads views, and the scalars."""
-    tensors = {name: np.ascontiguousarray(each) for name, each in inputs.items() if isinstance(each, np.ndarray)}
-    return tensors, {name: each for name, each in inputs.items() if name not in tensors}
+    """Returns the tensors and the scalars. Makes the tensors contiguous, since safetensors misreads views."""
+    tensors = {name: np.ascontiguousarray(value) for name, value in inputs.items() if isinstance(value, np.ndarray)}
+    return tensors, {name: value for name, value in inputs.items() if name not in tensors}
 
 
 def digest(inputs: Inputs) -> str:
@@ -39,7 +39,7 @@ def encode(tensors: dict[str, Array]) -> bytes:
 
 
 def decode(data: bytes) -> dict[str, Array]:
-    """Raises ValueError if the bytes are not a whole safetensors file."""
+    """Reads tensors from bytes. Raises ValueError if the bytes are not a whole safetensors file."""
     try:
         return {
             name: np.frombuffer(entry["data"], numpy_dtype(DTYPES[entry["dtype"]])).reshape(entry["shape"])

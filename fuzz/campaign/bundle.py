@@ -1,4 +1,4 @@
-"""A user's kernel files, on their way to a host that does not share this one's disk."""
+"""Copies a user's kernel files to a host that does not share this one's disk."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 from tilefuzz.core.errors import UsageError
 from tilefuzz.targets.worker.loader import import_root, is_file
 
-# Code, and what it compiles or loads. Data and whatever else lies beside a kernel stay at home.
+# Code, and what it compiles or loads. Data and other files beside a kernel are not sent.
 _SUFFIXES = {".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".so", ".ptx", ".cubin"}
 _MOST_FILES, _MOST_BYTES = 20_000, 2**27
 
@@ -33,13 +33,17 @@ class SourceBundle:
                 if size > _MOST_BYTES:
                     raise _too_much(root)
                 files[f"{number}/{path.relative_to(root)}"] = path.read_bytes(), os.access(path, os.X_OK)
-        inside = {source: (roots.index(import_root(path)), path) for source, path in paths.items()}
-        return SourceBundle(
-            files, {source: f"{at}/{path.relative_to(roots[at])}" for source, (at, path) in inside.items()}
-        )
+        bundled_paths = {}
+        for source, path in paths.items():
+            root = import_root(path)
+            bundled_paths[source] = f"{roots.index(root)}/{path.relative_to(root)}"
+        return SourceBundle(files, bundled_paths)
 
     def unpack(self, parent: str) -> dict[str, str]:
-        """Returns where each source now lies. A job may be killed at any time, so jobs share one lasting copy."""
+        """Writes the files into a folder under `parent`, and returns the path of each source there.
+
+        A job may be killed at any time, so jobs share one lasting copy.
+        """
         digest = hashlib.sha256()
         for name, (data, _) in sorted(self.files.items()):
             digest.update(os.fsencode(name) + hashlib.sha256(data).digest())
@@ -66,10 +70,11 @@ def _file_of(source: str) -> Path | None:
 
 
 def _code_in(root: Path) -> Iterator[Path]:
-    met = 0
+    file_count = 0
     for folder, children, names in os.walk(root):
         children[:] = [name for name in children if name[0] != "." and not Path(folder, name, "pyvenv.cfg").exists()]
-        if (met := met + len(names)) > _MOST_FILES:
+        file_count += len(names)
+        if file_count > _MOST_FILES:
             raise _too_much(root)
         for path in (Path(folder, name) for name in names if name[0] != "."):
             is_program = not path.suffix and os.access(path, os.X_OK)

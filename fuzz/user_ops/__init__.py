@@ -85,7 +85,10 @@ def _decorator(
 
         @cache
         def resolved() -> Op:
-            """Only once a kernel asks for it, since the reference may call what its file defines further down."""
+            """Builds the op when a kernel first asks for it.
+
+            It is not built sooner, because the reference may call what its file defines further down.
+            """
             try:
                 declaration = with_inferred_results(draft, definition)
                 return declared_op(declaration, replace(definition, declaration=declaration))
@@ -116,16 +119,16 @@ def _arguments(
     function: Callable[..., Any], given: Mapping[str, Any], definition_type: type[UserDefinition]
 ) -> dict[str, Tensor | Domain]:
     parameters = inspect.signature(function).parameters.values()
-    named = {each.name: each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
+    keyword_kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    named = {parameter.name: parameter for parameter in parameters if parameter.kind in keyword_kinds}
+    takes_any_name = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     for name in given:
-        if not (isinstance(name, str) and name.isidentifier()) or (
-            name not in named and not any(each.kind is each.VAR_KEYWORD for each in parameters)
-        ):
+        if not (isinstance(name, str) and name.isidentifier()) or (name not in named and not takes_any_name):
             raise unknown("parameter of the function", name, named)
-    for name, each in named.items():
-        if name not in given and each.default is each.empty and name not in definition_type.extras:
+    for name, parameter in named.items():
+        if name not in given and parameter.default is parameter.empty and name not in definition_type.extras:
             raise UsageError(f'its parameter {name} is not described. Add "{name}": "AXES", or a list of its values.')
-    return {name: _argument(name, each) for name, each in given.items()}
+    return {name: _argument(name, description) for name, description in given.items()}
 
 
 def _argument(name: str, given: object) -> Tensor | Domain:
@@ -137,17 +140,19 @@ def _argument(name: str, given: object) -> Tensor | Domain:
 
 
 def _results(given: Results | None, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-    named = given if isinstance(given, Mapping) else {} if given is None else {"out": given}
+    if given is None:
+        given = {}
+    named = given if isinstance(given, Mapping) else {"out": given}
     for name in (*named, "out"):
         if name in arguments or not (isinstance(name, str) and name.isidentifier()):
             raise UsageError(f"{name!r} cannot name a result, or else an argument. Rename one.")
-    return {name: each if isinstance(each, Tensor) else Tensor(each) for name, each in named.items()}
+    return {name: result if isinstance(result, Tensor) else Tensor(result) for name, result in named.items()}
 
 
 def _where(draft: Declaration, given: Mapping[str, Any] | None) -> dict[str, Domain]:
     if given is not None and not isinstance(given, Mapping):
         raise UsageError(f"where must be a dict of field names and their values, not {given!r}.")
-    fields = {each.name: each for each in declared_op(draft).fields}
+    fields = {field.name: field for field in declared_op(draft).fields}
     for name in (given or {}).keys() - fields.keys():
         raise unknown("field in where", name, fields)
     return {name: fields[name].domain(values) for name, values in (given or {}).items()}

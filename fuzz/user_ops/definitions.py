@@ -30,18 +30,18 @@ MakeInputs = Callable[[Case, np.random.Generator], Mapping[str, Any]]
 
 @contextlib.contextmanager
 def _declining(who: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Turns an unexpected error in a user's function into Unsupported, which declines the case."""
     try:
         yield
     except (Unsupported, UsageError):
         raise
     except Exception as error:
-        home = getattr(getattr(function, "__code__", None), "co_filename", None)
-        lines = [
-            f" on line {each.lineno}" for each in traceback.extract_tb(error.__traceback__) if each.filename == home
-        ]
-        # Without its sizes, one cause is counted as one.
+        user_file = getattr(getattr(function, "__code__", None), "co_filename", None)
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == user_file]
+        on_line = f" on line {frames[-1].lineno}" if frames else ""
+        # Numbers are masked, so that the same cause at different sizes is counted as one.
         message = re.sub(r"\b\d+\b", "N", str(error).partition("\n")[0])[:200]
-        raise Unsupported(f"{who} raised {type(error).__name__}{''.join(lines[-1:])}: {message}") from None
+        raise Unsupported(f"{who} raised {type(error).__name__}{on_line}: {message}") from None
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class UserDefinition:
         if not isinstance(made, Mapping):
             raise UsageError(f"inputs must return a dict of arrays by name, not {made!r:.80}.")
         inputs = declared_inputs(self.declaration, case)
-        if sum(each.nbytes for each in inputs.values()) > LARGEST_FILE - 2**20:
+        if sum(array.nbytes for array in inputs.values()) > LARGEST_FILE - 2**20:
             raise Unsupported(f"inputs of your own must be stored, and the limit is {LARGEST_FILE >> 20} MiB")
         for name, value in made.items():
             if name not in tensors:
@@ -68,9 +68,10 @@ class UserDefinition:
             if array.shape != usual.shape:
                 axes = tensors[name].axes
                 raise UsageError(f"inputs made {name} with shape {array.shape}, but [{axes}] is {usual.shape}.")
-            inputs[name] = (
-                array.astype(usual.dtype) if tensors[name].is_whole else format_of(usual.dtype).encode(decoded(array))
-            )
+            if tensors[name].is_whole:
+                inputs[name] = array.astype(usual.dtype)
+            else:
+                inputs[name] = format_of(usual.dtype).encode(decoded(array))
         return inputs
 
     def bounds(self, inputs: Inputs, precision: Precision) -> Bounds:
@@ -92,20 +93,22 @@ class TracedReference(UserDefinition):
         results, names = self.derivation(inputs, precision).results, self.declaration.results
         if len(results) != len(names):
             raise UsageError(f"the reference returned {len(results)} results, but the op has {', '.join(names)}.")
-        named = {each.name: each for each in results}
+        named = {result.name: result for result in results}
         ordered = [named[name] for name in names] if named.keys() == names.keys() else results
-        for name, each in zip(names, ordered, strict=True):
-            if each.value.ndim != len(names[name].axes.split()):  # as after squeeze()
+        for name, result in zip(names, ordered, strict=True):
+            if result.value.ndim != len(names[name].axes.split()):  # as after squeeze()
                 raise Unsupported(f"the reference gave {name} another number of axes than usual")
-        return {name: (each.value, each.bound) for name, each in zip(names, ordered, strict=True)}
+        return {name: (result.value, result.bound) for name, result in zip(names, ordered, strict=True)}
 
 
 class CustomOracle(UserDefinition):
     extras = ("precision",)
 
     def bounds(self, inputs: Inputs, precision: Precision) -> Bounds:
-        floats = [name for name, each in self.declaration.tensors.items() if not each.is_whole]
-        arguments = {name: np.array(each) if isinstance(each, np.ndarray) else each for name, each in inputs.items()}
+        floats = [name for name, tensor in self.declaration.tensors.items() if not tensor.is_whole]
+        arguments = {
+            name: np.array(value) if isinstance(value, np.ndarray) else value for name, value in inputs.items()
+        }
         arguments |= {name: decoded(inputs[name]) for name in floats}
         if "precision" in inspect.signature(self.function).parameters:
             arguments.setdefault("precision", precision)
@@ -115,7 +118,7 @@ class CustomOracle(UserDefinition):
         pairs = returned if isinstance(returned, Mapping) else {names[0]: returned}
         if set(pairs) != set(names):
             raise UsageError(f"the oracle must return a dict with the keys {', '.join(names)}.")
-        return {name: _checked(name, pairs[name], each) for name, each in self.declaration.results.items()}
+        return {name: _checked(name, pairs[name], tensor) for name, tensor in self.declaration.results.items()}
 
 
 def _checked(name: str, pair: Any, declared: Tensor) -> tuple[Array, Array]:

@@ -59,34 +59,38 @@ def command(
         options: `where`, `requires`, `layout`, `precision`, `conventions`, `atomics` and `runs_as`, as for `target`.
     """
     signature = find_op(op)
-    home = Path(sys._getframe(1).f_globals.get("__file__", "./_")).resolve().parent
+    working_dir = Path(sys._getframe(1).f_globals.get("__file__", "./_")).resolve().parent
     written = shlex.split(arguments) if isinstance(arguments, str) else arguments
     words = [os.fspath(word) for word in ([written] if isinstance(written, os.PathLike) else written)]
     if not words:
         raise UsageError("command needs a program to run.")
-    valid = ("where", "requires", "layout", "precision", "conventions", "atomics", "runs_as")
-    for option in options.keys() - valid:
-        raise unknown("option of command", option, ["name", "optional", "result_dtype", "names", "knobs", *valid])
+    valid_options = ("where", "requires", "layout", "precision", "conventions", "atomics", "runs_as")
+    for option in options.keys() - valid_options:
+        raise unknown(
+            "option of command", option, ["name", "optional", "result_dtype", "names", "knobs", *valid_options]
+        )
     if names not in ("plain", "pypto"):
         raise unknown("value of names", names, ["plain", "pypto"])
-    if names == "pypto" and naming_for(signature.name) and options.get("layout"):
-        raise UsageError('names="pypto" fixes the layout, so leave out layout=.')
+    if names == "pypto":
+        naming_for(signature.name)  # raises UsageError if PyPTO has no test for the op
+        if options.get("layout"):
+            raise UsageError('names="pypto" fixes the layout, so leave out layout=.')
     extra = [optional] if isinstance(optional, str) else list(optional)
     for unknown_name in set(extra) - set(signature.optional):
         raise unknown(f"optional argument of {signature.name}", unknown_name, signature.optional)
-    stored_as = result_dtype and dtype_name(result_dtype)
+    stored_as = dtype_name(result_dtype) if result_dtype else None
     if stored_as and stored_as not in FORMATS and stored_as not in _INDEX_DTYPES:
         raise unknown("result_dtype", result_dtype, [*FORMATS, *_INDEX_DTYPES])
     label = options.pop("runs_as", None)
 
     def runs_as() -> str | None:
-        if not shutil.which(home / words[0] if os.sep in words[0] else words[0]):
-            raise Unavailable(f"{words[0]} is not an executable program, looking from {home}. Build it first.")
+        if not shutil.which(working_dir / words[0] if os.sep in words[0] else words[0]):
+            raise Unavailable(f"{words[0]} is not an executable program, looking from {working_dir}. Build it first.")
         return label() if callable(label) else label  # type: ignore[no-any-return]
 
     def kernel(returns: Returns, **given: Any) -> Array | dict[str, Array]:
         with tempfile.TemporaryDirectory(dir=os.environ.get(SCRATCH)) as folder:
-            results = _call(_Program(spec, words, home, names, stored_as), Path(folder), given, returns)
+            results = _call(_Program(spec, words, working_dir, names, stored_as), Path(folder), given, returns)
         return results if len(results) > 1 else results.popitem()[1]
 
     taken = [*(argument.name for argument in signature.arguments if not argument.optional), *extra, *(knobs or {})]
@@ -101,7 +105,7 @@ def command(
 class _Program:
     spec: Spec
     words: list[str]
-    home: Path
+    working_dir: Path
     names: str
     result_dtype: str | None  # of the file out.bin, or whatever the first result is called
 
@@ -131,13 +135,13 @@ def _call(program: _Program, folder: Path, given: dict[str, Any], returns: Retur
 
 
 def _run(program: _Program, folder: Path) -> None:
-    line = [word.replace(_FOLDER, str(folder)) for word in program.words]
-    if line == program.words:
-        line.append(str(folder))
+    command_line = [word.replace(_FOLDER, str(folder)) for word in program.words]
+    if command_line == program.words:
+        command_line.append(str(folder))
     try:
-        status = subprocess.run(line, cwd=program.home, stdin=subprocess.DEVNULL, check=False).returncode
+        status = subprocess.run(command_line, cwd=program.working_dir, stdin=subprocess.DEVNULL, check=False).returncode
     except OSError as error:
-        raise UsageError(f"{line[0]} does not start: {error.strerror}.") from None
+        raise UsageError(f"{command_line[0]} does not start: {error.strerror}.") from None
     if status == _DECLINED:
         raise Unsupported(f"the program exited with status {_DECLINED}")
     if status:
@@ -145,7 +149,7 @@ def _run(program: _Program, folder: Path) -> None:
 
 
 def _copy_back_inputs(folder: Path, records: dict[str, Any], given: dict[str, Any]) -> None:
-    """Makes a change to an input's file reach the input itself, which the fuzzer compares after a call."""
+    """Copies each input's file back into the input, so that the fuzzer sees any change that the program made."""
     for name, record in records.items():
         file = TensorFile.of(folder, record)
         if not file.path.is_file() or file.path.stat().st_size != given[name].nbytes:

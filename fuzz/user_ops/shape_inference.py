@@ -38,29 +38,32 @@ _HIGHEST_POWER = 3  # beyond it, the values decided the size of a step
 
 
 def with_inferred_results(draft: Declaration, definition: UserDefinition) -> Declaration:
+    """Returns the declaration with the results and the cost that running its definition shows."""
     space = Space.of(declared_op(draft, definition))
     sizes = draft.sizes
     if not isinstance(definition, TracedReference):
-        for name in {name for each in draft.results.values() for name in each.names} - set(sizes):
+        for name in {name for tensor in draft.results.values() for name in tensor.names} - set(sizes):
             raise unknown("axis of a result", name, sizes)
         _first_run(space, draft, lambda case: definition.bounds(build_inputs(space.op, case), Precision()))
         tensors = [*draft.tensors.values(), *draft.results.values()]
-        return replace(draft, cost=tuple(_elements(each) for each in tensors))
+        return replace(draft, cost=tuple(_elements(tensor) for tensor in tensors))
     runs = _first_run(space, draft, partial(_run, definition))
     (base,) = runs
-    others = {}
+    resized = {}
     for name in sizes:
         for case in _resized(space, base, name):
             with contextlib.suppress(Unsupported):
-                runs[case], others[name] = _run(definition, case), case
+                runs[case], resized[name] = _run(definition, case), case
                 break
     # Every branch that a scalar opens is tried now, so that an operation without a bound is named at once.
-    for name in (each for each in space.structure if each not in sizes):
+    for name in space.structure:
+        if name in sizes:
+            continue
         for value in list(space.domains[name].named)[:8]:
             if (other := space.nearest_valid({**base, name: value})) and other not in runs:
                 with contextlib.suppress(Unsupported):
                     runs[other] = _run(definition, other)
-    return replace(draft, results=_results(draft, runs), cost=_cost(runs, base, others, sizes))
+    return replace(draft, results=_results(draft, runs), cost=_cost(runs, base, resized, sizes))
 
 
 def _elements(tensor: Tensor) -> tuple[float, dict[str, int]]:
@@ -78,7 +81,7 @@ def _first_run(space: Space, declaration: Declaration, run: Callable[[Case], T])
         sizes = {name: domains[name].ceil(start) or domains[name].floor(start) for name in declaration.sizes}
         case = space.nearest_valid(sizes | {"values": domains["values"].clamp("normal")})
         assert case is not None
-        if reasons and max(math.prod(each.shape(case)) for each in declaration.tensors.values()) > _MOST_ELEMENTS:
+        if reasons and max(math.prod(tensor.shape(case)) for tensor in declaration.tensors.values()) > _MOST_ELEMENTS:
             continue
         try:
             return {case: run(case)}
@@ -97,23 +100,28 @@ def _resized(space: Space, base: Case, name: str) -> Iterator[Case]:
 
 def _results(draft: Declaration, runs: Runs) -> dict[str, Tensor]:
     first = next(iter(runs.values())).results
-    names = [each.name or ("out" if at == 0 else f"out{at + 1}") for at, each in enumerate(first)]
-    if draft.results and not any(each.name for each in first):
+    names = [result.name or ("out" if at == 0 else f"out{at + 1}") for at, result in enumerate(first)]
+    if draft.results and not any(result.name for result in first):
         names = list(draft.results)
     if (draft.results and set(names) != set(draft.results)) or len(names) != len(first):
         raise UsageError(f"results names {', '.join(draft.results)}, but the reference returns {len(first)}.")
     for name in names:
         if not (isinstance(name, str) and name.isidentifier()) or name in draft.arguments:
             raise UsageError(f"{name!r} cannot name a result, since a kernel could not take a buffer of that name.")
-    if len({tuple(each.value.ndim for each in run.results) for run in runs.values()}) > 1:
+    if len({tuple(result.value.ndim for result in run.results) for run in runs.values()}) > 1:
         raise UsageError("the reference's results must have the same number and ranks in every case.")
-    # A lone float32 result may only be where the reference stopped. Beside a narrower one it is meant.
-    casts_its_results, results = any(each.dtype not in (FLOAT32.name, "float64") for each in first), {}
+    # A lone float32 result may only be where the reference stopped. Beside a narrower one it is deliberate.
+    casts_its_results = any(result.dtype not in (FLOAT32.name, "float64") for result in first)
+    results = {}
     for at, name in enumerate(names):
         shapes = {case: run.results[at].value.shape for case, run in runs.items()}
         dtypes = {run.results[at].dtype for case, run in runs.items()}
-        follows = all(run.results[at].dtype in (case["dtype"], FLOAT32.name, "float64") for case, run in runs.items())
-        dtype = None if follows and first[at].dtype != "int8" and "float8" not in first[at].dtype else first[at].dtype
+        follows_input = all(
+            run.results[at].dtype in (case["dtype"], FLOAT32.name, "float64") for case, run in runs.items()
+        )
+        dtype = (
+            None if follows_input and first[at].dtype != "int8" and "float8" not in first[at].dtype else first[at].dtype
+        )
         if casts_its_results and dtypes == {FLOAT32.name}:
             dtype = FLOAT32.name
         if dtype and len(dtypes) > 1:
@@ -129,28 +137,28 @@ def _results(draft: Declaration, runs: Runs) -> dict[str, Tensor]:
 
 
 def _axes(draft: Declaration, shapes: Mapping[Case, tuple[int, ...]]) -> str:
-    """Each is named after an argument's axis that always has its size."""
-    known = [*(axis for each in draft.tensors.values() for axis in each.axes.split()), *draft.sizes]
+    """Returns the axes of a result, each named after an argument's axis that has its size in every case."""
+    known = [*(axis for tensor in draft.tensors.values() for axis in tensor.axes.split()), *draft.sizes]
     known += [f"{a}*{b}" for at, a in enumerate(draft.sizes) for b in draft.sizes[at + 1 :]]
     axes: list[str] = []
     for at in range(len(next(iter(shapes.values())))):
-        fitting = [each for each in known if all(axis_size(each, case) == shape[at] for case, shape in shapes.items())]
+        fitting = [axis for axis in known if all(axis_size(axis, case) == shape[at] for case, shape in shapes.items())]
         axes.append(min(fitting, key=axes.count, default=f"axis{at}"))
     return " ".join(axes)
 
 
-def _cost(runs: Runs, base: Case, others: Mapping[str, Case], sizes: list[str]) -> Cost:
+def _cost(runs: Runs, base: Case, resized: Mapping[str, Case], sizes: list[str]) -> Cost:
     steps, terms = runs[base].work, defaultdict[tuple[int, ...], float](float)
     for at, work in enumerate(steps):
         powers = []
         for name in sizes:
-            if name not in others:
+            if name not in resized:
                 powers.append(1)
                 continue
-            changed = runs[others[name]].work
+            changed = runs[resized[name]].work
             # Where a loop runs over the axis, the steps no longer line up.
             ratio = changed[at] / work if len(changed) == len(steps) else sum(changed) / sum(steps)
-            power = math.ceil(math.log(ratio, others[name][name] / base[name]) - 0.25)
+            power = math.ceil(math.log(ratio, resized[name][name] / base[name]) - 0.25)
             powers.append(min(max(power, 0), _HIGHEST_POWER))
         terms[tuple(powers)] += work / math.prod(base[name] ** power for name, power in zip(sizes, powers, strict=True))
     return tuple(

@@ -1,4 +1,4 @@
-"""The pieces of a reproducer that depend on the framework, the kernel's home and the kind of result."""
+"""The pieces of a reproducer that depend on the framework, the kernel's source and the kind of result."""
 
 FRAMEWORKS = {
     "numpy": """
@@ -13,14 +13,14 @@ import torch
 
 
 def run(function, buffers, views):
-    copies, tensors = {name: torch.from_numpy(each).to(CASE["device"]) for name, each in buffers.items()}, {}
+    copies, tensors = {name: torch.from_numpy(buffer).to(CASE["device"]) for name, buffer in buffers.items()}, {}
     for name, view in views.items():
         memory = copies[name][view.ctypes.data - buffers[name].ctypes.data :].view(getattr(torch, view.dtype.name))
         tensors[name] = memory.as_strided(view.shape, [step // view.itemsize for step in view.strides])
     results = function(tensors)
     for name, copy in copies.items():
         buffers[name][:] = copy.cpu().numpy()
-    return [to_numpy(each) for each in results]
+    return [to_numpy(result) for result in results]
 
 
 def to_numpy(result):
@@ -67,9 +67,9 @@ source = sys.argv[1].partition("::")[0] if sys.argv[1:] else CASE["source"]
 sys.path.insert(0, os.getcwd())
 if source.endswith(".py"):
     places = [Path(source), HERE / Path(source).name, HERE / CASE["source_from_here"]][: 1 if sys.argv[1:] else 3]
-    if not (path := next((each.resolve() for each in places if each.is_file()), None)):
+    if not (path := next((place.resolve() for place in places if place.is_file()), None)):
         sys.exit(print(f"error: there is no {source}. Name the kernel's file.", file=sys.stderr) or 2)
-    root = next(each for each in path.parents if not (each / "__init__.py").exists())
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
     sys.path[:0], source = [str(root), str(path.parent)], ".".join(path.relative_to(root).with_suffix("").parts)
 module = importlib.import_module(source)
 if CASE["kernel"] not in declared and not hasattr(module, CASE["kernel"]):
@@ -79,7 +79,7 @@ kernel, knobs = declared.get(CASE["kernel"]) or (getattr(module, CASE["kernel"])
 BUILT_IN_KERNEL = """
 import tilefuzz.targets.builtin  # this kernel's wrapper is one of tilefuzz's own
 
-(declared,) = (each for each in tilefuzz.targets.declare.DECLARED if each.spec.name == CASE["kernel"])
+(declared,) = (target for target in tilefuzz.targets.declare.DECLARED if target.spec.name == CASE["kernel"])
 kernel, knob = declared.function, lambda name, label: declared.with_knob_values({name: label})[name]"""
 
 VALUES = """\
@@ -102,11 +102,11 @@ SELECTION = """\
     if f"{name}.certain" in DATA:
         for at in np.ndindex(got.shape[:-1]):
             must, may = (set(np.flatnonzero(DATA[f"{name}.{part}"][at])) for part in ("certain", "possible"))
-            picks = [each for each in got[at].tolist() if each != -1]
+            picks = [pick for pick in got[at].tolist() if pick != -1]
             if not must <= set(picks) <= may or not len(picks) == len(set(picks)) == min(len(may), got.shape[-1]):
                 sys.exit(f"FAIL: {name}{list(at)} is {got[at].tolist()}, which is not a best selection")"""
 
-# So that memory which the kernel allocates and never writes shows.
+# Poisons new allocations, so that a result shows any memory which the kernel allocates and never writes.
 POISON_ALLOCATIONS = {
     "numpy": """\
 for name in ("empty", "empty_like"):

@@ -18,7 +18,7 @@ from tilefuzz.fuzz.reporting.terminal import count, duration, printable, share
 def finding_view(
     entry: Entry, recipes: Recipes, seen: tuple[int, int] | None, corpus_option: Path | None
 ) -> dict[str, Any]:
-    """Returns what the page shows of a finding. `seen` is how often in how many cases.
+    """Returns what the page shows of a finding. `seen` is how often it was seen, and in how many cases.
 
     Raises UsageError if its inputs are damaged.
     """
@@ -28,7 +28,7 @@ def finding_view(
         "seen": text.seen_text(*(seen or (finding.seen, finding.cases))),
         "name": text.pair_name(finding.target, finding.against.target if finding.against else None),
         "rows": [(label, line) for label, line in text.finding_rows(finding, finding.source, corpus_option) if line],
-        "heat": finding.heat and charts.heat_map(finding.heat),
+        "heat": charts.heat_map(finding.heat) if finding.heat else None,
         "pages": block_table.block_table(entry, recipes),
     }
 

@@ -23,23 +23,30 @@ def block_table(entry: Entry, recipes: Recipes) -> dict[str, Any] | None:
     leaking = {tuple(slot) for slots in entry.finding.leaks.values() for slot in slots}
     table, lengths = inputs[op.paging.table].tolist(), inputs[op.paging.lengths].tolist()
 
+    def slot_state(number: int, slot: int) -> str:
+        if (number, slot) in leaking:
+            return _LEAKING
+        return _DEAD if dead is not None and dead[number, slot] else _LIVE
+
     def page(number: int) -> dict[str, Any]:
         if not 0 <= number < pool:
             return {"number": number, "paths": {}}
-        slots = [
-            _LEAKING if (number, slot) in leaking else _DEAD if dead is not None and dead[number, slot] else _LIVE
-            for slot in range(block_size)
-        ]
-        share = -(-block_size // _MOST_SLOTS)  # slots to a cell, of which the most telling shows
-        shown = "".join(max(slots[at : at + share]) for at in range(0, block_size, share))
+        slots = [slot_state(number, slot) for slot in range(block_size)]
+        slots_per_cell = -(-block_size // _MOST_SLOTS)  # a cell shows the worst state among its slots
+        shown = "".join(max(slots[at : at + slots_per_cell]) for at in range(0, block_size, slots_per_cell))
         rows = [shown[at : at + _SLOTS_IN_A_ROW] for at in range(0, len(shown), _SLOTS_IN_A_ROW)]
         return {"number": number, "paths": cells(rows), "rows": len(rows), "cols": len(rows[0])}
 
     def row(label: str, numbers: list[int], end: int) -> dict[str, Any]:
-        """Keeps the pages of a row that leak, and those at its start and at its sequence's end. None is a gap."""
-        leaks = {number for number, *_ in leaking}
-        wanted = sorted(range(len(numbers)), key=lambda at: (numbers[at] not in leaks, min(at, abs(at - end))))
-        kept, pages = sorted(wanted[:_MOST_PAGES]), list[dict[str, Any] | None]()
+        """Returns a row with only the pages that leak, and those near its start and its sequence's end.
+
+        None stands for a gap.
+        """
+        leaking_pages = {number for number, *_ in leaking}
+        by_priority = sorted(
+            range(len(numbers)), key=lambda at: (numbers[at] not in leaking_pages, min(at, abs(at - end)))
+        )
+        kept, pages = sorted(by_priority[:_MOST_PAGES]), list[dict[str, Any] | None]()
         for before, at in zip([-1, *kept], [*kept, len(numbers)], strict=True):
             if at > before + 1:
                 pages.append(None)
@@ -47,11 +54,11 @@ def block_table(entry: Entry, recipes: Recipes) -> dict[str, Any] | None:
                 pages.append(page(numbers[at]))
         return {"label": label, "pages": pages}
 
-    telling = sorted(range(len(table)), key=lambda seq: not any(number in table[seq] for number, *_ in leaking))
+    leaking_first = sorted(range(len(table)), key=lambda seq: not any(number in table[seq] for number, *_ in leaking))
     rows = [
         row(f"seq {seq}, length {lengths[seq]}", table[seq], lengths[seq] // block_size)
-        for seq in sorted(telling[:_MOST_SEQUENCES])
+        for seq in sorted(leaking_first[:_MOST_SEQUENCES])
     ]
-    if unnamed := sorted({number for number, *_ in leaking} - {number for entries in table for number in entries}):
-        rows.append(row("in no table", unnamed, 0))
+    if unlisted := sorted({number for number, *_ in leaking} - {number for entries in table for number in entries}):
+        rows.append(row("in no table", unlisted, 0))
     return {"rows": rows, "block_size": block_size, "more": len(table) - _MOST_SEQUENCES}

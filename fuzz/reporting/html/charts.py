@@ -8,18 +8,18 @@ from typing import Any
 from tilefuzz.corpus.heat import LIMITS, Heat
 from tilefuzz.fuzz.reporting.terminal import duration
 
-LEVELS = ["exact", *(f"≤{each:g}" for each in LIMITS[1:-1]), f">{LIMITS[-2]:g}", "NaN or ∞"]
+LEVELS = ["exact", *(f"≤{limit:g}" for limit in LIMITS[1:-1]), f">{LIMITS[-2]:g}", "NaN or ∞"]
 WIDTH, HEIGHT = 300, 90
 
 
 def cells(rows: Iterable[str]) -> dict[str, str]:
-    """For each character in a grid, one path that covers its cells."""
+    """Returns, for each character in a grid, one SVG path that covers its cells."""
     paths = defaultdict[str, str](str)
     for y, row in enumerate(rows):
         x = 0
-        for sort, run in groupby(row):
+        for character, run in groupby(row):
             length = len(list(run))
-            paths[sort] += f"M{x} {y}h{length}v1h-{length}z"
+            paths[character] += f"M{x} {y}h{length}v1h-{length}z"
             x += length
     return dict(paths)
 
@@ -33,7 +33,7 @@ def heat_map(heat: Heat) -> dict[str, Any]:
 
 
 def timeline(points: Sequence[Sequence[float]]) -> dict[str, Any] | None:
-    if not points or not points[-1][0] > 0 < points[-1][1]:
+    if not points or not (points[-1][0] > 0 and points[-1][1] > 0):
         return None
     seconds, cases = points[-1]
     line = " ".join(f"{WIDTH * at / seconds:.1f},{HEIGHT * (1 - done / cases):.1f}" for at, done in [(0, 0), *points])
@@ -43,7 +43,7 @@ def timeline(points: Sequence[Sequence[float]]) -> dict[str, Any] | None:
 def margins(counts: Sequence[int]) -> list[dict[str, Any]]:
     step = WIDTH / max(len(counts), 1)
     return [
-        {"x": at * step, "width": step - 2, "height": max(HEIGHT * each / max(counts), 1), "cases": each}
-        for at, each in enumerate(counts)
-        if each
+        {"x": at * step, "width": step - 2, "height": max(HEIGHT * cases / max(counts), 1), "cases": cases}
+        for at, cases in enumerate(counts)
+        if cases
     ]
