@@ -1,5 +1,7 @@
-"""Running tilefuzz as its users do: a real process in a folder of their own."""
+"""Running tilefuzz as its users do: by its command line, in a folder of their own, with real workers."""
 
+import contextlib
+import io
 import itertools
 import json
 import os
@@ -9,9 +11,13 @@ import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 from tilefuzz.core.ops import OPS, find_op
 from tilefuzz.core.space import Space
+from tilefuzz.fuzz.cli.app import run_command
 from tilefuzz.strategies.inputs import build_inputs
 from tilefuzz.strategies.sampling.stream import stream
 
@@ -81,19 +87,38 @@ class Project:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(command, cwd=self.folder, text=True, **{"env": ENVIRONMENT} | pipes | options)
 
-    def cli(self, *arguments, **options):
-        record = self.folder / "result.json"
+    def cli(self, *arguments, env=ENVIRONMENT, own_process=False):
+        """Runs a command. That happens in this process, unless the command forks jobs or needs another Python path."""
+        record, words = self.folder / "result.json", list(map(str, arguments))
         record.unlink(missing_ok=True)
-        with_json = arguments[0] in ("run", "replay", "list", "status") and "--json" not in arguments
-        process = self.start(*arguments, *["--json", record] * with_json, **options)
+        if words[0] in ("run", "replay", "list", "status") and "--json" not in words:
+            words += ["--json", str(record)]
+        has_other_path = env.get("PYTHONPATH") != ENVIRONMENT.get("PYTHONPATH")
+        needs_process = own_process or has_other_path or {"-j", "--jobs", "--cluster"} & set(words)
+        status, out, err = (self._in_own_process if needs_process else self._in_this_process)(words, env)
+        return Result(status, out, err, json.loads(record.read_text()) if record.exists() else None)
+
+    def _in_own_process(self, words, env):
+        process = self.start(*words, env=env)
         try:
             out, err = process.communicate(timeout=400)
         finally:
             process.kill()
-        return Result(process.returncode, out, err, json.loads(record.read_text()) if record.exists() else None)
+        return process.returncode, out, err
 
-    def run(self, *arguments, target="k.py", cases=100):
-        return self.cli("run", target, "--cases", cases, "--seed", 1, *arguments)
+    def _in_this_process(self, words, env):
+        with (
+            contextlib.chdir(self.folder),
+            mock.patch.dict(os.environ, env, clear=True),
+            contextlib.redirect_stdout(io.StringIO()) as out,
+            contextlib.redirect_stderr(io.StringIO()) as err,
+            pytest.raises(SystemExit) as ended,
+        ):
+            run_command(words)
+        return ended.value.code, out.getvalue(), err.getvalue()
+
+    def run(self, *arguments, target="k.py", cases=100, **options):
+        return self.cli("run", target, "--cases", cases, "--seed", 1, *arguments, **options)
 
     def lines(self, name="calls"):
         return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []

@@ -1,4 +1,4 @@
-"""Long runs: lanes, the sharing of time, state and resuming."""
+"""Long runs: jobs, the sharing of time, state and resuming."""
 
 import json
 import os
@@ -22,17 +22,17 @@ def cases_so_far(project):
     return record["campaigns"][0]["targets"][0]["cases"] if record and record["campaigns"][0]["targets"] else 0
 
 
-def test_any_number_of_lanes_runs_the_same_cases(project):
+def test_any_number_of_jobs_runs_the_same_cases(project):
     project.softmax(LOG_CALL, f'{SMALL}, requires=lambda case: case["cols"] % 3')
     for jobs in (1, 3):
         result = project.cli(
             "run", "k.py", "--cases", 800, "--seed", 1, "-j", jobs, env=ENVIRONMENT | {"LOG": str(jobs)}
         )
-        assert result.target["cases"] == 800 and result.target["rejected"] > 224  # so there is a second chapter
+        assert result.target["cases"] == 800 and result.target["rejected"] > 224  # so there is a second chunk
     assert sorted(project.lines("1")) == sorted(project.lines("3"))
 
 
-def test_each_lane_has_a_device_of_its_own(project):
+def test_each_job_has_a_device_of_its_own(project):
     project.softmax('print(os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], file=open("calls", "a")); time.sleep(0.02)')
     project.cli("run", "k.py", "--cases", 30, "--jobs", 2, env=ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "4,7,9"})
     assert sorted(line.split()[1] for line in set(project.lines())) == ["4", "7"]
@@ -40,7 +40,7 @@ def test_each_lane_has_a_device_of_its_own(project):
     refused.assert_refused("--jobs 3 is more than the 2")
 
 
-def test_lanes_and_runs_that_share_a_corpus_file_each_fault_once(project):
+def test_jobs_and_runs_that_share_a_corpus_file_each_fault_once(project):
     project.softmax(f"{FAULT}\nif rows > 5 and cols < 30: ctypes.string_at(0)", SMALL)
     runs = [project.start("run", "k.py", "--cases", 90, "--seed", n, "-j", n, "--json", f"{n}.json") for n in (1, 3)]
     assert [(run.communicate()[1], run.returncode) for run in runs] == [("", 1)] * 2
@@ -152,12 +152,12 @@ def test_a_mark_that_is_set_during_a_run_holds(project):
     assert project.cli("list").json["findings"][0]["known"] == "ticket 3"
 
 
-def test_a_lane_that_dies_costs_no_case(project):
-    kill_the_lane = 'os.kill(int(open(f"/proc/{os.getppid()}/stat").read().split()[3]), 9)'
-    project.softmax(f'if cols > 40 and not os.path.exists("done"): open("done", "w"); {kill_the_lane}', SMALL)
+def test_a_job_that_dies_costs_no_case(project):
+    kill_the_job = 'os.kill(int(open(f"/proc/{os.getppid()}/stat").read().split()[3]), 9)'
+    project.softmax(f'if cols > 40 and not os.path.exists("done"): open("done", "w"); {kill_the_job}', SMALL)
     result = project.run("--jobs", 2, cases=40)
     assert (result.status, result.target["cases"]) == (0, 40) and "was killed by SIGKILL" in result.out
-    project.softmax(f"{kill_the_lane}; time.sleep(1000)", SMALL)
+    project.softmax(f"{kill_the_job}; time.sleep(1000)", SMALL)
     project.run("--jobs", 2).assert_refused("kernel was given up")
 
 
@@ -214,10 +214,10 @@ def test_a_run_takes_its_settings_from_pyproject(project):
     settings = 'targets = "k.py"\ncases = 7\nseed = 4\njobs = 2\ntime = "1h30m"\ntimeout = 90\n'
     settings += '[tool.tilefuzz.where]\ndtype = ["fp16"]\ncols = "5..6"\nblock_size = 16\n'
     (project.folder / "pyproject.toml").write_text(f"[tool.tilefuzz]\n{settings}")
-    result = project.cli("run")
+    result = project.cli("run", own_process=True)
     assert (result.json["seed"], result.target["cases"]) == (4, 7)
     assert {(line.split()[0], line.split()[2]) for line in project.lines()} == {("float16", "5)"), ("float16", "6)")}
-    assert project.cli("run", "--cases", 3, "--where", "dtype=fp32").target["cases"] == 3
+    assert project.cli("run", "--cases", 3, "--where", "dtype=fp32", own_process=True).target["cases"] == 3
     assert project.lines()[-1].startswith("float32")
 
 

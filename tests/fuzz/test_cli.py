@@ -16,7 +16,7 @@ def test_the_readme_example_works_as_pasted(project):
     kernel, test = re.findall(r"```python\n(.*?)```", README.read_text(), re.S)
     (project.folder / "kernels.py").write_text(kernel)
     assert len(kernel.splitlines()) <= 12
-    result = project.run(target="kernels.py", cases=200)
+    result = project.run(target="kernels.py", cases=200, own_process=True)
     shown = re.search(r"```text\nFAIL.*?\n(smallest.*?)ran on", README.read_text(), re.S)[1]
     assert result.status == 1 and shown in result.out
     (project.folder / "test_it.py").write_text(test)
@@ -25,7 +25,7 @@ def test_the_readme_example_works_as_pasted(project):
 
 def test_a_clean_run_exits_0_with_the_contracts_json_and_no_litter(project):
     project.softmax("")
-    result = project.run(cases=30)
+    result = project.run(cases=30, own_process=True)
     assert result.status == 0 and result.json["format"] == 1 and "not tried" in result.out
     wanted = {"name": "kernel", "op": "softmax", "ran_on": "cpu", "cases": 30, "findings": []}
     assert result.target | wanted == result.target
@@ -39,7 +39,9 @@ def test_a_clean_run_exits_0_with_the_contracts_json_and_no_litter(project):
 def test_a_seed_fixes_the_cases(project):
     project.softmax('print(x.shape, hash(x.view("u1").sum()), file=open(os.environ["LOG"], "a"))')
     for log, seed in [("a", 5), ("b", 5), ("c", 6)]:
-        project.cli("run", "k.py", "--cases", 40, "--seed", seed, env=ENVIRONMENT | {"LOG": log})
+        project.cli(
+            "run", "k.py", "--cases", 40, "--seed", seed, env=ENVIRONMENT | {"LOG": log}, own_process=log == "b"
+        )
     a, b, c = ((project.folder / log).read_text() for log in "abc")
     assert a == b != c
 

@@ -61,5 +61,5 @@ def test_large_cases_do_not_pile_up_behind_a_slow_kernel(project):
         print(open(f"/proc/{fuzzer}/status").read().partition("VmHWM:")[2].split()[0], file=open("calls", "a"))
         """
     project.softmax(body, 'where={"dtype": "float32", "rows": 256, "cols": 4096}')
-    project.cli("run", "k.py", "--time", 4, "--seed", 1)
+    project.cli("run", "k.py", "--time", 4, "--seed", 1, own_process=True)
     assert int(project.lines()[-1]) < 400 * 2**10

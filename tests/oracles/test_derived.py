@@ -90,6 +90,7 @@ REFERENCES = {
     "fake_quantise": (X, lambda x: x.clamp(-400, 400).to(torch.float8_e4m3fn).float()),
     "experts": ({"x": "m k", "w": "3 k k", "to": Tensor("m", low=0, high=1, dtype="int64")}, experts),
     "top_values": (X, lambda x: x.topk(min(3, x.shape[1])).values),
+    "copysign": (XY, lambda x, y: x.copysign(y)),
     "lerp": (XY, lambda x, y: torch.lerp(x, y, 0.3)),
     "threshold": (XY, lambda x, y: torch.where(x * y > 0.3, x, y)),
     "loss": (XY, lambda x, y: F.mse_loss(x, y)),
@@ -152,7 +153,7 @@ def test_torch_in_float32_passes_and_an_error_of_five_percent_does_not(name, cou
             oracles.assert_correct(op, inputs, changed(result, lambda x: (x * 1.05).to(x.dtype)))
         except AssertionError:
             caught += 1
-    assert caught >= count / 2
+    assert caught >= count - 4  # on a few inputs the result is all zeros, or too small for its dtype to show 5%
 
 
 def test_the_truth_is_in_float64_and_a_cast_in_the_reference_is_a_permitted_rounding():
@@ -172,6 +173,19 @@ def test_the_truth_is_in_float64_and_a_cast_in_the_reference_is_a_permitted_roun
     with pytest.raises(AssertionError, match=r"expected -6.104e-05"):
         oracles.assert_correct(plain, inputs, rounded)
     oracles.assert_correct(plain, inputs, rounded, precision=tilefuzz.Precision(operands="input"))
+
+
+def test_copysign_may_read_the_sign_of_zero():
+    op = tilefuzz.op(XY)(lambda x, y: x.copysign(y))
+    inputs = {"x": torch.tensor([[2.0, 2.0]]), "y": torch.tensor([[-0.0, 0.0]])}
+    oracles.assert_correct(op, inputs, torch.tensor([[-2.0, 2.0]]))
+    with pytest.raises(AssertionError):
+        oracles.assert_correct(op, inputs | {"y": torch.tensor([[-1.0, 1.0]])}, torch.tensor([[2.0, 2.0]]))
+
+
+def test_a_range_without_an_integer_is_refused():
+    with pytest.raises(tilefuzz.UsageError, match="no value fits"):
+        Tensor("n", dtype="int32", low=7.2, high=7.5)
 
 
 def cast_then_norm(x, y):

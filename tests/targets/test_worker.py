@@ -54,8 +54,8 @@ def test_no_process_outlives_the_fuzzer(project, how, jobs):
     project.softmax("""
         import subprocess
         child = subprocess.Popen(["sleep", "1000"])
-        lane = open(f"/proc/{os.getppid()}/stat").read().split()[3]
-        print(os.getpid(), os.getppid(), child.pid, lane, file=open("pids", "a"), flush=True)
+        job = open(f"/proc/{os.getppid()}/stat").read().split()[3]
+        print(os.getpid(), os.getppid(), child.pid, job, file=open("pids", "a"), flush=True)
         while True: pass
     """)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on an ignored SIGINT
