@@ -71,12 +71,8 @@ class Expected:
 
     def is_undecided(self, format: Format) -> bool:
         """Whether every bound is so wide that a plainly wrong answer would pass."""
-
-        def decides(value: Array, bound: Array, size: Array) -> bool:
-            with np.errstate(invalid="ignore"):  # a signalling NaN
-                is_tight = bound <= np.maximum(size / 4, 16 * format.underflow)
-            return bool(is_tight.any() or (np.isnan(value) & (bound < np.inf)).any())
-
-        # Nearly always the first few elements settle it.
-        first_elements = (array.flat[:64] for array in self.arrays)
-        return self.bound.size > 0 and not (decides(*first_elements) or decides(*self.arrays))
+        if not self.bound.size or self.bound.item(0) <= self.size.item(0) / 4:
+            return False  # nearly always the first element settles it
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            is_tight = self.bound <= np.maximum(self.size / 4, 16 * format.underflow)
+        return not (is_tight.any() or (np.isnan(self.value) & (self.bound < np.inf)).any())

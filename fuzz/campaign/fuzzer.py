@@ -50,6 +50,7 @@ class Fuzzer:
         self._space = side.space
         self.triage = Triage(executor, send, side.selected.address, side.forced)
         self._coverage = Coverage(side.space)
+        self._unreached = (1 << len(self._coverage.cells)) - 1  # the cells that this job has yet to report
         self._most_cost = math.inf  # falls if large cases prove too slow for the timeout
         # For each finding, the cases that repeated it, less those that were expected to hang like it and did not.
         self._net_repeats = Counter[str]()
@@ -159,8 +160,14 @@ class Fuzzer:
             CaseStatus.PASSED,
             undecided_outputs=tuple(name for name, verdict in verdicts.items() if verdict.is_undecided),
             closest=max(verdict.closest for verdict in verdicts.values()),
-            cells=self._coverage.of(attempt.case),
+            cells=self._cells_of(attempt.case),
         )
+
+    def _cells_of(self, case: Case) -> int:
+        """Returns the coverage cells that a case lies in, or none once every cell has been reported."""
+        cells = self._coverage.of(case) if self._unreached else 0
+        self._unreached &= ~cells
+        return cells
 
     def _triage(
         self, attempt: Attempt, prepared: PreparedCase, failures: list[Failure], history: History
@@ -173,4 +180,4 @@ class Fuzzer:
         self._net_repeats.update(ids)
         # Without a finding, the failure was not this target's, and the case has passed in a fresh worker.
         status = CaseStatus.FAILED if ids else CaseStatus.PASSED
-        return CaseResult(status, findings=tuple(ids), cells=self._coverage.of(attempt.case))
+        return CaseResult(status, findings=tuple(ids), cells=self._cells_of(attempt.case))

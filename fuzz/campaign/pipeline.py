@@ -58,7 +58,7 @@ class Pipeline:
         can_prepare = self._can_prepare()
         if self._submitted and self._wait_for_oldest(0.0 if can_prepare else seconds):
             return self._finish_oldest()
-        for _ in range(_GROUP if self._call_seconds < _QUICK_SECONDS else 1):
+        for _ in range(_GROUP if 0 < self._call_seconds < _QUICK_SECONDS else 1):
             if self._can_prepare():
                 self._prepare_next()
         return None

@@ -127,8 +127,11 @@ class Triage:
         # Shrinking may slide into a simpler bug. Once that one is known, a second attempt steers clear of it.
         for _ in range(2):
             smallest = minimise(self.experiments, start, self._is_known)
+            # This is asked before filing. A user who stops the run on the news must not be left the provisional too.
+            is_settled = smallest.stage is not Stage.SHRUNK or smallest.steps != PLAIN
+            is_settled = is_settled or bool(same_bug(smallest, start, self.experiments))
             ids.add(self._file(smallest, start, is_drawn))
-            if smallest.stage is not Stage.SHRUNK or smallest.steps != PLAIN or self._is_known(start):
+            if is_settled or self._is_known(start):
                 break
         return ids
 

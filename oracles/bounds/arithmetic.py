@@ -1,6 +1,7 @@
 """A declared `Precision`, turned into the error terms that bounds are built from."""
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -13,7 +14,7 @@ WEAK = tuple(Precision(scores=name, operands=name, partials=name, ulps=2.0**15) 
 
 
 def extra_roundoff(format: Format) -> float:
-    """The relative error of rounding a float32 to this format."""
+    """Returns the relative error of rounding a float32 to this format."""
     return 0.0 if format is FLOAT32 else format.roundoff
 
 
@@ -27,6 +28,7 @@ class Arithmetic:
     precision: Precision
 
     @staticmethod
+    @lru_cache(maxsize=256)
     def of(precision: Precision, input: Format, *, matrix_unit: bool = False) -> "Arithmetic":
         names = (precision.scores, precision.operands, precision.accumulator, precision.partials)
         scores, operands, accumulator, partials = (COMPUTE_FORMATS.get(name, input) for name in names)
@@ -37,46 +39,46 @@ class Arithmetic:
         return Arithmetic(input, scores, operands, accumulator, partials, precision)
 
     def error_of(self, *functions: str) -> float:
-        """The relative error of the worst of these float32 functions."""
+        """Returns the relative error of the worst of these float32 functions."""
         published = DEVICE_ULPS[self.precision.device]
         return 2 * EPSILON * max(self.precision.ulps, *(published[name] for name in functions))
 
-    @property
+    @cached_property
     def function_error(self) -> float:
-        """Of the functions in a softmax."""
+        """The relative error of the functions in a softmax."""
         return self.error_of("exp", "reciprocal")
 
-    @property
+    @cached_property
     def _declared(self) -> tuple[Format, ...]:
         return self.scores, self.operands, self.accumulator, self.partials
 
-    @property
+    @cached_property
     def narrow_sums(self) -> list[Format]:
-        return [each for each in dict.fromkeys([self.accumulator, self.partials]) if each is not FLOAT32]
+        return [format for format in dict.fromkeys([self.accumulator, self.partials]) if format is not FLOAT32]
 
-    @property
+    @cached_property
     def roundoff(self) -> float:
         """What the coarsest of the declared formats adds to a float32 rounding."""
         return max(map(extra_roundoff, self._declared))
 
-    @property
+    @cached_property
     def underflow(self) -> float:
         """The absolute error of a weight that passes through any of the declared formats."""
-        return max(each.underflow for each in self._declared)
+        return max(format.underflow for format in self._declared)
 
-    @property
+    @cached_property
     def largest(self) -> float:
-        return min(each.largest for each in self._declared)
+        return min(format.largest for format in self._declared)
 
     def sum_error(self, terms: Array | int) -> Array:
-        """Of a sum in any order, relative to the sum of its terms' magnitudes."""
-        roundoff = EPSILON + sum(each.roundoff for each in self.narrow_sums)
+        """Returns the error of a sum in any order, relative to the sum of its terms' magnitudes."""
+        roundoff = EPSILON + sum(format.roundoff for format in self.narrow_sums)
         error: Array = np.expm1(np.minimum(terms * roundoff, 30.0))
         return error
 
 
 def narrow_sum_error(format: Format, terms: Array, total: Array, rest: Array) -> Array:
-    """The error of a sum that is kept in a narrow format, in any order.
+    """Returns the error of a sum that is kept in a narrow format, in any order.
 
     Each addition is off by a roundoff of the total at most, but also by no more than its smaller side, and
     a term is on the smaller side at most log₂(terms) times. So one dominant term keeps a long sum sharp.

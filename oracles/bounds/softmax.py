@@ -28,7 +28,7 @@ class Weights:
 
     @staticmethod
     def of(scores: Array, score_error: Array | float, exp_error: float, arithmetic: Arithmetic) -> "Weights":
-        """`scores` is -inf where masked."""
+        """Returns the softmax of scores that are -inf where masked."""
         visible = scores != -np.inf
         is_masked = not visible.all()
         count = visible.sum(-1, keepdims=True) if is_masked else np.full((*scores.shape[:-1], 1), scores.shape[-1])
@@ -62,12 +62,12 @@ class Weights:
         return rows
 
     def growth(self) -> tuple[Array, Array]:
-        """How much each weight may grow, and the least that their sum may fall to."""
+        """Returns how much each weight may grow, and the least that their sum may fall to."""
         growth = np.expm1(np.minimum(self.error, HOPELESS))
         return growth, np.maximum((self.p / (1 + growth)).sum(-1, keepdims=True), 1e-30)
 
     def sum_error(self, arithmetic: Arithmetic) -> Array:
-        """The relative error of the denominator's sum, in any order and with a rescale at each step."""
+        """Returns the relative error of the denominator's sum, in any order and with a rescale at each step."""
         error: Array = (2 * self.count + 4) * EPSILON
         for format in arithmetic.narrow_sums:
             rest = 1 / self.p.max(-1, keepdims=True) - 1
@@ -75,7 +75,7 @@ class Weights:
         return error
 
     def expected(self, arithmetic: Arithmetic, function_error: float) -> Expected:
-        """The weights themselves, as a result."""
+        """Returns the weights themselves as a result, with their bounds."""
         p, (growth, least_sum) = self.p, self.growth()
         # The sum, and then the division, or else exp(x - lse).
         lse_error = np.minimum(2 * EPSILON * np.abs(self.largest), self.log_sum)
@@ -90,5 +90,5 @@ class Weights:
         floor = 2 * (FLUSH + arithmetic.underflow)
         over, under = nan_to_num(most - p + floor), nan_to_num(p - least + floor)
         if self.overflows.any():
-            over, under = (np.where(self.overflows, np.inf, each) for each in (over, under))
+            over, under = (np.where(self.overflows, np.inf, bound) for bound in (over, under))
         return Expected(p, over, p, under)

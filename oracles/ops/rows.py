@@ -21,7 +21,7 @@ _BLOCK = 2**14
 
 
 def _in_blocks(oracle: Oracle) -> Oracle:
-    """Hands it a few rows at a time, and none if there is nothing in them."""
+    """Makes an oracle work on a few rows at a time. It is not called for an empty matrix."""
 
     def whole(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
         x = inputs["x"]
@@ -31,7 +31,7 @@ def _in_blocks(oracle: Oracle) -> Oracle:
             return oracle(inputs, arithmetic, conventions)
         blocks = (inputs | {"x": x[start : start + step]} for start in range(0, len(x), step))
         parts = [oracle(block, arithmetic, conventions)["out"] for block in blocks]
-        arrays = [[*each.arrays, *([] if each.under is None else [each.under])] for each in parts]
+        arrays = [part.arrays if part.under is None else (*part.arrays, part.under) for part in parts]
         value, bound, size, *under = map(np.concatenate, zip(*arrays, strict=True))
         return {"out": Expected(value, bound, size, under[0] if under else None)}
 
@@ -39,7 +39,7 @@ def _in_blocks(oracle: Oracle) -> Oracle:
 
 
 def row_weights(x: Array, arithmetic: Arithmetic, error: Array | float = 0.0) -> Weights:
-    """`error` is what the kernel's scores have before they reach the softmax."""
+    """Returns the softmax of each row. `error` is what the kernel's scores have before they reach it."""
     operands = arithmetic.operands
     error = error + operands.underflow
     if extra_roundoff(operands):
@@ -48,10 +48,10 @@ def row_weights(x: Array, arithmetic: Arithmetic, error: Array | float = 0.0) ->
     exp_error = arithmetic.function_error + (extra_roundoff(arithmetic.scores) + extra_roundoff(operands)) / 2
     weights = Weights.of(x, error, exp_error, arithmetic)
     # A row of -inf has no softmax, and kernels differ on it.
-    undecided = (weights.count > arithmetic.accumulator.largest) | (weights.count == 0)
+    unbounded = (weights.count > arithmetic.accumulator.largest) | (weights.count == 0)
     if (too_large := np.abs(x) > operands.largest).any():
-        undecided |= too_large.any(-1, keepdims=True, where=weights.p > 0)
-    return replace(weights, overflows=weights.overflows | undecided) if undecided.any() else weights
+        unbounded |= too_large.any(-1, keepdims=True, where=weights.p > 0)
+    return replace(weights, overflows=weights.overflows | unbounded) if unbounded.any() else weights
 
 
 @_in_blocks
@@ -72,12 +72,12 @@ def log_softmax(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions
     of_sum = np.log1p((weights.p * weights.growth()[0]).sum(-1, keepdims=True))
     of_sum = np.where(weights.hopeless, np.log(weights.count) + own.max(-1, keepdims=True), of_sum)
     bound = own + of_sum + weights.sum_error(arithmetic) + 3 * arithmetic.function_error + log_error
-    undecided = weights.overflows | (np.isfinite(x) & (magnitude > arithmetic.largest))
-    return {"out": Expected(value, np.where(undecided, np.inf, nan_to_num(bound)), np.abs(value) + 1)}
+    unbounded = weights.overflows | (np.isfinite(x) & (magnitude > arithmetic.largest))
+    return {"out": Expected(value, np.where(unbounded, np.inf, nan_to_num(bound)), np.abs(value) + 1)}
 
 
 def _mean_error(terms: Array, arithmetic: Arithmetic) -> Array:
-    """Of the mean of these magnitudes, taken in any order."""
+    """Returns the error of the mean of these magnitudes, taken in any order."""
     count, mean = terms.shape[-1], terms.mean(-1, keepdims=True)
     error: Array = np.expm1((count + 4) * EPSILON) * mean + 2 * arithmetic.underflow
     for format in arithmetic.narrow_sums:
@@ -88,7 +88,7 @@ def _mean_error(terms: Array, arithmetic: Arithmetic) -> Array:
 
 @_in_blocks
 def norm(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
-    """`layer_norm` if there is a bias, else `rms_norm`."""
+    """Judges `layer_norm` if there is a bias, and otherwise `rms_norm`."""
     x, weight = decoded(inputs["x"]), decoded(inputs["weight"])
     step, is_centred = EPSILON + arithmetic.roundoff, "bias" in inputs
     bias = decoded(inputs["bias"]) if is_centred else 0.0

@@ -26,6 +26,12 @@ def _attention(
     return torch.dropout(weights, dropout_p, True) @ v
 
 
+def _copysign(x: Tensor, sign: Tensor | float) -> Tensor:
+    signs = torch.as_tensor(sign)
+    # Only its reciprocal tells -0.0 from 0.0.
+    return torch.where((signs < 0) | (signs.reciprocal() < 0), -x.abs(), x.abs())
+
+
 def _layer_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5,
     *_: Any,
@@ -79,7 +85,7 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "erfc": lambda x: 1 - x.erf(),
     "fmax": torch.maximum,
     "fmin": torch.minimum,
-    "copysign": lambda x, sign: torch.where(torch.as_tensor(sign) < 0, -x.abs(), x.abs()),
+    "copysign": _copysign,
     "clamp_min": lambda x, least: x.clamp(min=least),
     "clamp_max": lambda x, most: x.clamp(max=most),
     "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),

@@ -74,8 +74,10 @@ def norm_inputs(case: Case) -> Inputs:
     x = _to_normalise(case, noise, FORMATS[case["dtype"]])
     inputs = {"x": x, "weight": 1 + noise.normal("weight", cols), "bias": noise.normal("bias", cols)}
     if case["values"] == "ones":
-        inputs = {name: np.ones_like(each) for name, each in inputs.items()}
-    return {name: _matrix(case, each) for name, each in inputs.items() if name != "bias" or case.op == "layer_norm"}
+        inputs = {name: np.ones_like(array) for name, array in inputs.items()}
+    if case.op != "layer_norm":
+        del inputs["bias"]
+    return {name: _matrix(case, array) for name, array in inputs.items()}
 
 
 def _to_normalise(case: Case, noise: Noise, format: Format) -> Array:

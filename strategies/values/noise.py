@@ -19,12 +19,19 @@ T = TypeVar("T")
 # An axis is its size, or an array of coordinates.
 Axis = int | Array
 
-_AXIS_STEPS = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F, 0x165667B1)
+
+def _constants(*numbers: int) -> tuple[Array, ...]:
+    """Returns each number as an array without axes, which numpy need not convert on every use."""
+    return tuple(np.array(number, np.uint32) for number in numbers)
+
+
+_AXIS_STEPS = _constants(0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F, 0x165667B1)
+_MIXING_ROUNDS = _constants(16, 0x7FEB352D), _constants(15, 0x846CA68B)
 
 
 @cache
 def _normal_table() -> Array:
-    """65,536 nearly normal values, each a sum of twelve uniform ones."""
+    """Returns 65,536 nearly normal values, each a sum of twelve uniform ones."""
     words = np.random.PCG64(0).random_raw(3 * 2**16).astype("<u8").view("<u2")
     total = words.reshape(-1, 12).sum(axis=1, dtype=np.int64)
     # The low bits come from the index, so that float32 values use their whole significand.
@@ -42,13 +49,14 @@ class Noise:
         return zlib.crc32(f"{name} {self.seed}".encode())
 
     def bits(self, name: str, *axes: Axis) -> Array:
+        """Returns 32 random bits for each combination of coordinates along these axes."""
         mixed: Array = np.array(self._start(name), np.uint32)
         for axis, step in zip(axes, _AXIS_STEPS, strict=False):
             coordinates = np.arange(axis, dtype=np.uint32) if isinstance(axis, int) else axis.astype(np.uint32)
-            mixed = mixed[..., None] + coordinates * np.uint32(step)
-        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+            mixed = mixed[..., None] + coordinates * step
+        for shift, factor in _MIXING_ROUNDS:
             mixed ^= mixed >> shift
-            mixed *= np.uint32(factor)
+            mixed *= factor
         return mixed
 
     def normal(self, name: str, *axes: Axis) -> Array:
@@ -60,5 +68,5 @@ class Noise:
         return remainders
 
     def option(self, name: str, options: Sequence[T]) -> T:
-        """One option for the whole case. Seed 0, where shrinking ends, takes the first."""
+        """Returns one option for the whole case. Seed 0, where shrinking ends, takes the first."""
         return options[(self._start(name) * 0x9E3779B1 >> 20) % len(options) if self.seed else 0]

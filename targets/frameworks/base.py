@@ -79,17 +79,17 @@ class Framework:
             return call.kernel(**{slot.name: slot.view(call.memory) for slot in call.slots})
 
     def grown(self, tensor: Any, axis: int, skipped: int) -> Any:
-        """One of a call's tensors, after this many zeros along the axis."""
+        """Returns one of a call's tensors, after this many zeros along the axis."""
         huge = lazy_zeros(grown_shape(tensor.shape, axis, skipped), tensor.dtype)
         huge[end_of(axis, skipped)] = tensor
         return huge
 
     def explain(self, error: BaseException) -> BaseException:
-        """What an error from `call` means: a Fault, Unsupported, or itself."""
+        """Returns what an error from `call` means: a Fault, Unsupported, or itself."""
         return error
 
     def _choose(self, device: Device, allowed: Sequence[str], why_not: Callable[[str], str | None]) -> str:
-        """The kind of device to use."""
+        """Returns the kind of device to use. Raises Unavailable."""
         if device.kind not in (None, *allowed):
             raise Unavailable(f"it runs on {' or '.join(allowed)}, not on {device.kind}. Choose another --device.")
         reasons = []
@@ -130,4 +130,4 @@ def first_line(error: BaseException) -> str:
 def asks_for_a_gpu(error: BaseException) -> bool:
     """Whether an error comes from a wrapper that takes a GPU for granted."""
     raised = traceback.extract_tb(error.__traceback__)[-1:]
-    return bool(_NO_GPU.search(" ".join([str(error), *(f"{each.filename} {each.line}" for each in raised)])))
+    return bool(_NO_GPU.search(" ".join([str(error), *(f"{frame.filename} {frame.line}" for frame in raised)])))

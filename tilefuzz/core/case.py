@@ -27,9 +27,10 @@ class Case(Mapping[str, Any]):
         return json.dumps([self.op, self.optional, self._fields], sort_keys=True)
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._fields:
-            raise KeyError(f"{name!r} is not a field of this case. Valid: {', '.join(self._fields)}")
-        return self._fields[name]
+        try:
+            return self._fields[name]
+        except KeyError:
+            raise KeyError(f"{name!r} is not a field of this case. Valid: {', '.join(self._fields)}") from None
 
     def __contains__(self, name: object) -> bool:
         return name in self._fields

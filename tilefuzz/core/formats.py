@@ -39,19 +39,19 @@ class Format:
         return max(2.0 ** (self.min_exponent - self.bits), FLUSH)
 
     def step(self, values: Array) -> Array:
-        """The distance between neighbours, around each value."""
+        """Returns the distance between neighbours, around each value."""
         # Clearing the sign and the significand leaves the power of two below, far sooner than frexp does.
         power = (np.asarray(values, np.float64).view(np.int64) & _EXPONENT_BITS).view(np.float64)
-        step: Array = power.clip(2.0**self.min_exponent, _LARGEST_POWER) * 2.0 ** (1 - self.bits)
+        step: Array = np.minimum(np.maximum(power, 2.0**self.min_exponent), _LARGEST_POWER) * 2.0 ** (1 - self.bits)
         return step
 
     def rounding_error(self, magnitude: Array) -> Array:
-        """The largest error of rounding any value up to `magnitude`: half a unit in its last place."""
+        """Returns the largest error of rounding any value up to `magnitude`: half a unit in its last place."""
         error: Array = np.maximum(self.step(magnitude) / 2, FLUSH)
         return error
 
     def round(self, values: Array) -> Array:
-        """To nearest even, in float64. Nothing overflows, and NaN, infinities and -0 stay as they are."""
+        """Rounds to nearest even, in float64. Nothing overflows, and NaN, infinities and -0 stay as they are."""
         step = self.step(values)
         rounded: Array = np.rint(values / step) * step
         return rounded
@@ -131,15 +131,15 @@ E8M0 = Format("float8_e8m0fnu", 1, -127, 2.0**127, 0xFF, has_infinity=False)
 INT8 = _Int8("int8", 8, 7, 127.0, 0x7F, has_infinity=False)
 
 FORMATS = {
-    each.name: each
-    for each in (
+    format.name: format
+    for format in (
         FLOAT16, BFLOAT16, FLOAT32, FLOAT8_E4M3FN, FLOAT8_E5M2, FLOAT8_E4M3FNUZ, FLOAT8_E5M2FNUZ, HIFLOAT8, E8M0, INT8,
     )
 }  # fmt: skip
 # Formats that tensor cores compute in and nothing is stored in. They truncate, which costs one bit against rounding.
 TFLOAT32 = Format("tfloat32", 11 - 1, -126, FLOAT32.largest, 0)
 FLOAT22 = Format("float22", 14 - 1, -126, FLOAT32.largest, 0)
-COMPUTE_FORMATS = FORMATS | {each.name: each for each in (TFLOAT32, FLOAT22)}
+COMPUTE_FORMATS = FORMATS | {format.name: format for format in (TFLOAT32, FLOAT22)}
 WIDE_FLOATS = (FLOAT16.name, BFLOAT16.name, FLOAT32.name)
 FLOAT8S = (FLOAT8_E4M3FN.name, FLOAT8_E5M2.name)
 RARE_FLOAT8S = (FLOAT8_E4M3FNUZ.name, FLOAT8_E5M2FNUZ.name, HIFLOAT8.name)
@@ -166,7 +166,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 @cache
 def stored_name(dtype: np.dtype[Any]) -> str:
-    """The name of what an array of this dtype holds."""
+    """Returns the name of what an array of this dtype holds."""
     return HIFLOAT8.name if dtype == np.uint8 else dtype.name
 
 
@@ -175,21 +175,21 @@ def format_of(dtype: np.dtype[Any]) -> Format:
 
 
 def decoded(array: Array) -> Array:
-    """The numbers in an array of any dtype, as float64."""
+    """Returns the numbers in an array of any dtype, as float64."""
     return FORMATS.get(stored_name(array.dtype), FLOAT32).decode(array)
 
 
 def nan_to_num(array: Array, **replacements: Any) -> Array:
-    """As numpy's, which is slow. An array that is finite already, as nearly all are, comes back itself."""
+    """Does what numpy's does, but returns an array that is finite already, as nearly all are, without a slow copy."""
     return array if np.isfinite(array).all() else np.nan_to_num(array, **replacements)
 
 
 def raw(array: Array) -> Array:
-    """An array's bits, as unsigned integers."""
+    """Returns an array's bits, as unsigned integers."""
     return array.view(f"u{array.itemsize}")
 
 
 def dtype_name(dtype: object) -> str:
-    """The numpy name for an alias such as "bf16", or for a numpy, torch or jax dtype."""
+    """Returns the numpy name for an alias such as "bf16", or for a numpy, torch or jax dtype."""
     name = str(getattr(dtype, "__name__", dtype)).lower().removeprefix("torch.")
     return _ALIASES.get(name, name)

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ def style_for(case: Case, name: str) -> str:
     return style
 
 
+@lru_cache(maxsize=1024)
 def place(shape: tuple[int, ...], style: str) -> Placement:
     innermost_first = range(len(shape)) if style == "transposed" else reversed(range(len(shape)))
     strides = [0] * len(shape)

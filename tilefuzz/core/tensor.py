@@ -65,6 +65,8 @@ class Tensor:
             if self.is_whole and math.trunc(value) not in _WHOLE_RANGES[str(self.dtype)]:
                 raise UsageError(f"{self.dtype} cannot hold {name}={value}. Choose a wider dtype.")
         low = -math.inf if self.low is None else self.low
+        if self.is_whole and self.low is not None:
+            low = math.ceil(self.low)
         if isinstance(self.high, int | float) and (low > self.high or (self.positive and self.high <= 0)):
             raise UsageError(f"no value fits {self}.")
 
