@@ -131,6 +131,10 @@ class Runner:
         self.supervisor.wait_for_all()
         self.supervisor.serve(self.spec, fresh=True)
 
+    def stop_sharing_workers(self) -> None:
+        """Gives each target of this source a worker of its own from now on, even where that costs another import."""
+        self.supervisor.shares_workers = False
+
     def recycle_if_worn(self) -> None:
         """Replaces a worker that is old, or whose caches have grown large. Call it between cases."""
         supervisor, now = self.supervisor, time.monotonic()

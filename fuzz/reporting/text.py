@@ -168,6 +168,8 @@ def _summary_rows(run: TargetRun) -> Rows:
 def _undecided_bounds(run: TargetRun) -> str:
     if len(run.space.op.output_names(run.space.optional)) == 1 or not run.undecided_outputs:
         return "the bound is"
+    if len(run.undecided_outputs) == 1:
+        return f"the bound of {next(iter(run.undecided_outputs))} is"
     return f"the bound of {' or '.join(f'{name} ({cases:,})' for name, cases in run.undecided_outputs.items())} is"
 
 

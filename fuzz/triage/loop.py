@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.corpus.finding import Finding
@@ -33,6 +34,8 @@ from tilefuzz.targets.worker.supervisor import History
 
 # Past this many findings with one symptom, a kernel is too broken for more of them to help.
 _MOST_ALIKE = 8
+_KINDS_OF_A_RACE = (Kind.NONDETERMINISTIC, Kind.CRASH, Kind.HANG)
+_SHARED_WORKER = "Its worker had run other targets of the same file, which may be the cause"
 
 
 class Triage:
@@ -104,11 +107,9 @@ class Triage:
         # Once the kernel is known to keep state, searching its history again would only find the same.
         keeps_state = any(bucket.cases[0].steps.before for bucket in self.buckets)
         reproduced = reproduce(self.experiments, prepared, None if keeps_state else history.cases)
-        if not reproduced and history.has_other_targets:
-            reason = "it passes in a fresh worker, and its own worker had run other targets"
-            self._send(messages.Explain(f"{self._describe(FailingCase(case, new[0]))} is dropped: {reason}"))
-            return set()
         if not reproduced:
+            if history.has_other_targets:
+                new = self._after_other_targets(case, new)
             seen_once = [FailingCase(case, failure, FLAKY, Stage.UNREPRODUCED) for failure in new]
             return {self._file(failing, None, is_drawn) for failing in seen_once}
         ids: set[str] = set()
@@ -116,6 +117,22 @@ class Triage:
             if not any(same_symptom(repeat, failure) for repeat in counted):
                 ids |= self._shrink_and_file(FailingCase(case, failure, steps), is_drawn)
         return ids
+
+    def _after_other_targets(self, case: Case, failures: list[Failure]) -> list[Failure]:
+        """Returns the failures to keep, of those that showed only in a worker which had run other targets before.
+
+        What such a target leaves behind, such as a global setting, fails steadily. A race does not, and may be too rare
+        to come again, so it is kept.
+        """
+        self.experiments.executor.runner.stop_sharing_workers()
+        kept = []
+        for failure in failures:
+            if failure.kind in _KINDS_OF_A_RACE:
+                kept.append(replace(failure, cause=f"{failure.cause}. {_SHARED_WORKER}"))
+            else:
+                dropped = self._describe(FailingCase(case, failure))
+                self._send(messages.Explain(f"{dropped} is dropped: it passes in a fresh worker. {_SHARED_WORKER}"))
+        return kept
 
     def _shrink_and_file(self, start: FailingCase, is_drawn: bool) -> set[str]:
         if start.failure.kind is Kind.PRECISION and start.steps == PLAIN:

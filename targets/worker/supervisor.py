@@ -80,6 +80,7 @@ class Supervisor:
         self.arena = Arena(regions)
         self.handshake = Handshake(pid=0, is_host=False)
         self.history = History()
+        self.shares_workers = True  # among targets, where a new worker would cost another import
         self.started_at, self.memory_at_start = 0.0, 0
         self._host: HostProcess | None = None
         self._worker: tuple[socket.socket, Watchdog] | None = None
@@ -131,7 +132,7 @@ class Supervisor:
         if is_same_target and not self.history:
             return
         is_same_back_end = serving and (serving.framework, serving.devices) == (spec.framework, spec.devices)
-        if fresh or not (is_same_back_end and self.handshake.is_host):
+        if fresh or not (self.shares_workers and is_same_back_end and self.handshake.is_host):
             self._start_worker(ServeKernel(spec.declared_as, self.device), spec)
         elif not is_same_target:
             self._switch_target(spec)
