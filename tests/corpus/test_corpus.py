@@ -114,6 +114,19 @@ def test_large_inputs_are_saved_as_a_recipe(project):
     assert status(project.cli("replay", "--target", "k.py")) == (1, ["failing"])
 
 
+def test_a_finding_past_the_budget_is_valid_though_it_cannot_be_run(project):
+    shutil.copytree(FROZEN / "corpus" / "kernel", project.folder / "tilefuzz-corpus" / "kernel")
+    project.softmax(FAULT)
+    (path,) = (path for path in project.files() if path.name == "case.json")
+    saved = json.loads(path.read_text())
+    saved["case"] |= {"rows": 60_000, "cols": 200_000}
+    path.write_text(json.dumps(saved))
+    assert [finding["id"] for finding in project.cli("list").json["findings"]] == [saved["id"]]
+    assert project.cli("known", saved["id"], "too large for this host").status == 0
+    (case,) = project.cli("replay", "--target", "k.py").json["cases"]
+    assert case["status"] == "could not run" and "past this run's limit" in case["note"]
+
+
 @pytest.mark.parametrize(
     ("file", "damage", "phrase"),
     [

@@ -40,14 +40,28 @@ def test_the_sweep_finds_one_bad_bit_pattern_and_shrinks_to_it(project):
     ],
 )
 def test_pairs_of_faults_are_told_apart(project, pair):
-    assert len(project.run(target=f"{KERNELS}/faulty.py::{pair}", cases=80).target["findings"]) == 2
+    findings = project.run(target=f"{KERNELS}/faulty.py::{pair}", cases=80).target["findings"]
+    # On a kernel with only one of the faults, only that fault's finding still fails.
+    project.write(f"""
+        sys.path.append({str(KERNELS.parent)!r})
+        from kernels.faulty import paged_target
+
+        optional = ["window", "softcap", "k_scale", "v_scale", "lse", "splits"]
+        paged_target("first", [{pair.split("+")[0]!r}], optional)
+        paged_target("second", [{pair.split("+")[1]!r}], optional)
+        """)
+    replays = [project.cli("replay", "--target", f"k.py::{name}").json["cases"] for name in ("first", "second")]
+    failing = [[case["id"] for case in cases if case["status"] == "failing"] for cases in replays]
+    assert sorted(failing) == sorted([finding["id"]] for finding in findings)
 
 
 @pytest.mark.parametrize("kernels", ["sound.py::*_[tj]*", "matmul.py::sound*"])
 def test_sound_kernels_raise_no_alarm(project, kernels):
     result = project.run(target=f"{KERNELS}/{kernels}", cases=50)
     assert result.status == 0, result.out
-    assert all(each["cases"] == 50 and each["vacuous"] < 15 for each in result.json["targets"])
+    targets = result.json["targets"]
+    assert all(target["cases"] == 50 and target["vacuous"] <= 3 for target in targets)
+    assert sum(target["vacuous"] for target in targets) <= 0.025 * 50 * len(targets)
 
 
 def test_weak_arithmetic_is_a_finding_until_declared(project):

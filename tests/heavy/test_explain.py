@@ -20,7 +20,7 @@ from helpers import KERNELS
 )
 def test_the_rule_is_stated_if_a_simple_one_fits(project, fault, rule):
     project.softmax(f"if {fault}: y[0, -1] += 1")
-    finding, *_ = project.run(cases=60).target["findings"]
+    finding = project.run(cases=60).finding
     assert (finding["report"]["fails_if"].partition("  (")[0] or None) == rule
 
 

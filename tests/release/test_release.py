@@ -74,6 +74,11 @@ def test_the_stopped_campaign_resumes_with_its_counts_ids_and_marks(released):
     assert [name for name in SAVED_IDS if findings[name]["known"]] == ["e12a3e0d", "f3fa93c3"]
 
 
+def test_findings_that_were_saved_without_an_output_name_theirs(released):
+    outputs = {finding["id"]: finding["output"] for finding in released.cli("list").json["findings"]}
+    assert outputs == {"0795087c": "out", "4e63c141": "out", "764575c6": "halves", "e12a3e0d": None, "f3fa93c3": "out"}
+
+
 def test_a_new_run_recognises_the_saved_findings_and_their_marks_hold(released):
     targets = [f"user_kernels::{name}" for name in ("raises_and_gives_nan", "second_result_wrong")]
     marked, unmarked = released.cli("run", *targets, "--cases", 60, "--seed", 2).json["targets"]

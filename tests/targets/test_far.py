@@ -5,7 +5,7 @@ import pytest
 import tilefuzz
 from helpers import KERNELS, campaign_cases
 
-LARGE_INDEX_STRIDES = f"{KERNELS}/far.py"
+FAR_KERNELS = f"{KERNELS}/far.py"
 SMALL = "--where", "dtype=float16", "--where", "strides=contiguous,past_int32"
 
 
@@ -32,14 +32,11 @@ def test_an_int32_page_offset_is_caught_and_replayed_in_little_memory(project):
 
 def test_sound_kernels_pass_and_uint32_needs_more(project):
     names = "sound_far_pages", "sound_far_experts", "far_pages_uint32"
-    result = project.cli(
-        "run", *(f"{LARGE_INDEX_STRIDES}::{each}" for each in names), *SMALL, "--cases", 8, "--seed", 1
-    )
-    assert result.status == 0, result.out
-    assert (
-        project.run("--where", "strides=past_uint32", target=f"{LARGE_INDEX_STRIDES}::far_pages_uint32", cases=2).status
-        == 1
-    )
+    result = project.cli("run", *(f"{FAR_KERNELS}::{each}" for each in names), *SMALL, "--cases", 8, "--seed", 1)
+    assert result.status == 0 and [target["cases"] for target in result.json["targets"]] == [8] * 3, result.out
+    target = f"{FAR_KERNELS}::far_pages_uint32"
+    finding = project.run("--where", "strides=past_uint32", target=target, cases=2).finding
+    assert (finding["kind"], finding["case"]["strides"]) == ("wrong-value", "past_uint32")
 
 
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
