@@ -86,6 +86,7 @@ class Finding:
     exception: str = ""
     non_finite: bool = False
     timeout: float | None = None
+    also_wrong: list[str] | None = None  # the other outputs that are wrong on its case, if that was tried
     case: Case
     knobs: list[str] = field(default_factory=list)  # which of the case's fields are the kernel's own
     before: list[Case] = field(default_factory=list)  # calls that must come first, in a fresh worker
@@ -136,6 +137,11 @@ class Finding:
         return len(find_op(self.case.op).output_names(self.case.optional)) > 1
 
     @property
+    def symptom(self) -> str:
+        """Its kind, with its output if the op has several."""
+        return f"{self.kind} in {self.output}" if self.output and self.has_several_outputs else str(self.kind)
+
+    @property
     def is_provisional(self) -> bool:
         """Whether it is as it was first seen. Either a run is shrinking it now, or that run ended too soon."""
         return not (self.shrunk or self.flaky or self.shrink_calls)
@@ -180,6 +186,7 @@ class Finding:
             exception=str(failure["exception"]),
             non_finite=bool(failure["non_finite"]),
             timeout=failure["timeout"] and float(failure["timeout"]),
+            also_wrong=None if record.get("also_wrong") is None else list(map(str, record["also_wrong"])),
             case=case,
             before=before,
             forced={name: Domain.from_json(domain) for name, domain in record["forced"].items()},
@@ -205,7 +212,7 @@ _PLAIN_TYPES: dict[str, Any] = {
     "shrunk": bool, "flaky": bool, "seen": int, "cases": int, "found_at_case": int, "shrink_calls": int,
     "neighbours": dict | None,
 }  # fmt: skip
-_AS_THEY_ARE = (*_PLAIN_TYPES, "conventions", "metrics", "device", "compile_for", "instructions", "leaks")
+_AS_THEY_ARE = (*_PLAIN_TYPES, "also_wrong", "conventions", "metrics", "device", "compile_for", "instructions", "leaks")
 
 
 def with_structured_fields(record: dict[str, Any]) -> dict[str, Any]:

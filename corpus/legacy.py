@@ -9,6 +9,14 @@ from typing import Any
 
 from tilefuzz.core.failure import Kind
 
+_KINDS_THAT_NAMED_THEIR_OUTPUT = (
+    Kind.WRONG_VALUE,
+    Kind.PRECISION,
+    Kind.WRONG_SHAPE,
+    Kind.NONDETERMINISTIC,
+    Kind.MISMATCH,
+)
+
 
 def structured_fields(kind: str, report: dict[str, Any], outputs: list[str]) -> dict[str, Any]:
     """Returns the keys `output`, `failure` and `ran_on` of a case.json that lacks them."""
@@ -18,8 +26,10 @@ def structured_fields(kind: str, report: dict[str, Any], outputs: list[str]) -> 
     waited = re.match(r"no result after (\d+(?:\.\d+)?) s", cause)
     parts = re.fullmatch(r"(.*?), (\w+ \d.*|through files)", ran_on)
     label, version = parts.groups() if parts else (ran_on, "")
+    # For a dependence on memory, the report showed the first output that was wrong, whichever it was that depended.
+    is_named = named and named[1] in outputs and (len(outputs) == 1 or kind in _KINDS_THAT_NAMED_THEIR_OUTPUT)
     return {
-        "output": named[1] if named and named[1] in outputs else None,
+        "output": named[1] if named and is_named else None,
         "failure": {
             "exception": raised[1] if raised else "",
             "non_finite": bool(re.search(r"(got|expected) -?(nan|inf)", worst)),

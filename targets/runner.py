@@ -135,7 +135,7 @@ class Runner:
         """Gives each target of this source a worker of its own from now on, even where that costs another import."""
         self.supervisor.shares_workers = False
 
-    def recycle_if_worn(self) -> None:
+    def restart_if_old(self) -> None:
         """Replaces a worker that is old, or whose caches have grown large. Call it between cases."""
         supervisor, now = self.supervisor, time.monotonic()
         if now - self._memory_checked_at < _SECONDS_BETWEEN_MEMORY_CHECKS or not supervisor.is_running:

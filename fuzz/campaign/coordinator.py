@@ -10,7 +10,7 @@ from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz.campaign.findings import FindingStore
 from tilefuzz.fuzz.campaign.plan import Plan
 from tilefuzz.fuzz.campaign.progress import TaskProgress
-from tilefuzz.fuzz.campaign.protocol import Batch, CannotRun, NextBatch, NoBatch, Report, ToStore
+from tilefuzz.fuzz.campaign.protocol import Batch, CannotRun, JobReport, NextBatch, NoBatch, ToStore
 from tilefuzz.fuzz.reporting.events import Event, Finished, Listener, Notice, Progress
 from tilefuzz.fuzz.reporting.results import TargetRun
 from tilefuzz.fuzz.triage.messages import Message
@@ -90,7 +90,7 @@ class Coordinator:
     def handle(self, job: int, message: Message[Any]) -> Any:
         """Returns the reply to a job's message."""
         match message:
-            case Report():
+            case JobReport():
                 return self._report(job, message)
             case NextBatch():
                 return self._next_batch(job)
@@ -136,6 +136,7 @@ class Coordinator:
         return _Turn(task, now, now, share)
 
     def _goes_on(self, turn: _Turn) -> bool:
+        """Whether a job is to stay with its task."""
         task = turn.task
         if task.is_over(self.plan.cases):
             return False
@@ -144,7 +145,7 @@ class Coordinator:
         length = turn.length if self.plan.seconds else math.inf
         return self._seconds_left > 0 and time.monotonic() - turn.began < length
 
-    def _report(self, job: int, report: Report) -> bool:
+    def _report(self, job: int, report: JobReport) -> bool:
         turn, now = self._turns[job], time.monotonic()
         task = turn.task
         if report.ran_on:

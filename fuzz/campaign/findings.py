@@ -54,7 +54,7 @@ class FindingStore:
             case messages.Load():
                 return self._load(job, message.folder)
             case messages.Checked():
-                self._take_in(message)
+                self._record_recheck(message)
             case messages.SaveProvisional():
                 return self._save(job, message.finding)
             case messages.DiscardProvisional():
@@ -121,7 +121,8 @@ class FindingStore:
         stats = self._run.findings.get(entry.finding.id)
         return stats is not None and stats.new
 
-    def _take_in(self, checked: messages.Checked) -> None:
+    def _record_recheck(self, checked: messages.Checked) -> None:
+        """Records whether a saved finding still fails."""
         entry, finding = checked.entry, checked.entry.finding
         self._checked.add(entry.folder.name)
         self._release(entry.folder.name)
@@ -129,7 +130,7 @@ class FindingStore:
             return
         if checked.cases:
             self._publish(Bucket(entry, checked.cases, self._is_new(entry)))
-        # One quiet spell does not undo what this campaign saw of a flaky kernel.
+        # A flaky finding that this campaign filed stays, even if its case passes this time.
         elif checked.passes and not (finding.flaky and self._is_new(entry)):
             self._run.findings.pop(finding.id, None)
             self._run.now_passing[finding.id] = finding.known
@@ -214,7 +215,7 @@ class FindingStore:
         self._revision += 1
 
     def write_counts(self) -> None:
-        """Takes in the marks that were set during the run, and writes how often each new finding was seen."""
+        """Reads the marks that were set during the run, and writes how often each new finding was seen."""
         for stats in self._run.findings.values():
             if now := _reread(stats.entry):
                 stats.entry = now

@@ -46,13 +46,15 @@ class Attempt:
 
 
 class Fuzzer:
+    """Has the three steps of a case, which the pipeline calls in order: `prepare`, `submit` and `finish`."""
+
     def __init__(self, side: Side, executor: Executor, send: Send) -> None:
         self._space = side.space
         self.triage = Triage(executor, send, side.selected.address, side.forced)
         self._coverage = Coverage(side.space)
         self._unreached = (1 << len(self._coverage.cells)) - 1  # the cells that this job has yet to report
         self._most_cost = math.inf  # falls if large cases prove too slow for the timeout
-        # For each finding, the cases that repeated it, less those that were expected to hang like it and did not.
+        # For each finding: the cases that repeated it, minus those that were expected to hang like it but returned.
         self._net_repeats = Counter[str]()
 
     @property
@@ -111,7 +113,7 @@ class Fuzzer:
             attempt.result = reason
             return
         executor = self.executor
-        executor.runner.recycle_if_worn()
+        executor.runner.restart_if_old()
         attempt.calls = CaseCalls(executor, attempt.prepared, executor.short_timeout if attempt.likely_hang else None)
         try:
             attempt.calls.submit(POISONED)

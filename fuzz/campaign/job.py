@@ -12,7 +12,7 @@ from tilefuzz.core.space import Space
 from tilefuzz.fuzz.campaign.fuzzer import Fuzzer
 from tilefuzz.fuzz.campaign.pipeline import DEPTH, Pipeline
 from tilefuzz.fuzz.campaign.plan import Plan
-from tilefuzz.fuzz.campaign.protocol import Batch, CannotRun, CaseResult, NextBatch, NoBatch, Report, ToStore
+from tilefuzz.fuzz.campaign.protocol import Batch, CannotRun, CaseResult, JobReport, NextBatch, NoBatch, ToStore
 from tilefuzz.fuzz.execute.executor import open_executors
 from tilefuzz.fuzz.execute.hosts import Hosts
 from tilefuzz.fuzz.triage.messages import Message, Reply, Send
@@ -22,7 +22,7 @@ from tilefuzz.targets.devices import Unavailable
 
 @dataclass
 class _Cursor:
-    """A job's place in one task's stream. It keeps the last few cases, since the end of a batch may come back."""
+    """A job's place in one task's stream. It keeps the last few, since unfinished positions may be assigned again."""
 
     space: Space
     seed: str
@@ -44,6 +44,8 @@ class _Cursor:
 
 
 class Job:
+    """Asks the coordinator for batches, and runs each through a `Pipeline` on the workers of its task."""
+
     def __init__(self, plan: Plan, send: Send, hosts: Sequence[Hosts], interval: float) -> None:
         """`send` reaches the coordinator, which gets a report every `interval` seconds. Each side has its `hosts`."""
         self._plan, self._send, self._hosts, self._interval = plan, send, hosts, interval
@@ -82,7 +84,7 @@ class Job:
                 pipeline.stop()
             if results := pipeline.step(self._interval):
                 self._unreported.append(results)
-            # A target whose time is up gets only until its first case.
+            # The first result is reported at once, since a target whose time is up is stopped after one case.
             if (results and is_first) or time.monotonic() - self._reported_at > self._interval:
                 is_first = is_first and not results
                 self._report()
@@ -92,7 +94,7 @@ class Job:
         is_up = self._task is not None
         ran_on = [] if self._task is None else [fuzzer.executor.runner.ran_on for fuzzer in self._fuzzers[self._task]]
         results, self._unreported = self._unreported, []
-        self._goes_on = self._send(Report("fuzzing" if is_up else "starting", results, ran_on))
+        self._goes_on = self._send(JobReport("fuzzing" if is_up else "starting", results, ran_on))
         self._reported_at = time.monotonic()
 
     def _send_to_store(self, side: int, message: Message[Reply]) -> Reply:

@@ -12,8 +12,6 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeAlias
 
-from threadpoolctl import threadpool_limits
-
 from tilefuzz.core.errors import UsageError
 from tilefuzz.fuzz.campaign.coordinator import Coordinator
 from tilefuzz.fuzz.campaign.job import Job
@@ -33,6 +31,8 @@ _SECONDS_TO_END = 15.0
 
 def pins_for(plan: Plan, device: Device, jobs: int) -> Sequence[Pin | None]:
     """Returns each job's device. A lone job, or one whose device was named, is left to see them all."""
+    if jobs > 1 and multiprocessing.current_process().daemon:
+        raise UsageError("a daemonic process, such as a pool's worker, cannot start jobs. Leave jobs at 1 there.")
     kinds = wanted_kinds(device, [side.selected.spec.devices for task in plan.tasks for side in task.sides])
     pins = accelerators(kinds)
     if pins and pins[0].kind == "tpu" and jobs > (chips := 1 if device.index else len(pins)):
@@ -149,6 +149,8 @@ def _run_job(plan: Plan, pin: Pin | None, threads: int, pipe: Pipe, parent: int)
         own.environment = others.environment = dict(plan.environment) | (pin.environment() if pin else {})
         # Left alone, each job's oracle and each CPU kernel would start a thread on every core.
         if "OMP_NUM_THREADS" not in os.environ:
+            from threadpoolctl import threadpool_limits  # importing it changes the environment
+
             os.environ["OMP_NUM_THREADS"] = str(threads)
             threadpool_limits(threads)
         try:

@@ -12,7 +12,7 @@ from tilefuzz.targets.worker.arena import REGIONS
 
 # The cases that may be prepared and not yet judged. So many small ones give a large one the time that its oracle needs.
 DEPTH = 32
-# Their total cost, in ceilings of the budget, which bounds their memory.
+# Their total cost may be this many times `Budget.ceiling`, which bounds their memory.
 _MOST_CEILINGS = 3
 # A case has up to two calls in flight, and triage needs a region too.
 _MOST_CALLS = REGIONS - 3

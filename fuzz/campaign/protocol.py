@@ -52,7 +52,7 @@ class NextBatch(Message[Batch | NoBatch]):
 
 
 @dataclass(frozen=True)
-class Report(Message[bool]):
+class JobReport(Message[bool]):
     """Reports on the next positions of the job's batch, and asks whether to go on with it.
 
     Attributes:

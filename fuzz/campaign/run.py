@@ -1,4 +1,4 @@
-"""Runs a campaign from its settings. The command line, `tilefuzz.run` and pytest all come through here."""
+"""Runs a campaign. The command line and `tilefuzz.run` call `run_campaign`, and pytest `run_to_end`."""
 
 import contextlib
 import secrets
@@ -50,7 +50,7 @@ def run_campaign(
         tasks = _tasks(groups, hosts, setup, settings, given)
         seed, exact = settings.seed or 0, bool(settings.exact)
         plan = Plan(tasks, seed, settings.seconds, settings.cases, settings.limits, exact, environment or {})
-        run_jobs = _way_to_run_jobs(plan, setup, settings.jobs, address, hosts)
+        run_jobs = _job_runner(plan, setup, settings.jobs, address, hosts)
         corpus.check_writable()
         request, coordinator = resume.request_of(settings), Coordinator(plan, corpus)
         checkpointer = Checkpointer(state, old.id if old else state.begin(request), request, coordinator)
@@ -152,9 +152,10 @@ def _tasks(groups: Groups, hosts: list[Hosts], setup: Setup, settings: Settings,
     return tasks
 
 
-def _way_to_run_jobs(
+def _job_runner(
     plan: Plan, setup: Setup, jobs: int | None, cluster_address: str | None, hosts: list[Hosts]
 ) -> Callable[[Coordinator], None]:
+    """Returns the function that runs the jobs: on a cluster, in this process or in forked ones."""
     if cluster_address:
         return partial(cluster.run_on_cluster, device=setup.device, jobs=jobs)
     pins = local.pins_for(plan, setup.device, jobs or 1)

@@ -163,7 +163,9 @@ class _OutputDiagnosis:
             alone = calls.result(fill)
             if self._agree(alone, zeroed):
                 continue
-            for repeat in range(1, min(self._repeats, _MOST_CONFIRMATIONS + 1)):
+            # A call that stopped may have done so by chance, so that is always confirmed.
+            confirmations = min(max(self._repeats - 1, int(alone.outcome.stop is not None)), _MOST_CONFIRMATIONS)
+            for repeat in range(1, confirmations + 1):
                 if not self._agree(calls.result(ZEROED, repeat), zeroed):
                     return {}
                 if not self._agree(calls.result(fill, repeat), alone):

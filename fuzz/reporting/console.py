@@ -42,7 +42,7 @@ class ConsoleReporter(ExitStack):
             case Found():
                 finding = event.stats.entry.finding
                 verb = "found" if event.stats.new else "still has the saved"
-                say(f"{event.run.spec.name}: {verb} {finding.kind} {finding.id}", self._console)
+                say(f"{event.run.spec.name}: {verb} {finding.symptom} {finding.id}", self._console)
             case Finished() if event.run.findings:
                 for stats in event.run.findings.values():
                     say("", self._console)

@@ -32,7 +32,7 @@ def of_runs(runs: list[TargetRun], problems: list[str], corpus: Path | None) -> 
     for run in runs:
         reports = [text.found_text(run, stats, corpus) for stats in run.findings.values()]
         findings = [stats.entry.finding for stats in run.findings.values() if not stats.entry.finding.known]
-        message = "; ".join(f"{finding.kind} {finding.id}: {finding.report.smallest}" for finding in findings)
+        message = "; ".join(f"{finding.symptom} {finding.id}: {finding.report.smallest}" for finding in findings)
         verdict: Verdict = "failure" if findings else "skipped" if run.skipped or not run.cases else None
         name, body = text.pair_name(run.spec.name, run.against), "\n\n".join([*reports, text.summary_text(run)])
         items.append(Item(run.spec.op, name, verdict, message or run.skipped or "no case ran", body, run.seconds))

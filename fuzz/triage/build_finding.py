@@ -14,7 +14,7 @@ from tilefuzz.fuzz.reporting.case_text import case_text, value_text
 from tilefuzz.fuzz.triage.diagnose.heat import heat_of
 from tilefuzz.fuzz.triage.diagnose.leak import find_leaks, leak_text
 from tilefuzz.fuzz.triage.diagnose.suggest_precision import suggest_precision
-from tilefuzz.fuzz.triage.experiments import PLAIN
+from tilefuzz.fuzz.triage.experiments import PLAIN, follow_steps
 from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
 from tilefuzz.targets.frameworks.pallas.tpu_compiler import Listing
 from tilefuzz.targets.spec import Spec
@@ -94,14 +94,17 @@ def _add_experiments(executor: Executor, failing: FailingCase, finding: Finding)
         finding.instructions = Listing(finding.listing).counts
     if failure.output is None or failing.steps != PLAIN:
         return
-    others = [other for other in calls[0].failures if other.output not in (None, failure.output)]
-    report.also_wrong = "\n".join(other.where or other.cause for other in others)
+    if finding.has_several_outputs:
+        failures = follow_steps(executor, prepared, PLAIN)
+        others = {other.output: other for other in failures if other.output and other.output != failure.output}
+        finding.also_wrong = list(others)
+        report.also_wrong = "\n".join(other.where or other.cause for other in others.values())
     if failure.where:
         finding.heat = heat_of(calls[0], failure.output)
     if failure.kind is Kind.READS_DEAD_MEMORY and (leaks := find_leaks(executor, prepared, failure.output)):
         finding.leaks, report.leak = leaks.slots, leak_text(prepared, leaks)
     if failure.kind is Kind.PRECISION:
-        report.to_accept = suggest_precision(executor, failing.case)
+        report.to_accept = suggest_precision(executor, failing.case, failure.output)
 
 
 def _memory_notes(executor: Executor, prepared: PreparedCase, calls: list[CallResult]) -> list[str]:

@@ -60,6 +60,8 @@ def follow_steps(
 
 
 class Experiments:
+    """Runs the cases that triage asks for on one executor, and remembers their failures."""
+
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
         self.space = executor.space
@@ -68,7 +70,7 @@ class Experiments:
 
     @contextlib.contextmanager
     def for_at_most(self, seconds: float) -> Iterator[None]:
-        """Moves the deadline forward for a while."""
+        """Makes the deadline at most this far off, within the block."""
         outer = self.deadline
         self.deadline = min(outer, time.monotonic() + seconds)
         try:

@@ -24,6 +24,7 @@ class FailingCase:
     Attributes:
         shapes: those of its input tensors, if it is a case that was drawn.
         newly_failing: neighbours that passed when a known finding was saved, and fail now. They show another bug.
+        newly_wrong_outputs: likewise, the other outputs that were right on its case then.
         recent_repeats: the shapes and settings of the last few cases that were counted as repeats of this one.
     """
 
@@ -35,6 +36,7 @@ class FailingCase:
     shrink_calls: int = 0
     shapes: tuple[tuple[int, ...], ...] = ()
     newly_failing: list[Case] = field(default_factory=list)
+    newly_wrong_outputs: set[str] = field(default_factory=set)
     recent_repeats: list[object] = field(default_factory=list)
 
     @staticmethod

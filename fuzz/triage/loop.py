@@ -1,7 +1,7 @@
 """Turns one target's failures into findings: one for each bug, saved before anything else is tried.
 
 Several jobs may do this for one target at once, each on its own device, and none waits for another. A job files a new
-finding only if the store has not changed since it last looked. Otherwise it compares its failure with the news first.
+finding only if the store has not changed since it last looked. Otherwise it first compares with the new findings.
 """
 
 import contextlib
@@ -23,11 +23,11 @@ from tilefuzz.fuzz.triage.build_finding import build_finding
 from tilefuzz.fuzz.triage.dedup import Decision, same_bug
 from tilefuzz.fuzz.triage.dedup.shrunk import EMPTY_LOOP_KINDS
 from tilefuzz.fuzz.triage.dedup.symptoms import same_symptom
-from tilefuzz.fuzz.triage.experiments import FLAKY, PLAIN, Experiments, OutOfTime
+from tilefuzz.fuzz.triage.experiments import FLAKY, PLAIN, Experiments, OutOfTime, ReproSteps
 from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
 from tilefuzz.fuzz.triage.messages import Bucket, Send
-from tilefuzz.fuzz.triage.minimise import OnlySlow, minimise, study
-from tilefuzz.fuzz.triage.reproduce import reproduce
+from tilefuzz.fuzz.triage.minimise import OnlySlow, add_neighbours_and_rule, minimise
+from tilefuzz.fuzz.triage.reproduce import Reproduced, reproduce, reproduce_rare
 from tilefuzz.fuzz.triage.rounding import beyond_rounding
 from tilefuzz.fuzz.triage.saved_findings import recheck_for_campaign
 from tilefuzz.targets.worker.supervisor import History
@@ -39,6 +39,8 @@ _SHARED_WORKER = "Its worker had run other targets of the same file, which may b
 
 
 class Triage:
+    """One job's view of one target's findings, which `triage` adds to."""
+
     def __init__(self, executor: Executor, send: Send, source: str, forced: dict[str, Domain]) -> None:
         """`send` reaches the target's store. `source` and `forced` say how the target was named, for its findings."""
         self.experiments = Experiments(executor)
@@ -48,7 +50,7 @@ class Triage:
         self._explained: set[tuple[str, str]] = set()
 
     def refresh(self) -> bool:
-        """Takes in what other jobs and runs have filed, and reruns saved findings. Returns whether there was news."""
+        """Fetches what other jobs and runs have filed, and reruns saved findings. Returns whether any changed."""
         revision = self._revision
         if unchecked := self._fetch():
             self._recheck_all(unchecked)
@@ -101,22 +103,42 @@ class Triage:
         if new[-1].slow_to_repeat:
             # Shrinking comes first, since it uses short timeouts and confirms its result anyway.
             start = FailingCase(case, new[-1])
-            smallest = minimise(self.experiments, start, self._is_known)
+            smallest = minimise(self.experiments, start, self._is_repeat)
             if smallest.steps == PLAIN:
                 return {self._file(smallest, start, is_drawn)}
-        # Once the kernel is known to keep state, searching its history again would only find the same.
-        keeps_state = any(bucket.cases[0].steps.before for bucket in self.buckets)
-        reproduced = reproduce(self.experiments, prepared, None if keeps_state else history.cases)
-        if not reproduced:
-            if history.has_other_targets:
-                new = self._after_other_targets(case, new)
-            seen_once = [FailingCase(case, failure, FLAKY, Stage.UNREPRODUCED) for failure in new]
-            return {self._file(failing, None, is_drawn) for failing in seen_once}
+        reproduced = reproduce(self.experiments, prepared)
+        missing = self._not_among(reproduced, case, new)
+        if not all(map(self._is_known_to_keep_state, missing)):  # or else the search would only find that again
+            ignored = [failure for failure, _ in reproduced]
+            reproduced += reproduce_rare(self.experiments, prepared, history.cases, ignored)
+            missing = self._not_among(reproduced, case, missing)
+        if missing and history.has_other_targets:
+            missing = self._after_other_targets(case, missing)
         ids: set[str] = set()
         for failure, steps in reproduced:
             if not any(same_symptom(repeat, failure) for repeat in counted):
                 ids |= self._shrink_and_file(FailingCase(case, failure, steps), is_drawn)
+        for failure in missing:
+            ids.add(self._file(FailingCase(case, failure, FLAKY, Stage.UNREPRODUCED), None, is_drawn))
         return ids
+
+    def _not_among(self, reproduced: Reproduced, case: Case, seen: list[Failure]) -> list[Failure]:
+        """Returns the failures of a case that have not shown again.
+
+        One bug may take another form in a fresh worker, but a known bug or another output's is no such form.
+        """
+
+        def shows_again(failure: Failure, again: Failure, steps: ReproSteps) -> bool:
+            if failure.output and again.output:
+                return failure.output == again.output
+            return same_symptom(failure, again) or not self._is_repeat(FailingCase(case, again, steps))
+
+        return [failure for failure in seen if not any(shows_again(failure, *found) for found in reproduced)]
+
+    def _is_known_to_keep_state(self, failure: Failure) -> bool:
+        """Whether a finding shows that this failure's output depends on earlier calls."""
+        op, saved = self.experiments.space.op, (bucket.cases[0] for bucket in self.buckets)
+        return any(known.steps.before and op.are_related(known.failure.output, failure.output) for known in saved)
 
     def _after_other_targets(self, case: Case, failures: list[Failure]) -> list[Failure]:
         """Returns the failures to keep, of those that showed only in a worker which had run other targets before.
@@ -143,12 +165,12 @@ class Triage:
         ids = set()
         # Shrinking may slide into a simpler bug. Once that one is known, a second attempt steers clear of it.
         for _ in range(2):
-            smallest = minimise(self.experiments, start, self._is_known)
-            # This is asked before filing. A user who stops the run on the news must not be left the provisional too.
+            smallest = minimise(self.experiments, start, self._is_repeat)
+            # This is asked before filing. A user who stops the run at "found" must not be left the provisional one too.
             is_settled = smallest.stage is not Stage.SHRUNK or smallest.steps != PLAIN
             is_settled = is_settled or bool(same_bug(smallest, start, self.experiments))
             ids.add(self._file(smallest, start, is_drawn))
-            if is_settled or self._is_known(start):
+            if is_settled or self._is_repeat(start):
                 break
         return ids
 
@@ -171,10 +193,12 @@ class Triage:
 
     def _extend(self, bucket: Bucket, smallest: FailingCase, is_drawn: bool) -> None:
         """Adds one more smallest case to a finding. It becomes the saved one if it shows the bug better."""
+        if smallest.stage is Stage.UNREPRODUCED:
+            return  # nothing is known of its case, so every failure with its symptom would pass for a repeat of it
         saved, space = bucket.cases[0], self.experiments.space
         if same_symptom(smallest.failure, saved.failure):
             is_better = space.rank(smallest.case) < space.rank(saved.case)
-        else:  # a result that is silently wrong is the side of a bug that matters most
+        else:  # a result that is silently wrong is the symptom that matters most
             is_wrong = smallest.failure.wrong_result and smallest.failure.kind is not Kind.PRECISION
             is_better = is_wrong and saved.failure.kind in EMPTY_LOOP_KINDS
         cases = self._with_by_products(smallest)
@@ -221,7 +245,7 @@ class Triage:
         alike = [bucket for bucket in self.buckets if same_symptom(bucket.cases[0].failure, failing.failure)]
         for bucket in alike:
             if bucket.entry.finding.shrunk and not bucket.cases[0].neighbours.is_complete:
-                study(self.experiments, bucket.cases[0])
+                add_neighbours_and_rule(self.experiments, bucket.cases[0])
         # Quick experiments on every finding come before thorough ones on any.
         for tries_other_values in (False, True):
             for bucket in self.buckets:
@@ -232,7 +256,7 @@ class Triage:
             return unmarked[-1], f"{_MOST_ALIKE} findings have this symptom already, which is the limit"
         return None
 
-    def _is_known(self, failing: FailingCase) -> bool:
+    def _is_repeat(self, failing: FailingCase) -> bool:
         return self._match(failing) is not None
 
     def _repeated(self, failing: FailingCase) -> Bucket | None:
@@ -249,7 +273,7 @@ class Triage:
         """Returns the finding whose bug a shrunk failure shows, if any. Explains each comparison."""
         for bucket in self.buckets:
             decision = self._compare(bucket, smallest)
-            verb = "is the same bug as" if decision else "is not the bug of"
+            verb = "is the same bug as" if decision else "is a different bug from"
             self._send(messages.Explain(f"{self._describe(smallest)} {verb} {bucket.id}: {decision.reason}"))
             if decision:
                 return bucket
@@ -287,6 +311,6 @@ class Triage:
         if not self._repeated(start):
             self._send(messages.Doing(f"shrinking ({start.failure.kind})"))
             with contextlib.suppress(OnlySlow):
-                smallest = minimise(self.experiments, start, self._is_known)
+                smallest = minimise(self.experiments, start, self._is_repeat)
                 self._file(smallest, start, is_drawn=True, replaces=provisional)
         self._discard([provisional])

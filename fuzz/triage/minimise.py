@@ -23,7 +23,7 @@ _RULE_SECONDS, _FEWEST_RULE_CALLS = 8.0, 100
 # Each further attempt avoids what misled the last one.
 _ATTEMPTS = 4
 
-IsKnown = Callable[[FailingCase], bool]
+IsRepeat = Callable[[FailingCase], bool]
 
 
 class OnlySlow(Exception):
@@ -33,19 +33,19 @@ class OnlySlow(Exception):
 def minimise(
     experiments: Experiments,
     start: FailingCase,
-    is_known: IsKnown = lambda failing: False,
+    is_repeat: IsRepeat = lambda failing: False,
     seconds: float = SHRINK_SECONDS,
 ) -> FailingCase:
-    """Returns the smallest case that fails in the same way and is not a known bug. Raises OnlySlow."""
+    """Returns the smallest case that fails in the same way and repeats no finding. Raises OnlySlow."""
     with experiments.for_at_most(seconds):
         if start.steps.before:
             return minimise_with_earlier_calls(experiments, start)
-        return _Minimiser(experiments, start, is_known).run()
+        return _Minimiser(experiments, start, is_repeat).run()
 
 
 class _Minimiser:
-    def __init__(self, experiments: Experiments, start: FailingCase, is_known: IsKnown) -> None:
-        self._experiments, self._is_known = experiments, is_known
+    def __init__(self, experiments: Experiments, start: FailingCase, is_repeat: IsRepeat) -> None:
+        self._experiments, self._is_repeat = experiments, is_repeat
         self._case, self._failure, self._steps = start.case, start.failure, start.steps
         # The smallest case gets every check, so those on the way need only the one check that shows the failure.
         self._is_one_check_enough = start.steps == PLAIN and not start.failure.slow_to_repeat
@@ -69,7 +69,7 @@ class _Minimiser:
                 continue
             found.stage = Stage.SHRUNK if is_complete else Stage.PARTLY_SHRUNK
             if is_complete:
-                study(self._experiments, found)
+                add_neighbours_and_rule(self._experiments, found)
             return found
         steps = replace(self._steps, fresh_worker=False)
         return FailingCase(self._case, self._failure, steps, Stage.PARTLY_SHRUNK, shrink_calls=self._calls)
@@ -90,7 +90,7 @@ class _Minimiser:
 
         def fails(case: Case) -> bool:
             failure = self._matching(experiments.failures(case, steps))
-            return failure is not None and not self._is_known(FailingCase(case, failure))
+            return failure is not None and not self._is_repeat(FailingCase(case, failure))
 
         result = shrink_case(experiments.space, self._case, fails, self._failure.index)
         self._calls += experiments.executor.times.calls - calls_before
@@ -109,11 +109,11 @@ class _Minimiser:
 
     def _is_more_than_rounding(self, failing: FailingCase) -> bool:
         if larger_error := beyond_rounding(self._experiments, failing):
-            return not self._is_known(larger_error)
+            return not self._is_repeat(larger_error)
         return is_always_gross(self._experiments, failing)
 
 
-def study(experiments: Experiments, failing: FailingCase) -> None:
+def add_neighbours_and_rule(experiments: Experiments, failing: FailingCase) -> None:
     """Fills in the neighbours of a shrunk case, and its rule if a simple one fits."""
     space, failure, steps = experiments.space, failing.failure, failing.steps
     if steps.before:

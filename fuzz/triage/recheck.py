@@ -20,6 +20,7 @@ from tilefuzz.fuzz.execute.prepared import CallResult, PreparedCase
 from tilefuzz.fuzz.reporting.case_text import value_text
 from tilefuzz.fuzz.reporting.results import Replayed, ReplayStatus
 from tilefuzz.fuzz.triage.dedup import Decision, same_bug
+from tilefuzz.fuzz.triage.dedup.symptoms import symptom_text
 from tilefuzz.fuzz.triage.experiments import ReproSteps, follow_steps
 from tilefuzz.fuzz.triage.failing_case import FailingCase
 from tilefuzz.fuzz.triage.reproduce import as_wrong_value, first_call_failures
@@ -163,10 +164,12 @@ def replay(executor: Executor, finding: Finding, inputs: Inputs) -> Replayed:
 
 
 def _with_failure(executor: Executor, rechecked: Rechecked, result: Replayed) -> Replayed:
-    prepared, failure, saved_output = rechecked.prepared, rechecked.failures[0], result.finding.output
+    prepared, (failure, *rest), saved_output = rechecked.prepared, rechecked.failures, result.finding.output
     result = replace(result, status=ReplayStatus.FAILING, failure=failure, is_saved_bug=bool(rechecked.decision))
     if saved_output and all(found.output not in (None, saved_output) for found in rechecked.failures):
         result = replace(result, note=f"{saved_output} is right now, but {failure.output} is wrong on the same case")
+    elif others := [symptom_text(other) + (f" in {other.output}" if other.output else "") for other in rest]:
+        result = replace(result, note=result.note or f"the same case also shows {' and '.join(others)}")
     if executor.other:
         result = replace(result, results=pair.side_by_side(executor, prepared, failure))
     if rechecked.steps.before or failure.slow_to_repeat or failure.kind is Kind.MISMATCH:

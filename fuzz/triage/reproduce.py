@@ -8,6 +8,7 @@ from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.execute.prepared import PreparedCase
+from tilefuzz.fuzz.triage.dedup.symptoms import same_symptom
 from tilefuzz.fuzz.triage.experiments import (
     FLAKY,
     PLAIN,
@@ -17,6 +18,8 @@ from tilefuzz.fuzz.triage.experiments import (
     follow_steps,
     set_up_worker,
 )
+
+Reproduced = list[tuple[Failure, ReproSteps]]
 
 _SECONDS = 120.0
 # A few calls tell a flaky kernel from a wrong one. A kernel whose calls take less than half a second can afford more.
@@ -35,36 +38,48 @@ def in_fresh_worker(executor: Executor, prepared: PreparedCase, steps: ReproStep
         return []
 
 
-def reproduce(
-    experiments: Experiments, prepared: PreparedCase, history: list[Case] | None
-) -> list[tuple[Failure, ReproSteps]]:
-    """Returns each failure that a case shows in a fresh worker, with the steps that show it.
+def reproduce(experiments: Experiments, prepared: PreparedCase) -> Reproduced:
+    """Returns each failure that a case shows in a fresh worker within a few calls, with the steps that show it."""
+    executor = experiments.executor
+    failures = in_fresh_worker(executor, prepared, PLAIN)
+    unstable_outputs = {failure.output for failure in failures if failure.kind is Kind.NONDETERMINISTIC}
+    if not unstable_outputs:
+        return [(failure, PLAIN) for failure in failures]
+    # An output that is wrong in the same way on every call has nothing to do with the others.
+    steady = [failure for failure in failures if failure.output and not unstable_outputs & {failure.output, None}]
+    on_second_call = _only_on_second_call(executor, prepared, {failure.output for failure in steady})
+    if on_second_call:
+        unsteady = [(failure, ReproSteps(before=(prepared.case,))) for failure in on_second_call]
+    else:
+        unsteady = [(failure, FLAKY) for failure in failures if failure not in steady]
+    return [(failure, PLAIN) for failure in steady] + unsteady
 
-    `history` has the calls that came before the failure. Without it, only a plain rerun is tried.
+
+def reproduce_rare(
+    experiments: Experiments, prepared: PreparedCase, history: list[Case], ignored: list[Failure]
+) -> Reproduced:
+    """Returns the failures that a case shows only in many calls, or only after the end of its worker's history.
+
+    `ignored` has those that `reproduce` found. They would show by any steps.
     """
-    executor, case = experiments.executor, prepared.case
-    if failures := in_fresh_worker(executor, prepared, PLAIN):
-        unstable_outputs = {failure.output for failure in failures if failure.kind is Kind.NONDETERMINISTIC}
-        if not unstable_outputs:
-            return [(failure, PLAIN) for failure in failures]
-        # An output that is wrong in the same way on every call has nothing to do with the others.
-        steady = [failure for failure in failures if failure.output and not unstable_outputs & {failure.output, None}]
-        on_second_call = _only_on_second_call(executor, prepared, {failure.output for failure in steady})
-        if on_second_call:
-            unsteady = [(failure, ReproSteps(before=(case,))) for failure in on_second_call]
-        else:
-            unsteady = [(failure, FLAKY) for failure in failures if failure not in steady]
-        return [(failure, PLAIN) for failure in steady] + unsteady
-    if history is None:
-        return []
+
+    def others(failures: list[Failure] | None) -> list[Failure]:
+        outputs = {failure.output for failure in ignored if failure.output}
+        return [
+            failure
+            for failure in failures or ()
+            if failure.output not in outputs and not any(same_symptom(other, failure) for other in ignored)
+        ]
+
     with contextlib.suppress(OutOfTime), experiments.for_at_most(_SECONDS):
-        if failures := experiments.failures(case, replace(FLAKY, fresh_worker=True)) or []:
+        if failures := others(experiments.failures(prepared.case, replace(FLAKY, fresh_worker=True))):
             return [(failure, FLAKY) for failure in failures]
         length = 1
         while length < 2 * len(history):
             steps = ReproSteps(before=tuple(history[-length:]))
-            if failures := experiments.failures(case, steps) or []:
-                return [(failure, steps) for failure in first_call_failures(executor, prepared, steps) or failures[:1]]
+            if failures := others(experiments.failures(prepared.case, steps)):
+                on_first_call = others(first_call_failures(experiments.executor, prepared, steps))
+                return [(failure, steps) for failure in on_first_call or failures[:1]]
             length *= 2
     return []
 

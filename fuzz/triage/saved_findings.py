@@ -53,6 +53,8 @@ def recheck_for_campaign(experiments: Experiments, saved: Saved) -> SavedOutcome
             outcome.to_shrink = FailingCase(finding.case, rechecked.failures[0])
         else:
             outcome.still_fails = failing = _failing_case(experiments, finding, rechecked)
+            if is_own_case and rechecked.steps == PLAIN and len(rechecked.failures) > 1:
+                outcome.other_failures.append((prepared, rechecked.failures[1:]))
             for neighbour in failing.newly_failing:
                 outcome.other_failures.append((experiments.executor.prepare(neighbour), experiments.cached(neighbour)))
     return outcome
@@ -69,6 +71,9 @@ def _failing_case(experiments: Experiments, finding: Finding, rechecked: Recheck
     if failing.stage is not Stage.SHRUNK:
         # As it stands, it would pass for the cause of every failure with its symptom, and its mark would hide them.
         return minimise(experiments, failing)
+    if finding.also_wrong is not None:
+        wrong_now = {failure.output for failure in rechecked.failures[1:] if failure.output}
+        failing.newly_wrong_outputs = wrong_now - {failing.failure.output, *finding.also_wrong}
     if not failing.failure.slow_to_repeat:
         with contextlib.suppress(OutOfTime):
             neighbours = failing.neighbours.structural

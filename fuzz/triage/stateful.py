@@ -40,7 +40,7 @@ class _HistoryShrinker:
         """Returns the failure of one call, in the output that is being shrunk or in the call as a whole."""
         executor, output = self._experiments.executor, self._failure.output
         failures = first_call_failures(executor, executor.prepare(last), steps)
-        return next((failure for failure in failures if output is None or failure.output in (None, output)), None)
+        return next((failure for failure in failures if failure.output in (None, output)), None)
 
     def _fails(self, last: Case, earlier: tuple[Case, ...]) -> bool:
         """Whether a case fails after these calls, and passes without them."""

@@ -100,3 +100,16 @@ def test_a_crash_that_is_seen_once_in_a_shared_worker_is_kept_and_says_so(projec
     first, (finding,), last = (target["findings"] for target in project.run(cases=5).json["targets"])
     assert (first, last, finding["kind"], finding["flaky"]) == ([], [], "crash", True)
     assert "had run other targets" in finding["report"]["cause"]
+
+
+def test_a_known_dependence_on_earlier_calls_hides_no_steady_bug(project):
+    stateful = """
+        y[0, 0] += cols < 8 and int(os.environ.get("WIDTH", 0)) > 32
+        os.environ["WIDTH"] = str(cols)
+        """
+    where = 'where={"dtype": "float32", "rows": range(1, 3), "cols": range(1, 65), "values": "ones"}'
+    project.softmax(stateful, where)
+    project.cli("known", project.run(cases=60).finding["id"], "reported")
+    project.softmax(stateful + "y[-1, -1] += cols == 37", where)
+    known, steady = project.run(cases=400).target["findings"]
+    assert (known["earlier_calls"], steady["earlier_calls"], steady["case"]["cols"]) == (1, 0, 37)

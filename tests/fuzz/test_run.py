@@ -1,4 +1,4 @@
-"""`tilefuzz.run`, and what a run says of each output and of each comparison."""
+"""`tilefuzz.run`."""
 
 import contextlib
 import subprocess
@@ -8,22 +8,6 @@ import pytest
 
 import tilefuzz
 from helpers import ENVIRONMENT
-
-TWO_OUTPUTS = """
-    WHERE = {"dtype": "float32", "m": range(1, 9), "n": range(1, 65)}
-
-    @tilefuzz.custom_op({"x": "m n"}, results={"first": "m n", "second": "m n"}, where=WHERE)
-    def both_signs(x):
-        return {"first": (x, 0 * x), "second": (-x, SECOND_BOUND + 0 * x)}
-
-    @tilefuzz.target(both_signs)
-    def kernel(x):
-        return x + np.float32(1e30) * (x.shape[1] > FIRST_LIMIT), -x + np.float32(1e30) * (x.shape[1] > 20)
-    """
-
-
-def two_outputs(project, first_limit=8, second_bound="0"):
-    project.write(TWO_OUTPUTS.replace("FIRST_LIMIT", str(first_limit)).replace("SECOND_BOUND", second_bound))
 
 
 def run(project, *arguments, **options):
@@ -88,33 +72,3 @@ def test_a_script_can_fuzz_its_own_function(project, guard, expected):
         [sys.executable, "k.py"], cwd=project.folder, env=ENVIRONMENT, capture_output=True, text=True
     )
     assert expected in (ended.stdout if guard else ended.stderr)
-
-
-def test_findings_name_their_output_and_verbose_says_why_they_differ(project):
-    two_outputs(project)
-    quiet, verbose = project.run("--corpus", "other", cases=60), project.run("--verbose", cases=60)
-    findings = {finding["output"]: finding for finding in verbose.target["findings"]}
-    assert {output: finding["case"]["n"] for output, finding in findings.items()} == {"first": 9, "second": 21}
-    reasons = f"is not the bug of {findings['first']['id']}: it is second that is wrong, not first", "repeats "
-    assert all(reason in verbose.out and reason not in quiet.out for reason in reasons), verbose.out
-    replayed = project.cli("replay", "--target", "k.py").json["cases"]
-    assert sorted((case["output"], case["status"]) for case in replayed) == [
-        ("first", "failing"),
-        ("second", "failing"),
-    ]
-
-
-def test_fixing_one_output_or_marking_it_known_leaves_the_others_finding(project):
-    two_outputs(project)
-    ids = {finding["output"]: finding["id"] for finding in project.run(cases=60).target["findings"]}
-    project.cli("known", ids["first"], "reported")
-    assert project.run(cases=60).status == 1
-    two_outputs(project, first_limit=64)
-    replayed = project.cli("replay", "--target", "k.py").json["cases"]
-    assert {case["id"]: case["status"] for case in replayed} == {ids["first"]: "fixed", ids["second"]: "failing"}
-
-
-def test_a_second_output_that_no_bound_decides_is_counted(project):
-    two_outputs(project, first_limit=64, second_bound="np.inf")
-    result = project.run(cases=30)
-    assert result.target["vacuous"] == 30 and "30 cases, where the bound of second is too wide" in result.out

@@ -167,8 +167,13 @@ class Op:
                 return {name: held.name}
         return {}
 
-    def are_computed_together(self, first: str, second: str) -> bool:
-        """Whether one of two outputs is a by-product of the other."""
+    def are_related(self, first: str | None, second: str | None) -> bool:
+        """Whether failures of these outputs may be one bug. None stands for a failure of the whole call.
+
+        Two outputs are related only if one is a by-product of the other.
+        """
+        if first is None or second is None or first == second:
+            return True
         return self.tensors[first].by_product_of == second or self.tensors[second].by_product_of == first
 
     def axis_sizes(self, inputs: Inputs, optional: Collection[str]) -> dict[str, int]:

@@ -19,7 +19,7 @@ from tilefuzz.fuzz.reporting.terminal import complain, count, say
 from tilefuzz.fuzz.triage.dedup import Answer, Decision, same_bug
 from tilefuzz.fuzz.triage.experiments import PLAIN, Experiments
 from tilefuzz.fuzz.triage.failing_case import FailingCase
-from tilefuzz.fuzz.triage.minimise import SHRINK_SECONDS, study
+from tilefuzz.fuzz.triage.minimise import SHRINK_SECONDS, add_neighbours_and_rule
 from tilefuzz.fuzz.triage.recheck import recheck
 
 
@@ -168,11 +168,11 @@ def _superfluous(
                 continue
             failing = FailingCase(finding.case, failure)
             if finding.shrunk:
-                study(experiments, failing)
+                add_neighbours_and_rule(experiments, failing)
             for other, known in kept:
                 decision = _each_repeats_the_other(experiments, known, failing)
                 is_same = decision.answer is Answer.SAME
-                verb = "is the same bug as" if is_same else "is not the bug of"
+                verb = "is the same bug as" if is_same else "is a different bug from"
                 explain(f"{finding.id} {verb} {other.finding.id}: {decision.reason}")
                 if is_same and finding.known in (None, other.finding.known):
                     yield entry, f"shows the same bug as {other.finding.id}"

@@ -4,6 +4,7 @@ import math
 
 from tilefuzz.core.failure import Kind
 from tilefuzz.fuzz.triage.dedup.comparison import Answer, Decision, different, same
+from tilefuzz.fuzz.triage.dedup.symptoms import difference
 from tilefuzz.fuzz.triage.failing_case import FailingCase
 
 # Another machine, or a harmless edit, changes a bug's errors a little. This many times more is another bug.
@@ -14,7 +15,7 @@ def compare(known: FailingCase, new: FailingCase, *, is_marked: bool) -> Decisio
     """The kernel may have been edited in between, so lines of source do not count."""
     then, now, is_flaky = known.failure, new.failure, known.steps.repeats > 1
     if then.output and now.output and then.output != now.output:
-        return different(f"it is {now.output} that is wrong, not {then.output}")
+        return different(difference(then, now))
     if (then.kind, then.exception) != (now.kind, now.exception):
         if is_flaky and not is_marked:
             return same("a flaky failure can take any form")

@@ -20,7 +20,7 @@ from tilefuzz.fuzz.triage.dedup.comparison import (
     is_outside_rule,
     same,
 )
-from tilefuzz.fuzz.triage.dedup.symptoms import fails_like, same_symptom
+from tilefuzz.fuzz.triage.dedup.symptoms import difference, fails_like, same_symptom
 from tilefuzz.fuzz.triage.experiments import PLAIN
 from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
 
@@ -38,6 +38,10 @@ def _look_alike(comparison: Comparison) -> bool:
     return same_symptom(known, new) or same_symptom(new, known)
 
 
+def _other_symptom(comparison: Comparison) -> Decision:
+    return different(difference(replace(comparison.known.failure, output=None), comparison.new.failure))
+
+
 def _kinds(comparison: Comparison) -> set[Kind]:
     return {comparison.known.failure.kind, comparison.new.failure.kind}
 
@@ -51,22 +55,11 @@ def _shared_essentials(comparison: Comparison) -> set[str]:
     return comparison.known.neighbours.below.keys() & comparison.new.neighbours.below.keys()
 
 
-def unrelated_outputs(comparison: Comparison) -> Decision | None:
-    known, new = comparison.known.failure.output, comparison.new.failure.output
-    if known and new and known != new and not comparison.space.op.are_computed_together(known, new):
-        return different(f"it is {new} that is wrong, not {known}")
-    return None
-
-
 def reported_by_a_tool(comparison: Comparison) -> Decision | None:
     """A compiler's error, or a difference between two kernels, is never a side of another failure."""
     if not _kinds(comparison) & {Kind.MISMATCH, Kind.COMPILE_ERROR}:
         return None
-    return (
-        same("both have the same kind and place")
-        if _look_alike(comparison)
-        else different("its kind or place is another")
-    )
+    return same("both have the same kind and place") if _look_alike(comparison) else _other_symptom(comparison)
 
 
 def keeps_state(comparison: Comparison) -> Decision | None:
@@ -87,7 +80,7 @@ def flaky(comparison: Comparison) -> Decision | None:
         return different("each needs a size that the other lacks")
     if same_symptom(replace(known.failure, output=None), new.failure):
         return same("it has the same symptom, and one of the two does not fail on every call")
-    return different("its kind or place is another")
+    return _other_symptom(comparison)
 
 
 def stray_index(comparison: Comparison) -> Decision | None:
@@ -123,7 +116,7 @@ def empty_loop(comparison: Comparison) -> Decision | None:
 
 
 def other_symptom(comparison: Comparison) -> Decision | None:
-    return None if _look_alike(comparison) else different("its kind or place is another")
+    return None if _look_alike(comparison) else _other_symptom(comparison)
 
 
 def same_structure(comparison: Comparison) -> Decision | None:
@@ -277,7 +270,7 @@ def _larger(space: Space, name: str, first: Case, second: Case) -> Any:
 
 
 RULES = (
-    unrelated_outputs,
+    unshrunk.unrelated_outputs,
     reported_by_a_tool,
     unshrunk.used_to_pass,
     keeps_state,

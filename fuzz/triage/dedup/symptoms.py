@@ -1,4 +1,4 @@
-"""Whether two failures look alike. That is what shrinking preserves, and the least that two sides of one bug share."""
+"""Whether two failures look alike. Shrinking preserves that, and two failures of one bug mostly share it."""
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.failure import Failure, Kind
@@ -16,6 +16,20 @@ def same_symptom(known: Failure, new: Failure) -> bool:
     if new.wrong_result or known.limit != new.limit:
         return False
     return (known.kind, known.place, known.exception) == (new.kind, new.place, new.exception)
+
+
+def symptom_text(failure: Failure) -> str:
+    details = [failure.exception, failure.place, failure.limit and f"out of {failure.limit.value}"]
+    return f"{failure.kind} ({', '.join(filter(None, details))})" if any(details) else str(failure.kind)
+
+
+def difference(known: Failure, new: Failure) -> str:
+    """Says how the symptoms of two failures differ."""
+    if known.output and new.output and known.output != new.output:
+        return f"it is {new.output} that is wrong, not {known.output}"
+    if symptom_text(known) == symptom_text(new):
+        return "only one of the two is still wrong with zeros in the memory around its inputs"
+    return f"it is {symptom_text(new)}, not {symptom_text(known)}"
 
 
 def fails_like(experiments: Experiments, case: Case | None, failure: Failure, steps: ReproSteps = PLAIN) -> bool | None:

@@ -4,7 +4,7 @@ from tilefuzz.core.failure import Kind
 from tilefuzz.core.field import Role
 from tilefuzz.fuzz.triage.dedup.comparison import Comparison, Decision, different, has_the_sizes_of, same
 from tilefuzz.fuzz.triage.dedup.projection import by_projection
-from tilefuzz.fuzz.triage.dedup.symptoms import same_symptom
+from tilefuzz.fuzz.triage.dedup.symptoms import difference, same_symptom, symptom_text
 from tilefuzz.fuzz.triage.experiments import PLAIN
 
 # For these, the line that raised or the tensor that was written says which bug it is.
@@ -15,25 +15,30 @@ _KNOWN_BY_PLACE = {
 _RECENT_SHAPES = 8
 
 
+def unrelated_outputs(comparison: Comparison) -> Decision | None:
+    known, new = comparison.known.failure, comparison.new.failure
+    return None if comparison.space.op.are_related(known.output, new.output) else different(difference(known, new))
+
+
 def needs_earlier_calls(comparison: Comparison) -> Decision | None:
     known, new = comparison.known, comparison.new
     if not (known.steps.before or new.steps.before):
         return None
     if not (known.steps.before and new.steps.before):
         return different("only one of the two is known to need earlier calls")
-    if known.failure.output and new.failure.output and known.failure.output != new.failure.output:
-        return different(f"it is {new.failure.output} that is wrong, not {known.failure.output}")
     return same("both show only after earlier calls")
 
 
 def other_symptom(comparison: Comparison) -> Decision | None:
-    if same_symptom(comparison.known.failure, comparison.new.failure):
-        return None
-    return different("its kind, its output or its place is another")
+    known, new = comparison.known.failure, comparison.new.failure
+    return None if same_symptom(known, new) else different(difference(known, new))
 
 
 def used_to_pass(comparison: Comparison) -> Decision | None:
-    known, case = comparison.known, comparison.new.case
+    """Keeps a mark from covering the neighbours and the outputs that were right when its finding was saved."""
+    known, case, output = comparison.known, comparison.new.case, comparison.new.failure.output
+    if output in known.newly_wrong_outputs:
+        return different(f"{output} was right on the finding's case when that was saved")
     for neighbour in known.newly_failing:
         if all(case[name] == neighbour[name] for name in known.neighbours.relevant):
             return different("such a case passed when the finding was saved")
@@ -52,10 +57,10 @@ def same_place(comparison: Comparison) -> Decision | None:
     failure = comparison.known.failure
     if failure.kind not in _KNOWN_BY_PLACE:
         return None
-    return same(f"both are {failure.kind} at {failure.place or failure.output or 'the same place'}")
+    return same(f"both have the symptom {symptom_text(failure)}")
 
 
-def never_studied(comparison: Comparison) -> Decision | None:
+def never_shrunk(comparison: Comparison) -> Decision | None:
     if comparison.known.neighbours.is_complete:
         return None
     return same("it has the same symptom, and the finding was not shrunk far enough to tell them apart")
@@ -85,12 +90,13 @@ def experiment(comparison: Comparison) -> Decision:
 
 
 RULES = (
+    unrelated_outputs,
     needs_earlier_calls,
     other_symptom,
     used_to_pass,
     precision_finding,
     same_place,
-    never_studied,
+    never_shrunk,
     flaky_finding,
     experiment,
 )

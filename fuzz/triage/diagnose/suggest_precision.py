@@ -40,6 +40,7 @@ class _Evidence:
     """The calls that have been made so far."""
 
     executor: Executor
+    output: str  # the finding's
     failing: list[CallResult] = field(default_factory=list)  # that weak arithmetic could explain
     tried: int = 0
     unexplained: int = 0
@@ -50,19 +51,36 @@ class _Evidence:
             with contextlib.suppress(Unsupported):
                 if executor.accepts(case):
                     result = executor.call(executor.prepare(case), ZEROED, executor.short_timeout)
+                    result = self._without_other_bugs(result)
                     self.tried += 1
-                    if result.failures and any(_share_of_room(result, change) <= 1 for change in _WEAKEST):
+                    if result.failures and any(_slack_used(result, change) <= 1 for change in _WEAKEST):
                         self.failing.append(result)
                     elif result.failures:
                         self.unexplained += 1
             if time.monotonic() > deadline:
                 return
 
+    def _without_other_bugs(self, result: CallResult) -> CallResult:
+        """Returns a call without the other outputs whose errors no arithmetic explains."""
+
+        def only(names: Iterable[str]) -> CallResult:
+            outputs = {name: result.outcome.outputs[name] for name in names}
+            unreadable = {name: failure for name, failure in result.outcome.unreadable.items() if name == self.output}
+            return CallResult(result.prepared, replace(result.outcome, outputs=outputs, unreadable=unreadable))
+
+        def is_kept(name: str) -> bool:
+            if name == self.output or not result.failure_of(name):
+                return True
+            return any(_slack_used(only([name]), change) <= 1 for change in _WEAKEST)
+
+        has_other_failures = any(failure.output not in (None, self.output) for failure in result.failures)
+        return only(filter(is_kept, result.outcome.outputs)) if has_other_failures else result
+
     def closest_to_refuting(self, change: Change) -> list[Case] | None:
         """Returns the cases that come closest to refuting a change, or None if one does refute it."""
         shares = {}
         for position, result in enumerate(self.failing):
-            shares[result.prepared.case] = _share_of_room(result, change)
+            shares[result.prepared.case] = _slack_used(result, change)
             if shares[result.prepared.case] > 1:
                 self.failing.insert(0, self.failing.pop(position))  # it is likely to refute the next change too
                 return None
@@ -72,13 +90,13 @@ class _Evidence:
         return list(dict.fromkeys([*by_dtype.values(), *ranked]))[:_CLOSEST]
 
 
-def suggest_precision(executor: Executor, case: Case) -> str:
+def suggest_precision(executor: Executor, case: Case, output: str) -> str:
     """Returns a declaration to paste, or "".
 
     Changes are tried from the smallest. One that explains the failures so far is then tested on more cases like those
     that came closest to refuting it.
     """
-    space, evidence, seeds, began = executor.space, _Evidence(executor), count(1000), time.monotonic()
+    space, evidence, seeds, began = executor.space, _Evidence(executor, output), count(1000), time.monotonic()
     contents = product(space.domains[space.dtype_field], space.recipes())
     alike = (space.with_values({**case, space.dtype_field: dtype}, recipe) for dtype, recipe in contents)
     drawn = islice(stream(space, "precision", compiles=executor.runner.compiles), _DRAWN_CASES)
@@ -95,7 +113,7 @@ def suggest_precision(executor: Executor, case: Case) -> str:
         if evidence.closest_to_refuting(change):
             plainer = {_PLAINER.get(part, part): value for part, value in change.items()}
             sample = evidence.failing[:8]
-            if all(_share_of_room(result, plainer) == _share_of_room(result, change) for result in sample):
+            if all(_slack_used(result, plainer) == _slack_used(result, change) for result in sample):
                 change = plainer
             return _declaration(replace(executor.spec.precision, **change), evidence)
         if time.monotonic() > began + 4 * _SECONDS:
@@ -128,8 +146,8 @@ def _changes(executor: Executor, failing: list[CallResult]) -> Iterator[Change]:
     yield from (dict.fromkeys(_STAGES, name) | {"ulps": _CRUDE_ULPS[-1]} for name in formats)
 
 
-def _share_of_room(result: CallResult, change: Change) -> float:
-    """Returns how much the errors take of the room that a change adds to their bounds. Above 1 they are still wrong."""
+def _slack_used(result: CallResult, change: Change) -> float:
+    """Returns the share that the errors use of the slack that a change adds to their bounds. Above 1 they fail."""
     if any(not failure.wrong_result or failure.non_finite for failure in result.failures):
         return math.inf
     judge, shares = result.prepared.judge, [0.0]
