@@ -19,7 +19,7 @@ from without import HEURISTICS
 SEEDS, CASES = (1, 2, 3), 100
 TOGETHER = 8  # targets that share one start-up
 # A heuristic that has an effect on nearly every run is tried on this many of them.
-MOST_RERUNS = 48
+MOST_RERUNS = 32
 WITHOUT = Path(__file__).resolve().with_name("without.py")
 Run = tuple[str, int]  # a TARGET argument and a seed
 

@@ -16,6 +16,7 @@ HEURISTICS = [
     *(f"{stage}.{rule.__name__}" for stage, module in RULE_SETS.items() for rule in module.RULES),
     *(f"projection.{name}" for name in STEPS),
 ]
+HEURISTICS.remove("unshrunk.experiment")  # without it every failure would be shrunk
 
 
 def switched(name: str, heuristic: Callable, nothing: object, removed: list[str]) -> Callable:
