@@ -8,6 +8,7 @@ import pytest
 
 import tilefuzz
 from helpers import ENVIRONMENT
+from tilefuzz.fuzz.campaign import progress
 
 
 def run(project, *arguments, **options):
@@ -38,7 +39,8 @@ def test_run_is_ok_once_where_excludes_the_bug_or_it_is_known(project):
     assert result.ok and [finding.known for finding in result.findings] == ["reported"]
 
 
-def test_a_run_that_tested_nothing_is_not_ok(project):
+def test_a_run_that_tested_nothing_is_not_ok(project, monkeypatch):
+    monkeypatch.setattr(progress, "_MOST_REFUSALS", 200)
     project.softmax("raise tilefuzz.Unsupported('never')")
     result = run(project, "k.py", cases=5, where={"rows": 1, "cols": range(1, 9)})
     assert not result.ok and "nothing was tested" in result.problems[0]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 from helpers import build, campaign_cases
@@ -96,7 +96,7 @@ def test_where_holds_for_every_case_and_variant():
 
 @pytest.mark.parametrize("op", OPS)
 def test_optional_arguments_appear_only_on_request(op):
-    inputs = materialise(find(cases(op), lambda case: True))
+    inputs = materialise(find(cases(op), lambda case: True, settings=settings(phases=[Phase.generate])))
     assert not inputs.keys() & set(OPS[op].optional)
 
 

@@ -5,6 +5,7 @@ import pytest
 import tilefuzz
 from helpers import KERNELS
 from tilefuzz import Precision, UsageError
+from tilefuzz.fuzz.campaign import progress
 
 
 def test_the_function_stays_as_it_was():
@@ -82,7 +83,8 @@ def test_declined_cases_are_shown_and_not_counted(project):
 @pytest.mark.parametrize(
     ("body", "declaration"), [('raise tilefuzz.Unsupported("no")', ""), ("", "requires=lambda case: False")]
 )
-def test_a_target_that_runs_nothing_is_no_pass(project, body, declaration):
+def test_a_target_that_runs_nothing_is_no_pass(project, monkeypatch, body, declaration):
+    monkeypatch.setattr(progress, "_MOST_REFUSALS", 200)
     project.softmax(body, declaration)
     project.run("--where", "cols=1..9", "--where", "rows=1").assert_refused("no case ran on k.py")
 
