@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-import two_faults
+import more_faults
 from common import ENVIRONMENT, benchmark, in_parallel, samples, table
 from without import HEURISTICS
 
@@ -82,11 +82,11 @@ def row(removed: str, whole: dict[Run, Outcome]) -> list:
 
 
 faulty, _ = benchmark()
-pairs = [target for target in samples("faulty") if "+" in name_of(target)]
-pairs = list(dict.fromkeys([*pairs, *(f"{two_faults.__file__}::{name}" for name in two_faults.NAMES)]))
-whole = outcomes_of([(target, seed) for seed in SEEDS for target in [*faulty, *pairs]])
-for kernels, targets in (("one fault", faulty), ("two faults", pairs)):
-    found = [run for run in whole if run[0] in targets and whole[run].findings]
+others = [target for target in samples("faulty") if "+" in name_of(target)]
+others += [f"{more_faults.__file__}::{name}" for name in more_faults.NAMES]
+whole = outcomes_of([(target, seed) for seed in SEEDS for target in [*faulty, *others]])
+for kernels, is_pair in (("one fault", False), ("two faults", True)):
+    found = [run for run in whole if ("+" in name_of(run[0])) == is_pair and whole[run].findings]
     right = sum(miscount(run, whole[run]) == 0 for run in found)
     print(f"With {kernels}, {right} of the {len(found)} runs that found any have one finding for each.", flush=True)
 rows = [row(removed, whole) for removed in sys.argv[1:] or HEURISTICS]

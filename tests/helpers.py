@@ -87,19 +87,22 @@ class Project:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(command, cwd=self.folder, text=True, **{"env": ENVIRONMENT} | pipes | options)
 
-    def cli(self, *arguments, env=ENVIRONMENT, own_process=False):
+    def cli(self, *arguments, env=ENVIRONMENT, own_process=False, **options):
         """Runs a command. That happens in this process, unless the command forks jobs or needs another Python path."""
         record, words = self.folder / "result.json", list(map(str, arguments))
         record.unlink(missing_ok=True)
         if words[0] in ("run", "replay", "list", "status") and "--json" not in words:
             words += ["--json", str(record)]
         has_other_path = env.get("PYTHONPATH") != ENVIRONMENT.get("PYTHONPATH")
-        needs_process = own_process or has_other_path or {"-j", "--jobs", "--cluster"} & set(words)
-        status, out, err = (self._in_own_process if needs_process else self._in_this_process)(words, env)
+        needs_process = own_process or options or has_other_path or {"-j", "--jobs", "--cluster"} & set(words)
+        if needs_process:
+            status, out, err = self._in_own_process(words, env, options)
+        else:
+            status, out, err = self._in_this_process(words, env)
         return Result(status, out, err, json.loads(record.read_text()) if record.exists() else None)
 
-    def _in_own_process(self, words, env):
-        process = self.start(*words, env=env)
+    def _in_own_process(self, words, env, options):
+        process = self.start(*words, env=env, **options)
         try:
             out, err = process.communicate(timeout=400)
         finally:

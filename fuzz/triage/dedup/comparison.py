@@ -63,14 +63,3 @@ def has_the_sizes_of(space: Space, case: Fields, shrunk: FailingCase) -> bool:
         if is_integer(needed) and not (is_integer(size) and size >= needed):
             return False
     return True
-
-
-def is_outside_rule(shrunk: FailingCase, case: Fields) -> bool:
-    """Whether the rule of a shrunk case says that its bug is absent from another case."""
-    return shrunk.neighbours.rule is not None and shrunk.neighbours.rule.excludes(case)
-
-
-def is_nan_on_plain_values(space: Space, shrunk: FailingCase) -> bool:
-    """Whether a result is not finite even on the plainest values, so that no overflow is to blame."""
-    is_plainest = shrunk.case[space.recipe_field] == space.recipes()[0]
-    return shrunk.failure.wrong_result and shrunk.failure.non_finite and is_plainest

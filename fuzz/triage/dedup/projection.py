@@ -13,17 +13,11 @@ from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.field import Role
 from tilefuzz.core.op import Fields
 from tilefuzz.core.recipes import Trait
-from tilefuzz.fuzz.triage.dedup.comparison import (
-    Comparison,
-    Decision,
-    different,
-    has_the_sizes_of,
-    is_nan_on_plain_values,
-    is_outside_rule,
-    same,
-)
+from tilefuzz.core.space import Space
+from tilefuzz.fuzz.triage.dedup.comparison import Comparison, Decision, different, has_the_sizes_of, same
 from tilefuzz.fuzz.triage.dedup.symptoms import fails_like, same_symptom
 from tilefuzz.fuzz.triage.experiments import OutOfTime
+from tilefuzz.fuzz.triage.failing_case import FailingCase
 from tilefuzz.fuzz.triage.shrink import focused, suspect_sequences
 
 
@@ -82,11 +76,11 @@ def _has_the_bug(comparison: Comparison, parts: list[Fields], failure: Failure) 
         context |= {name for name in related if isinstance(name, str)}
     contents: list[dict[str, Any]] = [{}]
     # A NaN that needs no special values shows on the finding's own, wherever its bug is present.
-    if comparison.tries_other_values and not (failure.non_finite and is_nan_on_plain_values(space, known)):
+    if comparison.tries_other_values and not (failure.non_finite and _is_nan_on_plain_values(space, known)):
         contents += other_contents(comparison, parts[0])
     # A field that can only switch the bug off might also switch another on, so the bug must show without those too.
     for names in ({*known.neighbours.below, *context}, known.neighbours.relevant | context):
-        cases = [case for case in _projections(comparison, parts, names) if not is_outside_rule(known, case)]
+        cases = [case for case in _projections(comparison, parts, names) if not _is_outside_rule(known, case)]
         if not any(_shows_the_bug(comparison, case, values) for values in contents for case in cases):
             return False
     return True
@@ -133,3 +127,14 @@ def is_wrong_on_commoner_values(comparison: Comparison, case: Case, failure: Fai
     # A small error on ordinary values may be one more symptom of the known bug.
     excused = set() if failure.kind is Kind.PRECISION else {Kind.PRECISION}
     return all(wrong_kinds(case, typical, seed) - excused for seed in (0, 1))
+
+
+def _is_outside_rule(shrunk: FailingCase, case: Fields) -> bool:
+    """Whether the rule of a shrunk case says that its bug is absent from another case."""
+    return shrunk.neighbours.rule is not None and shrunk.neighbours.rule.excludes(case)
+
+
+def _is_nan_on_plain_values(space: Space, shrunk: FailingCase) -> bool:
+    """Whether a result is not finite even on the plainest values, so that no overflow is to blame."""
+    is_plainest = shrunk.case[space.recipe_field] == space.recipes()[0]
+    return shrunk.failure.wrong_result and shrunk.failure.non_finite and is_plainest

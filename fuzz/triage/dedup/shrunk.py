@@ -1,6 +1,5 @@
 """The rules for a failure that has been shrunk. One bug can have several smallest cases, and these rules link them."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,8 +15,6 @@ from tilefuzz.fuzz.triage.dedup.comparison import (
     Decision,
     different,
     has_the_sizes_of,
-    is_nan_on_plain_values,
-    is_outside_rule,
     same,
 )
 from tilefuzz.fuzz.triage.dedup.symptoms import difference, fails_like, same_symptom
@@ -27,7 +24,7 @@ from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
 # What a loop gives when it never runs.
 EMPTY_LOOP_KINDS = {Kind.EXCEPTION, Kind.UNWRITTEN_OUTPUT}
 _MEMORY_KINDS = {Kind.OUT_OF_BOUNDS, Kind.UNWRITTEN_OUTPUT, Kind.INPUT_MODIFIED, Kind.READS_DEAD_MEMORY}
-_NOT_FROM_A_STRAY_INDEX = {Kind.CRASH, Kind.HANG, Kind.EXCEPTION, Kind.PRECISION}
+_NOT_FROM_A_STRAY_INDEX = {Kind.CRASH, Kind.HANG, Kind.EXCEPTION, Kind.PRECISION, Kind.MISMATCH, Kind.COMPILE_ERROR}
 
 
 def _look_alike(comparison: Comparison) -> bool:
@@ -55,15 +52,8 @@ def _shared_essentials(comparison: Comparison) -> set[str]:
     return comparison.known.neighbours.below.keys() & comparison.new.neighbours.below.keys()
 
 
-def reported_by_a_tool(comparison: Comparison) -> Decision | None:
-    """A compiler's error, or a difference between two kernels, is never a side of another failure."""
-    if not _kinds(comparison) & {Kind.MISMATCH, Kind.COMPILE_ERROR}:
-        return None
-    return same("both have the same kind and place") if _look_alike(comparison) else _other_symptom(comparison)
-
-
 def keeps_state(comparison: Comparison) -> Decision | None:
-    """State that one call leaves for the next misleads every check that compares calls, so kinds count for nothing."""
+    """Links failures that need earlier calls, whatever their kinds. State misleads every check that compares calls."""
     known, new = comparison.known, comparison.new
     if known.steps.before and new.stage is Stage.UNREPRODUCED:
         return same("it passes in a fresh worker, and the finding shows that the kernel keeps state")
@@ -71,7 +61,7 @@ def keeps_state(comparison: Comparison) -> Decision | None:
 
 
 def flaky(comparison: Comparison) -> Decision | None:
-    """Where a case does not fail on every call, its smallest form is partly luck, and only symptoms can be compared."""
+    """Compares only symptoms if a case does not fail on every call, since its smallest form is then partly luck."""
     space, known, new = comparison.space, comparison.known, comparison.new
     if known.steps == PLAIN and new.steps == PLAIN:
         return None
@@ -84,6 +74,7 @@ def flaky(comparison: Comparison) -> Decision | None:
 
 
 def stray_index(comparison: Comparison) -> Decision | None:
+    """Links a failure of memory with another failure that has the same smallest case."""
     kinds = _kinds(comparison)
     is_stray = kinds & _MEMORY_KINDS and not kinds & _NOT_FROM_A_STRAY_INDEX
     if is_stray and comparison.known.neighbours.below and _have_one_structure(comparison):
@@ -94,9 +85,9 @@ def stray_index(comparison: Comparison) -> Decision | None:
 
 
 def empty_loop(comparison: Comparison) -> Decision | None:
-    """A loop that stops early gives a wrong value, but raises or writes nothing where it never runs at all.
+    """Links a wrong value with an exception or an unwritten output that shows at every size below it.
 
-    The second symptom then covers every size from the least up to where the first begins.
+    A loop that stops early gives the first, and the second where it never runs at all.
     """
     space = comparison.space
     for short, long in ((comparison.known, comparison.new), (comparison.new, comparison.known)):
@@ -123,30 +114,6 @@ def same_structure(comparison: Comparison) -> Decision | None:
     return same("their smallest cases have the same sizes and settings") if _have_one_structure(comparison) else None
 
 
-def same_rule(comparison: Comparison) -> Decision | None:
-    rule = comparison.known.neighbours.rule
-    return same(f"both fail if {rule}") if rule and str(rule) == str(comparison.new.neighbours.rule) else None
-
-
-def missing_mask(comparison: Comparison) -> Decision | None:
-    """A missing mask shows wherever a tile happens to overhang. Only an option can make a second one."""
-    space, known, new = comparison.space, comparison.known, comparison.new
-    if _kinds(comparison) != {Kind.READS_DEAD_MEMORY} or known.failure.wrong_result or new.failure.wrong_result:
-        return None
-    options = {name for name, field in space.fields.items() if field.feature} - set(space.knobs)
-    if known.neighbours.below.keys() & options == new.neighbours.below.keys() & options:
-        return same("both read dead memory under the same options")
-    return different("they read dead memory under different options")
-
-
-def overflow_against_plain_nan(comparison: Comparison) -> Decision | None:
-    space, known, new = comparison.space, comparison.known, comparison.new
-    both_non_finite = known.failure.non_finite and new.failure.non_finite
-    if both_non_finite and is_nan_on_plain_values(space, known) != is_nan_on_plain_values(space, new):
-        return different("only one of the two needs special values to give a NaN or an infinity")
-    return None
-
-
 def found_by_chance(comparison: Comparison) -> Decision | None:
     if comparison.is_marked:
         return None
@@ -168,9 +135,9 @@ def same_arrangement(comparison: Comparison) -> Decision | None:
 
 
 def same_relation(comparison: Comparison) -> Decision | None:
-    """A relation between the same sizes, such as a count of blocks, can be met in many ways.
+    """Links two cases that depend on a relation between the same sizes, such as a count of blocks.
 
-    That is not so if each needs a field that the other ignores: a window of 1 hides every bug that needs two keys.
+    That is not done if each needs a field that the other ignores: a window of 1 hides every bug that needs two keys.
     """
     known, new = comparison.known.neighbours, comparison.new.neighbours
     shared = known.relevant & new.relevant
@@ -180,25 +147,11 @@ def same_relation(comparison: Comparison) -> Decision | None:
     return None
 
 
-def same_product(comparison: Comparison) -> Decision | None:
-    space, known, new = comparison.space, comparison.known, comparison.new
-    names = known.neighbours.below.keys()
-    if comparison.is_marked or len(names) < 2 or names != new.neighbours.below.keys():
-        return None
-    if any(space.fields[name].type != "size" for name in names):
-        return None
-
-    def product(case: Case) -> int:
-        return math.prod(space.size(case, name) or 0 for name in names)
-
-    passing = [*known.neighbours.below.values(), *new.neighbours.below.values()]
-    if max(map(product, passing)) < min(product(known.case), product(new.case)):
-        return same(f"one limit on {' * '.join(names)} tells both from their passing neighbours")
-    return None
-
-
 def by_product(comparison: Comparison) -> Decision | None:
-    """A by-product can show a bug on a simpler case: a wrong score spoils the lse of one key, and a result of two."""
+    """Links an output with its by-product if the by-product's case needs nothing that the other lacks.
+
+    That case may be simpler: a wrong score spoils the lse of one key, but only a result of two.
+    """
     known, new = comparison.known, comparison.new
     if not (known.failure.output and new.failure.output) or known.failure.output == new.failure.output:
         return None
@@ -209,22 +162,8 @@ def by_product(comparison: Comparison) -> Decision | None:
     return different(f"{known.failure.output} and {new.failure.output} go wrong on different cases")
 
 
-def _needs_nothing_more(comparison: Comparison) -> bool:
-    known, new = comparison.known, comparison.new
-    is_within = new.neighbours.below.keys() <= known.neighbours.relevant
-    return is_within and has_the_sizes_of(comparison.space, new.case, known)
-
-
-def within_the_finding(comparison: Comparison) -> Decision | None:
-    if _needs_nothing_more(comparison) and not is_outside_rule(comparison.known, comparison.new.case):
-        return same("it needs no field that the finding ignores, and has the sizes that the finding needs")
-    return None
-
-
 def finding_repeats_it(comparison: Comparison) -> Decision | None:
-    """The new case may be the smaller one, of which the finding's case is only a repeat."""
-    if _needs_nothing_more(comparison):
-        return None
+    """Links two cases if the finding's is a repeat of the new one, which is then the smaller."""
     known = comparison.known
     reverse = replace(comparison, known=comparison.new, new=FailingCase(known.case, known.failure))
     for rule in unshrunk.RULES:
@@ -234,7 +173,7 @@ def finding_repeats_it(comparison: Comparison) -> Decision | None:
 
 
 def sizes_trade_off(comparison: Comparison) -> Decision | None:
-    """Just short of both smallest cases at once, two separate bugs are both absent, and one shared bug is not."""
+    """Links two cases if one just short of both still fails. Two separate bugs would both be absent there."""
     space, known, new = comparison.space, comparison.known, comparison.new
 
     def just_short_of(own: FailingCase, other: FailingCase) -> Iterator[Case]:
@@ -271,7 +210,6 @@ def _larger(space: Space, name: str, first: Case, second: Case) -> Any:
 
 RULES = (
     unshrunk.unrelated_outputs,
-    reported_by_a_tool,
     unshrunk.used_to_pass,
     keeps_state,
     flaky,
@@ -279,16 +217,11 @@ RULES = (
     empty_loop,
     other_symptom,
     same_structure,
-    same_rule,
-    missing_mask,
-    overflow_against_plain_nan,
     found_by_chance,
     same_option,
     same_arrangement,
     same_relation,
-    same_product,
     by_product,
-    within_the_finding,
     finding_repeats_it,
     sizes_trade_off,
 )
