@@ -11,8 +11,9 @@ WHEELS := .venv/wheels
 fuzz: $(READY)
 	$(BIN)/tilefuzz run --time 60 --seed $(SEED)
 
+# Many tests wait for a timeout or a slow kernel, so there is one more process than there are cores.
 test: $(READY)
-	$(BIN)/pytest -n auto --dist worksteal
+	$(BIN)/pytest -n $$(($$(nproc) + 1)) --dist worksteal
 
 # Whole runs on faulty kernels: is each fault found, shrunk to its minimum, explained, and told apart from others?
 test-detection: $(READY)

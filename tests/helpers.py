@@ -31,6 +31,8 @@ def with_path(folder):
     return ENVIRONMENT | {"PYTHONPATH": str(Path(__file__).parent / folder)}
 
 
+# Without bfloat16 a run starts in a third of the time, and without huge cases its oracle takes next to none.
+QUICK_WHERE = {"dtype": ["float16", "float32"], "rows": range(1, 65), "cols": range(1, 1025)}
 PREAMBLE = """\
 import ctypes, os, sys, time, zlib
 import numpy as np
@@ -77,8 +79,8 @@ class Project:
     def softmax(self, body, declaration="", parameters="x", name="k.py"):
         """A softmax target named `kernel`. `body` may change `y`, and sees `rows` and `cols`."""
         lines = ["y = softmax(x)", "rows, cols = x.shape", textwrap.dedent(body), "return y"]
-        if "where" not in declaration:  # without bfloat16 a run starts in a third of the time
-            declaration = f'where={{"dtype": ["float16", "float32"]}}, {declaration}'
+        if "where" not in declaration:
+            declaration = f"where={QUICK_WHERE}, {declaration}"
         head = f'@tilefuzz.target("softmax", {declaration})\ndef kernel({parameters}):\n'
         self.write(head + textwrap.indent("\n".join(lines), "    ") + "\n", name)
 
