@@ -45,14 +45,20 @@ def _leave(*_: object) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+def _has_one_thread() -> bool:
+    return len(list(Path("/proc/self/task").iterdir())) == 1
+
+
 def _can_fork() -> bool:
-    # Thread pools that survive forking, such as OpenBLAS's, shut down at a fork. So count after one.
+    if _has_one_thread():
+        return True
+    # Thread pools that survive forking, such as OpenBLAS's, shut down at a fork. So count again after one.
     with warnings.catch_warnings(action="ignore"):
         child = os.fork()
     if not child:
         os._exit(0)
     os.waitpid(child, 0)
-    return len(list(Path("/proc/self/task").iterdir())) == 1
+    return _has_one_thread()
 
 
 def _preload(spec: Spec) -> None:
