@@ -19,9 +19,9 @@ test: $(READY)
 test-detection: $(READY)
 	$(BIN)/pytest -n auto --dist worksteal $(patsubst %,tests/heavy/test_%.py,detection shrinking explain own_ops)
 
-# Runs the third-party kernels that ship as targets, the slow interpreters, and kernels that are programs.
+# Runs the third-party kernels that ship as targets, the slow interpreters, programs, and torch on a stand-in device.
 test-builtin: $(READY)
-	$(BIN)/pytest -n auto --dist worksteal $(patsubst %,tests/heavy/test_%.py,builtin pallas triton programs)
+	$(BIN)/pytest -n auto --dist worksteal $(patsubst %,tests/heavy/test_%.py,builtin pallas triton programs standin_device)
 
 # Installs the last commit, from a wheel and from a git URL, into fresh environments.
 test-package: $(READY)

@@ -42,7 +42,7 @@ def test_replay_follows_the_kernel(project, finding):
     project.softmax("")
     assert status(project.cli("replay", "--target", "k.py")) == (0, ["fixed"])
     assert project.run(cases=5).target["now_passing"] == [finding["id"]]
-    project.softmax("", 'where={"cols": 8}')
+    project.softmax("", 'where={"cols": 8, "dtype": "float16"}')
     assert status(project.cli("replay", "--target", "k.py")) == (2, ["could not run"])
 
 

@@ -47,7 +47,7 @@ def test_a_seed_fixes_the_cases(project):
 
 
 def test_time_is_shared_among_targets(project):
-    project.write('for n in range(3): tilefuzz.target("softmax", name=f"t{n}")(softmax)')
+    project.write('for n in range(3): tilefuzz.target("softmax", name=f"t{n}", where={"dtype": "float32"})(softmax)')
     result = project.cli("run", "k.py", "--time", "1.5s")
     assert result.status == 0 and [each["cases"] > 0 for each in result.json["targets"]] == [True] * 3
 
@@ -60,7 +60,7 @@ def test_where_narrows_and_force_where_replaces(project):
 
 @pytest.mark.parametrize("name", ["k.py::b", "k.py::b*", "k::b", "./k.py::b"])
 def test_ways_to_name_a_target(project, name):
-    project.write('for name in "ab": tilefuzz.target("softmax", name=name)(softmax)')
+    project.write('for name in "ab": tilefuzz.target("softmax", name=name, where={"dtype": "float32"})(softmax)')
     assert project.run(target=name, cases=1).target["name"] == "b"
 
 

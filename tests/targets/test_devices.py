@@ -1,81 +1,6 @@
-"""The path that CUDA and NPU tensors share, on a stand-in device whose memory is apart from the host's."""
+"""Choosing a device."""
 
 import pytest
-
-from helpers import with_path
-
-STANDIN = with_path("standin")
-
-KERNELS = """
-import torch, torch_npu
-import torch._dynamo  # or else every fresh worker imports it
-
-def target(function):
-    where = {"dtype": "float32", "rows": range(1, 4), "cols": range(1, 20), "values": "normal"}
-    return tilefuzz.target("softmax", framework="torch", where=where)(function)
-
-@target
-def finishes_late(x, out):
-    assert str(x.device) == str(out.device) == "npu:1"
-    torch_npu.device.pending_write(out, x.softmax(-1))
-
-@target
-def overruns(x, out):
-    out.as_strided((x.numel() + 1,), (1,)).fill_(0)
-    out.copy_(x.softmax(-1))
-
-@target
-def reads_the_guard(x):
-    return x.softmax(-1) + 0 * x.as_strided((x.numel() + 1,), (1,))[-1]
-
-@target
-def uses_fresh_memory(x):
-    return torch.empty_like(x) * 0 + x.softmax(-1)
-
-@target
-def runs_out_of_memory(x):
-    if x.shape[1] > 4:
-        torch_npu.device.queue_error("NPU out of memory. Tried to allocate 2.00 GiB")
-    return x.softmax(-1)
-
-@target
-def faults(x):
-    if x.shape[1] > 4:
-        torch_npu.device.queue_error("an illegal memory access was encountered", fatal=True)
-    return x.softmax(-1)
-"""
-
-
-def test_guards_poison_faults_and_late_writes_on_a_device(project):
-    project.write(KERNELS)
-    result = project.cli("run", "k.py", "--device", "npu:1", "--cases", 12, "--seed", 1, env=STANDIN)
-    runs = {run["name"]: run for run in result.json["targets"]}
-    assert {name: [each["kind"] for each in run["findings"]] for name, run in runs.items()} == {
-        "finishes_late": [], "overruns": ["out-of-bounds"], "reads_the_guard": ["out-of-bounds"],
-        "uses_fresh_memory": ["unwritten-output"], "runs_out_of_memory": [], "faults": ["crash"],
-    }  # fmt: skip
-    assert all(run["ran_on"].startswith("npu:1") and run["cases"] == 12 for run in runs.values())
-    assert list(runs["runs_out_of_memory"]["declined_because"]) == ["out of device memory"]
-    # Only a fresh worker lets 4 columns pass after a fault.
-    assert runs["faults"]["findings"][0]["case"]["cols"] == 5 and "--device npu:1" in result.out
-
-
-def test_a_device_against_the_cpu(project):
-    result = project.cli("run", "npu.add", "--against", "torch.add", "--device", "npu", "--cases", 5, env=STANDIN)
-    assert result.status == 0 and [run["ran_on"][:3] for run in result.json["targets"]] == ["npu", "cpu"]
-
-
-def test_a_torch_npu_without_cann_disables_only_its_own_targets(project):
-    package, metadata = project.folder / "site/torch_npu", project.folder / "site/torch_npu-1.dist-info"
-    package.mkdir(parents=True), metadata.mkdir()
-    (package / "__init__.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
-    (metadata / "METADATA").write_text("Name: torch_npu\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
-    broken = with_path(package.parent)
-    cpu, npu = project.cli("run", "torch.add", "npu.add", "--cases", 3, env=broken).json["targets"]
-    assert (cpu["cases"], cpu["ran_on"], npu["cases"]) == (3, "cpu", 0) and "CANN" in npu["skipped"]
-    listed = {each["name"]: each for each in project.cli("list", "add", env=broken).json["targets"]}
-    assert listed["torch.add"]["available"] and "libhccl.so" in listed["npu.add"]["reason"]
 
 
 @pytest.mark.parametrize(
@@ -90,11 +15,3 @@ def test_a_torch_npu_without_cann_disables_only_its_own_targets(project):
 )
 def test_a_device_that_cannot_be_had_is_refused(project, arguments, phrase):
     project.cli("run", *arguments).assert_refused(phrase)
-
-
-def test_doctor_tries_each_back_end_and_says_what_to_install(project):
-    result = project.cli("doctor", "--device", "cpu", "--json", "result.json")
-    rows = {each["name"]: each for each in result.json["back_ends"]}
-    assert result.status == 0 and [each["status"] for each in rows.values()] == ["ok", "ok", "ok", "SKIPPED"]
-    assert rows["Triton's interpreter"]["checks"]["self-test in bfloat16"] == "ok" and "[libtpu] extra" in result.out
-    project.cli("doctor", "--device", "npu").assert_refused("nothing runs on npu")

@@ -42,7 +42,7 @@ def test_a_module_that_starts_threads_is_not_forked(project):
 
 
 def test_a_slow_kernel_is_not_a_hang(project):
-    project.softmax("time.sleep(rows * 0.1)", 'where={"rows": [1, 2, 4, 6, 12, 14], "cols": 2}')
+    project.softmax("time.sleep(rows * 0.1)", 'where={"rows": [1, 2, 4, 6, 12, 14], "cols": 2, "dtype": "float32"}')
     result = project.run("--timeout", 1, cases=12)
     assert (result.status, result.target["findings"]) == (0, []) and result.target["too_slow"]
     assert not project.files()
@@ -114,25 +114,3 @@ def test_torch_sees_guards_strides_and_poisoned_allocations(project):
     """)
     kinds = [[finding["kind"] for finding in target["findings"]] for target in project.run(cases=30).json["targets"]]
     assert kinds == [[], ["out-of-bounds"], ["unwritten-output"]]
-
-
-def test_compiling_does_not_count_towards_the_timeout(project):
-    project.write("""
-        import torch, torch._dynamo
-        from tilefuzz.targets.worker.allocator import on_device
-
-        def slow_compiler(graph, inputs):
-            time.sleep(5)
-            return graph
-
-        @torch.compile(backend=slow_compiler, fullgraph=True)
-        def compiled(x):
-            return torch.empty_like(x).copy_(x.softmax(-1))
-
-        @tilefuzz.target("softmax", framework="torch", where={"dtype": "float32", "rows": 2, "cols": 3})
-        def kernel(x):
-            with on_device(0xFF):  # as on a GPU
-                return compiled(x)
-    """)
-    result = project.run("--timeout", 3, cases=2)
-    assert (result.status, result.target["cases"]) == (0, 2), result.out
