@@ -32,7 +32,7 @@ def with_path(folder):
 
 
 # Without bfloat16 a run starts in a third of the time, and without huge cases its oracle takes next to none.
-QUICK_WHERE = {"dtype": ["float16", "float32"], "rows": range(1, 65), "cols": range(1, 1025)}
+QUICK_WHERE = {"dtype": ["float16", "float32"], "rows": range(1, 65), "cols": range(1, 4097)}
 PREAMBLE = """\
 import ctypes, os, sys, time, zlib
 import numpy as np
