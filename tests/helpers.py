@@ -90,13 +90,13 @@ class Project:
         return subprocess.Popen(command, cwd=self.folder, text=True, **{"env": ENVIRONMENT} | pipes | options)
 
     def cli(self, *arguments, env=ENVIRONMENT, own_process=False, **options):
-        """Runs a command. That happens in this process, unless the command forks jobs or needs another Python path."""
+        """Runs a command. That happens in this process, unless the command forks jobs or must load other code."""
         record, words = self.folder / "result.json", list(map(str, arguments))
         record.unlink(missing_ok=True)
         if words[0] in ("run", "replay", "list", "status") and "--json" not in words:
             words += ["--json", str(record)]
-        has_other_path = env.get("PYTHONPATH") != ENVIRONMENT.get("PYTHONPATH")
-        needs_process = own_process or options or has_other_path or {"-j", "--jobs", "--cluster"} & set(words)
+        loads_otherwise = any(env.get(name) != ENVIRONMENT.get(name) for name in ("PYTHONPATH", "LD_PRELOAD"))
+        needs_process = own_process or options or loads_otherwise or {"-j", "--jobs", "--cluster"} & set(words)
         if needs_process:
             status, out, err = self._in_own_process(words, env, options)
         else:
