@@ -14,6 +14,7 @@ from tilefuzz.fuzz.campaign.run import run_campaign
 from tilefuzz.fuzz.execute.hosts import declared_targets
 from tilefuzz.fuzz.reporting import json_records, text
 from tilefuzz.fuzz.reporting.results import CampaignResult, FindingStats, TargetRun
+from tilefuzz.fuzz.reporting.summary import summary_text
 from tilefuzz.fuzz.settings import settings_from
 from tilefuzz.targets.devices import is_in_worker
 
@@ -52,16 +53,20 @@ class TargetResult:
     """What became of one target. `str` gives the summary that the command line prints.
 
     Attributes:
+        status: "failed", "inconclusive", "ok" or "not-run".
         cases: how many ran.
-        undecided: how many of those passed with an output whose bound was too wide to judge.
+        undecided: how many of those passed with bounds too wide to judge most of some output.
+        outputs: for each output, the share of its elements that no bound decided.
         skipped: why it did not run at all, or None.
         ran_on: the device, with a note if an interpreter or a model stood in for it.
     """
 
     name: str
     op: str
+    status: str
     cases: int
     undecided: int
+    outputs: dict[str, float]
     skipped: str | None
     ran_on: str
     findings: list[FindingResult]
@@ -77,7 +82,8 @@ class RunResult:
 
     Attributes:
         seed: pass it to `run` to get the same cases again.
-        problems: a message for each broken set-up, and for each target on which no case ran.
+        problems: a message for each broken set-up, for each target on which no case ran, and with `strict` for each
+            that is inconclusive.
     """
 
     seed: int
@@ -116,6 +122,7 @@ def run(
     device: str | None = None,
     timeout: float | str | None = None,
     corpus: str | os.PathLike[str] | None = None,
+    strict: bool | None = None,
 ) -> RunResult:
     """Fuzzes kernels as `tilefuzz run` does, saves what fails, and returns the results. It prints nothing.
 
@@ -132,13 +139,22 @@ def run(
         device: "cpu", "cuda", "npu" or "tpu", with ":N" for one of several. It is the best one by default.
         timeout: a kernel call that takes longer is a hang. It is 30 seconds by default.
         corpus: the folder for findings. It is tilefuzz-corpus in the working directory by default.
+        strict: whether an inconclusive target is a problem.
 
     Raises:
         UsageError: if an argument is wrong, or no target can start.
     """
     if is_in_worker():
         raise UsageError('a worker is importing this file, so call tilefuzz.run under `if __name__ == "__main__":`.')
-    options = {"cases": cases, "time": time, "seed": seed, "jobs": jobs, "where": where, "device": device}
+    options = {
+        "cases": cases,
+        "time": time,
+        "seed": seed,
+        "jobs": jobs,
+        "where": where,
+        "device": device,
+        "strict": strict,
+    }
     options |= {"timeout": timeout, "corpus": os.fspath(corpus) if isinstance(corpus, os.PathLike) else corpus}
     settings = settings_from({"targets": _arguments(targets), **options}, "")
     # The hosts must find every module that this process would.
@@ -175,13 +191,15 @@ def _public(result: CampaignResult, corpus: Path | None) -> RunResult:
         TargetResult(
             name=run.spec.name,
             op=str(run.spec.op),
+            status=str(run.status),
             cases=run.cases,
             undecided=run.undecided,
+            outputs={name: counts.undecided_share for name, counts in run.elements.items()},
             skipped=run.skipped or None,
             ran_on=run.ran_on,
             findings=[finding_result(run, stats) for stats in run.findings.values()],
-            _summary=text.summary_text(run, result.jobs),
+            _summary=summary_text(run, result.jobs),
         )
         for run in result.runs
     ]
-    return RunResult(int(result.seed), targets, result.problems, json_records.campaign_record(result))
+    return RunResult(int(result.seed), targets, result.all_problems, json_records.campaign_record(result))

@@ -19,6 +19,7 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
     add("--tilefuzz-timeout", metavar="T", help="A kernel call that takes longer is a hang. Default: 30s.")
     add("--tilefuzz-corpus", metavar="DIR", help="Where findings lie. Default: tilefuzz-corpus in the rootdir.")
     add("--tilefuzz-require-device", action="store_true", default=None, help="Fail, not skip, if a target cannot run.")
+    add("--tilefuzz-strict", action="store_true", default=None, help="Fail, not skip, if a target is inconclusive.")
 
 
 def pytest_configure(config: "pytest.Config") -> None:

@@ -1,5 +1,6 @@
 """Judging anyone's inputs and results inside a Python test."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,7 +29,7 @@ def assert_correct(
     """Raises AssertionError unless sound arithmetic could give `result` for these inputs. It names each wrong output.
 
     Where such arithmetic could give almost anything, as when rounding decides the largest score, almost
-    anything passes.
+    anything passes. It warns if that is so for most of an output.
 
     Args:
         op: the name of the operation, or a function under `@tilefuzz.op`.
@@ -59,7 +60,14 @@ def assert_correct(
     except Unsupported as reason:
         raise UsageError(f"{signature.name} cannot judge these inputs: {reason}") from None
     messages = []
-    for verdict in judge.verdicts({name: np.atleast_1d(to_numpy(got)) for name, got in outputs.items()}).values():
+    verdicts = judge.verdicts({name: np.atleast_1d(to_numpy(got)) for name, got in outputs.items()})
+    for name, verdict in verdicts.items():
+        if verdict.elements.is_mostly_undecided:
+            warnings.warn(
+                f"{signature.name}: {verdict.elements.undecided_share:.0%} of {name} is undecided: its bounds are too "
+                "wide to refuse a wrong result. Try smaller sizes, milder values or a wider dtype.",
+                stacklevel=2,
+            )
         if failure := verdict.failure:
             details = f": {failure.cause}" if failure.cause else f"\nwhere  {failure.where}\nworst  {failure.worst}"
             messages.append(f"{signature.name}: {verdict.kind}{details}")

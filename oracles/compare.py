@@ -44,8 +44,11 @@ def _ratio(got: Array, expected: Expected, format: Format, float8_overflow: str)
         return ratio
     overflows = np.sign(got) * value + bound > format.largest
     overflowed = np.isinf(got) & overflows
+    # An infinity on the way to a result that cannot be held soon meets another, or a zero. A cast has no such steps.
+    if not (format.has_infinity and expected.final):
+        overflowed |= np.isnan(got) & np.isfinite(value) & (np.abs(value) + bound > format.largest)
     if not format.has_infinity:
-        overflowed = np.isnan(got) & (np.abs(value) + bound > format.largest)
+        overflowed |= np.isnan(got) & np.isinf(value)
     if is_float8:
         saturated = (np.abs(got) == format.largest) & overflows
         overflowed = {"nan": overflowed, "saturate": saturated}.get(float8_overflow, overflowed | saturated)

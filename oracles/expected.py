@@ -69,10 +69,11 @@ class Expected:
         others = [other.rounded_to(format) for other in self.others]
         return replace(self, bound=self.bound + room, under=under, others=others)
 
-    def is_undecided(self, format: Format) -> bool:
-        """Whether every bound is so wide that a plainly wrong answer would pass."""
-        if not self.bound.size or self.bound.item(0) <= self.size.item(0) / 4:
-            return False  # nearly always the first element settles it
+    def count_undecided(self, format: Format) -> int:
+        """Returns how many elements have a bound so wide that a plainly wrong answer would pass."""
         with np.errstate(invalid="ignore"):  # a signalling NaN
-            is_tight = self.bound <= np.maximum(self.size / 4, 16 * format.underflow)
-        return not (is_tight.any() or (np.isnan(self.value) & (self.bound < np.inf)).any())
+            is_decided = self.bound <= np.maximum(self.size / 4, 16 * format.underflow)
+            if is_decided.all():
+                return 0
+            is_decided |= np.isnan(self.value) & (self.bound < np.inf)
+        return is_decided.size - int(np.count_nonzero(is_decided))

@@ -74,6 +74,14 @@ class Selection:
         certain = self.forced | free & (fits | (least > ranked(most, slots + 1)))
         return certain, certain | free & (slots > 0) & (most >= ranked(least, slots))
 
+    def count_undecided(self) -> int:
+        """Returns how many picks lie in rows where errors in the scores leave every choice open."""
+        certain, possible = self.certain_and_possible()
+        is_vague = self.available & ~(self.error <= np.maximum(np.abs(self.scores) / 4, FLUSH))
+        is_open = (certain == self.forced).all(-1) & (possible == self.available).all(-1)
+        has_choice = self.available.sum(-1) > self.k
+        return self.k * int(np.count_nonzero(is_open & has_choice & (2 * is_vague.sum(-1) > self.available.sum(-1))))
+
     def mismatch(self, name: str, axes: Sequence[str], got: Array) -> Failure | None:
         """Says what makes these indices no valid selection, if anything."""
         got, width = got.astype(np.int64), self.scores.shape[-1]

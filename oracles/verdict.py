@@ -1,7 +1,9 @@
 """The verdict on each of a kernel's outputs, for one set of inputs."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,32 @@ from tilefuzz.oracles.expected import Expected
 from tilefuzz.oracles.selection import Selection
 
 
+class ElementCounts(NamedTuple):
+    """The elements of an output that passed.
+
+    Attributes:
+        undecided: those that passed only in that their bounds are too wide to refuse a plainly wrong answer.
+        overflowed: those that are not finite, and passed because their dtype may be too narrow for the truth.
+    """
+
+    total: int = 0
+    undecided: int = 0
+    overflowed: int = 0
+
+    def plus(self, other: "ElementCounts") -> "ElementCounts":
+        return ElementCounts(
+            self.total + other.total, self.undecided + other.undecided, self.overflowed + other.overflowed
+        )
+
+    @property
+    def undecided_share(self) -> float:
+        return self.undecided / self.total if self.total else 0.0
+
+    @property
+    def is_mostly_undecided(self) -> bool:
+        return 2 * self.undecided > self.total
+
+
 @dataclass(frozen=True)
 class Verdict:
     """What the oracle says of one output.
@@ -24,12 +52,12 @@ class Verdict:
     Attributes:
         failure: what is wrong with it, if anything.
         closest: if it passed, its largest error as a share of the bound.
-        is_undecided: whether it passed only in the sense that its bounds are too wide to refuse a plainly wrong answer.
+        elements: if it passed, how much of it was really judged.
     """
 
     failure: Failure | None = None
     closest: float = 0.0
-    is_undecided: bool = False
+    elements: ElementCounts = ElementCounts()  # noqa: RUF009
 
     @property
     def kind(self) -> Kind | None:
@@ -73,13 +101,14 @@ class Judge:
             return Verdict(Failure(Kind.WRONG_SHAPE, output=name, cause=problem))
         answer = self.answers[name]
         if isinstance(answer, Selection):
-            failure = answer.mismatch(name, self.axes(name), got)
+            if (failure := answer.mismatch(name, self.axes(name), got)) is None:
+                return Verdict(elements=self.count_elements(name, got))
         else:
             expected, ratio = self._error_ratio(name, got)
             if (closest := float(ratio.max(initial=0.0))) <= 1:
-                return Verdict(closest=closest, is_undecided=self.is_undecided(name))
+                return Verdict(closest=closest, elements=self.count_elements(name, got))
             failure = describe_mismatch(name, self.axes(name), got, expected, ratio)
-        if failure and not failure.non_finite and any(self._passes_under(weak, name, got) for weak in WEAK):
+        if not failure.non_finite and any(self._passes_under(weak, name, got) for weak in WEAK):
             failure = replace(failure, kind=Kind.PRECISION)
         return Verdict(failure)
 
@@ -110,10 +139,15 @@ class Judge:
         with np.errstate(all="ignore"):
             return self._error_ratio(name, got)[1] if isinstance(self.answers[name], Expected) else None
 
-    def is_undecided(self, name: str) -> bool:
-        """Whether every bound of an output is so wide that a plainly wrong answer would pass."""
-        answer = self.answers[name]
-        return isinstance(answer, Expected) and answer.is_undecided(self.result_format(name, self.buffers[name][1]))
+    def count_elements(self, name: str, got: Array | None = None) -> ElementCounts:
+        """Counts the elements of an output that no bound decides, and the overflows in a result that passed."""
+        answer, (shape, dtype) = self.answers[name], self.buffers[name]
+        if isinstance(answer, Selection):
+            return ElementCounts(math.prod(shape), answer.count_undecided())
+        overflowed = 0
+        if got is not None and not (is_finite := np.isfinite(got)).all():
+            overflowed = int(np.count_nonzero(~is_finite & np.isfinite(answer.value) & (answer.bound < np.inf)))
+        return ElementCounts(answer.value.size, answer.count_undecided(self.result_format(name, dtype)), overflowed)
 
     def share_that_zeros_pass(self, name: str) -> float:
         """Returns the share of an output's nonzero elements at which 0 would be accepted, or 1 if there are none."""

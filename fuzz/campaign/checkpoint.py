@@ -14,6 +14,7 @@ from tilefuzz.fuzz.campaign.coordinator import Coordinator
 from tilefuzz.fuzz.campaign.progress import TaskProgress
 from tilefuzz.fuzz.reporting.events import AboutToSave, Event, Finished, Found, Progress
 from tilefuzz.fuzz.reporting.results import STATE_KEYS, FindingStats, TargetRun, snapshot
+from tilefuzz.oracles.verdict import ElementCounts
 
 _INTERVAL = 0.5  # seconds, and so the most finished work that kill -9 can undo
 _GAPS_KEPT, _POINTS_KEPT = 100, 128
@@ -90,7 +91,8 @@ class Checkpointer:
 def _restore(run: TargetRun, record: Record, corpus: Corpus) -> None:
     for attribute, key in STATE_KEYS.items():
         setattr(run, attribute, type(getattr(run, attribute))(record[key]))
-    run.declined, run.undecided_outputs = Counter(record["declined"]), Counter(record.get("undecided_outputs", {}))
+    run.declined, run.notes = Counter(record["declined"]), Counter(record.get("notes", {}))
+    run.elements = {name: ElementCounts(*map(int, counts)) for name, counts in record.get("elements", {}).items()}
     run.now_passing = dict(record["now_passing"])
     run.margins = list(map(int, record.get("margins", run.margins)))
     if run.cases and record["coverage"]["of"] == _fingerprint(run):

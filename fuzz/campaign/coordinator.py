@@ -54,6 +54,8 @@ class Coordinator:
                 TargetRun(side.selected.spec, side.space, side.selected.address, task.skipped, side.against)
                 for side in task.sides
             ]
+            for run in runs:
+                run.fewest_cases = min(plan.fewest_cases, plan.cases or plan.fewest_cases)
             self.tasks.append(progress := TaskProgress(runs, is_given_up=bool(task.skipped)))
             self._stores[progress] = [
                 FindingStore(run, corpus, self.emit, builtin=side.selected.builtin)
@@ -155,8 +157,9 @@ class Coordinator:
         turn.is_starting = not report.ran_on
         for results in report.results:
             task.record(job, results)
-        for run, ran_on in zip(task.runs, report.ran_on, strict=False):
+        for run, ran_on, notes in zip(task.runs, report.ran_on, report.notes, strict=False):
             run.ran_on, run.version = ran_on.label, ran_on.version
+            run.notes.update(notes)
         for run in task.runs:
             run.doing = report.doing
         self.tick()

@@ -160,7 +160,7 @@ class Fuzzer:
         verdicts = calls.result(POISONED).verdicts
         return CaseResult(
             CaseStatus.PASSED,
-            undecided_outputs=tuple(name for name, verdict in verdicts.items() if verdict.is_undecided),
+            elements=tuple((name, verdict.elements) for name, verdict in verdicts.items()),
             closest=max(verdict.closest for verdict in verdicts.values()),
             cells=self._cells_of(attempt.case),
         )

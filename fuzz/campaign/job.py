@@ -91,10 +91,10 @@ class Job:
         self._report()
 
     def _report(self) -> None:
-        is_up = self._task is not None
-        ran_on = [] if self._task is None else [fuzzer.executor.runner.ran_on for fuzzer in self._fuzzers[self._task]]
+        runners = [] if self._task is None else [fuzzer.executor.runner for fuzzer in self._fuzzers[self._task]]
+        ran_on, notes = [runner.ran_on for runner in runners], [runner.supervisor.take_notes() for runner in runners]
         results, self._unreported = self._unreported, []
-        self._goes_on = self._send(JobReport("fuzzing" if is_up else "starting", results, ran_on))
+        self._goes_on = self._send(JobReport("fuzzing" if runners else "starting", results, ran_on, notes))
         self._reported_at = time.monotonic()
 
     def _send_to_store(self, side: int, message: Message[Reply]) -> Reply:

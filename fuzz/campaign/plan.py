@@ -11,6 +11,7 @@ from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.execute import pair
 from tilefuzz.fuzz.execute.hosts import Selected
+from tilefuzz.fuzz.reporting.results import FEWEST_CASES
 from tilefuzz.targets.runner import Limits
 from tilefuzz.targets.spec import Spec
 
@@ -44,6 +45,7 @@ class Plan:
     limits: Limits = field(default_factory=Limits)
     exact: bool = False  # whether the two kernels of a pair must agree in every bit
     environment: Mapping[str, str] = field(default_factory=dict)  # added to that of the hosts of forked jobs
+    fewest_cases: int = FEWEST_CASES  # for a target to be called ok, unless `cases` asks for fewer
 
 
 def narrowed_space(spec: Spec, where: Where, force: Where) -> Space:

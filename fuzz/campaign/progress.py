@@ -103,9 +103,10 @@ def _count(run: TargetRun, result: CaseResult) -> None:
         case CaseStatus.PASSED:
             run.cases += 1
             run.closest = max(run.closest, result.closest)
-            if result.undecided_outputs:
+            for name, counts in result.elements:
+                run.elements[name] = counts.plus(run.elements[name]) if name in run.elements else counts
+            if any(counts.is_mostly_undecided for _, counts in result.elements):
                 run.undecided += 1
-                run.undecided_outputs.update(result.undecided_outputs)
             else:
                 run.margins[min(int(result.closest * len(run.margins)), len(run.margins) - 1)] += 1
         case CaseStatus.FAILED:

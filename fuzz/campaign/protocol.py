@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tilefuzz.core.ran_on import RanOn
 from tilefuzz.fuzz.triage.messages import Message, Reply
+from tilefuzz.oracles.verdict import ElementCounts
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class CaseResult(NamedTuple):
 
     status: CaseStatus
     reason: str = ""  # for declining
-    undecided_outputs: tuple[str, ...] = ()
+    elements: tuple[tuple[str, ElementCounts], ...] = ()  # of each output, if the case passed
     closest: float = 0.0
     findings: tuple[str, ...] = ()
     cells: int = 0
@@ -58,11 +59,13 @@ class JobReport(Message[bool]):
     Attributes:
         results: for each position, a result for each side of the task, up to the first on which it did not run.
         ran_on: for each side, once the workers are up.
+        notes: for each side, the outside events since the last report, such as a worker that was killed.
     """
 
     doing: str
     results: list[list[CaseResult]]
     ran_on: list[RanOn]
+    notes: list[list[str]]
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,8 @@ def run_campaign(
         resumed = _resumed(old, settings, coordinator) if old else None
         coordinator.emit(Started(len(tasks), bool(settings.against), seed, corpus.root, resumed))
         result = run_to_end(coordinator, run_jobs, checkpointer)
-    return replace(result, problems=result.problems + _untested(coordinator, groups)) if result.is_complete else result
+    untested = _untested(coordinator, groups) if result.is_complete else []
+    return replace(result, problems=result.problems + untested, is_strict=bool(settings.strict))
 
 
 def run_to_end(
@@ -172,14 +173,17 @@ def _resumed(old: Campaign, settings: Settings, coordinator: Coordinator) -> Res
 
 
 def _untested(coordinator: Coordinator, groups: Groups) -> list[str]:
-    """Returns a problem for each TARGET argument on which no case ran, unless another problem says why."""
-    tested = {
-        task.runs[0].spec.name
+    """Returns a problem for each target on which no case ran, unless another problem says why.
+
+    A target that was skipped is none, unless all that its TARGET argument stands for were.
+    """
+    untested = {
+        task.runs[0].spec.name: task.runs[0]
         for task in coordinator.tasks
-        if task.runs[0].problems or all(run.cases for run in task.runs)
+        if not (task.runs[0].problems or all(run.cases for run in task.runs))
     }
-    return [
-        f"no case ran on {argument}, so nothing was tested. The summary says why."
-        for argument, group in groups.items()
-        if not any(selected.spec.name in tested for selected in group)
-    ]
+    names = []
+    for argument, group in groups.items():
+        own = [selected.spec.name for selected in group if selected.spec.name in untested]
+        names += [argument] if len(own) == len(group) else [name for name in own if not untested[name].skipped]
+    return [f"no case ran on {name}, so nothing was tested. The summary says why." for name in dict.fromkeys(names)]

@@ -107,6 +107,7 @@ def run(
     against: Against = None,
     against_device: AgainstDevice = None,
     exact: Annotated[bool, typer.Option("--exact", help="With --against, any differing bit is a finding.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with status 2 if a target is inconclusive.")] = False,
     timeout: Timeout = None,
     memory: Memory = None,
     corpus: CorpusDir = None,
@@ -130,7 +131,7 @@ def run(
         targets=targets or [], corpus=str(corpus) if corpus else None, time=time, cases=cases, seed=seed, jobs=jobs,
         cluster=cluster, device=device, timeout=timeout, memory=memory, where=where or [],
         force_where=force_where or [], compile_for=compile_for, against=against, against_device=against_device,
-        exact=exact or None,
+        exact=exact or None, strict=strict or None,
     )  # fmt: skip
     raise typer.Exit(command.run(typed, resuming=resume, verbose=verbose, json_path=json, junit_path=junit))
 

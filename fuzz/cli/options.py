@@ -19,7 +19,8 @@ CorpusDir = Annotated[
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results as JSON.")]
 JunitFile = Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Also write them as JUnit XML.")]
 Verbose = Annotated[
-    bool, typer.Option("--verbose", "-v", help="Also say why failures are taken for one bug, or for different ones.")
+    bool,
+    typer.Option("--verbose", "-v", help="Also show coverage, known findings in full, and why bugs are told apart."),
 ]
 Timeout = Annotated[
     str | None, typer.Option(metavar="T", help="A kernel call that takes longer is a hang. [default: 30s]")

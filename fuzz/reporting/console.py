@@ -10,12 +10,12 @@ from rich.text import Text
 
 from tilefuzz.fuzz.reporting import status_table, text
 from tilefuzz.fuzz.reporting.events import Compared, Event, Finished, Found, Notice, Progress, Started
-from tilefuzz.fuzz.reporting.results import snapshot
+from tilefuzz.fuzz.reporting.results import TargetRun, snapshot
 from tilefuzz.fuzz.reporting.terminal import count, duration, printable, say
 
 _TERMINAL_INTERVAL = 0.1
 # The interval grows with the run, so that a log of days stays short enough to read.
-_SHORTEST_LOG_INTERVAL, _LONGEST_LOG_INTERVAL = 5.0, 60.0
+_SHORTEST_LOG_INTERVAL, _LONGEST_LOG_INTERVAL = 15.0, 60.0
 
 
 class ConsoleReporter(ExitStack):
@@ -39,15 +39,23 @@ class ConsoleReporter(ExitStack):
                 say(event.text, self._console)
             case Compared() if self._verbose:
                 say(f"{event.run.spec.name}: {event.text}", self._console)
-            case Found():
+            case Found() if self._verbose or not event.stats.entry.finding.known:
                 finding = event.stats.entry.finding
                 verb = "found" if event.stats.new else "still has the saved"
                 say(f"{event.run.spec.name}: {verb} {finding.symptom} {finding.id}", self._console)
-            case Finished() if event.run.findings:
-                for stats in event.run.findings.values():
-                    say("", self._console)
-                    say(text.found_text(event.run, stats, self._corpus_option), self._console)
-                say("", self._console)
+            case Finished():
+                self._print_findings(event.run)
+
+    def _print_findings(self, run: TargetRun) -> None:
+        in_full = [stats for stats in run.findings.values() if self._verbose or not stats.entry.finding.known]
+        for stats in run.findings.values():
+            if stats not in in_full:
+                say(text.known_line(stats.entry.finding), self._console)
+        for stats in in_full:
+            say("", self._console)
+            say(text.found_text(run, stats, self._corpus_option), self._console)
+        if in_full:
+            say("", self._console)
 
     def _progress(self, event: Progress) -> None:
         now = time.monotonic()

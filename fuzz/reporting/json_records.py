@@ -79,6 +79,10 @@ def run_record(run: "TargetRun") -> Record:
     return {
         "name": run.spec.name,
         "op": run.spec.op,
+        "status": run.status,
+        "inconclusive_because": run.doubts if run.status == "inconclusive" else [],
+        "outputs": [_output_record(run, name) for name in run.space.op.output_names(run.space.optional)],
+        "notes": dict(run.notes),
         "ran_on": run.ran_on,
         "framework": run.version,
         "against": run.against or None,
@@ -100,6 +104,15 @@ def run_record(run: "TargetRun") -> Record:
             "cells": len(run.coverage.cells),
             "never_reached": run.coverage.gaps(run.reached),
         },
+    }
+
+
+def _output_record(run: "TargetRun", name: str) -> Record:
+    counts = run.elements.get(name)
+    return {
+        "name": name,
+        "undecided": counts.undecided_share if counts else 0.0,
+        "overflowed": counts.overflowed if counts else 0,
     }
 
 

@@ -10,7 +10,8 @@ from xml.etree import ElementTree
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.fuzz.reporting import json_records, text
-from tilefuzz.fuzz.reporting.results import Replayed, ReplayStatus, TargetRun
+from tilefuzz.fuzz.reporting.results import CampaignResult, Replayed, ReplayStatus, Status, TargetRun
+from tilefuzz.fuzz.reporting.summary import summary_text
 from tilefuzz.fuzz.reporting.terminal import printable
 
 Verdict = Literal["failure", "error", "skipped"] | None
@@ -26,17 +27,27 @@ class Item:
     seconds: float = 0.0
 
 
-def of_runs(runs: list[TargetRun], problems: list[str], corpus: Path | None) -> list[Item]:
+def of_campaign(result: CampaignResult, corpus: Path | None) -> list[Item]:
     """Returns one item for each target, and one for each problem."""
+    verdicts: dict[Status, Verdict] = {Status.FAILED: "failure", Status.NOT_RUN: "skipped", Status.OK: None}
+    verdicts[Status.INCONCLUSIVE] = "error" if result.is_strict else "skipped"
     items = []
-    for run in runs:
+    for run in result.runs:
         reports = [text.found_text(run, stats, corpus) for stats in run.findings.values()]
-        findings = [stats.entry.finding for stats in run.findings.values() if not stats.entry.finding.known]
-        message = "; ".join(f"{finding.symptom} {finding.id}: {finding.report.smallest}" for finding in findings)
-        verdict: Verdict = "failure" if findings else "skipped" if run.skipped or not run.cases else None
-        name, body = text.pair_name(run.spec.name, run.against), "\n\n".join([*reports, text.summary_text(run)])
-        items.append(Item(run.spec.op, name, verdict, message or run.skipped or "no case ran", body, run.seconds))
-    return items + [of_problem(f"problem {number}", problem) for number, problem in enumerate(problems, 1)]
+        name, body = (
+            text.pair_name(run.spec.name, run.against),
+            "\n\n".join([*reports, summary_text(run, verbose=True)]),
+        )
+        items.append(Item(run.spec.op, name, verdicts[run.status], _message(run), body, run.seconds))
+    return items + [of_problem(f"problem {number}", problem) for number, problem in enumerate(result.problems, 1)]
+
+
+def _message(run: TargetRun) -> str:
+    if run.status is Status.INCONCLUSIVE:
+        return f"inconclusive: {'; '.join(run.doubts)}"
+    findings = [stats.entry.finding for stats in run.findings.values() if not stats.entry.finding.known]
+    listed = "; ".join(f"{finding.symptom} {finding.id}: {finding.report.smallest}" for finding in findings)
+    return listed or run.skipped or "no case ran"
 
 
 def of_problem(name: str, problem: str) -> Item:

@@ -10,8 +10,20 @@ from tilefuzz.core.failure import Failure
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Entry
+from tilefuzz.fuzz.reporting.terminal import count, share
+from tilefuzz.oracles.verdict import ElementCounts
 from tilefuzz.strategies.sampling.coverage import Coverage
 from tilefuzz.targets.spec import Spec
+
+# Fewer cases than this say too little of a kernel to call it ok.
+FEWEST_CASES = 10
+
+
+class Status(StrEnum):
+    FAILED = "failed"
+    INCONCLUSIVE = "inconclusive"
+    OK = "ok"
+    NOT_RUN = "not-run"
 
 
 @dataclass
@@ -43,8 +55,9 @@ class TargetRun:
     doing: str = ""
     cases: int = 0
     failing: int = 0
-    undecided: int = 0  # passing cases in which some output could not be judged
-    undecided_outputs: Counter[str] = field(default_factory=Counter)  # the same, for each output
+    fewest_cases: int = FEWEST_CASES  # for it to be called ok
+    undecided: int = 0  # passing cases in which most of some output could not be judged
+    elements: dict[str, ElementCounts] = field(default_factory=dict)  # of each output, over the passing cases
     rejected: int = 0
     declined: Counter[str] = field(default_factory=Counter)  # by reason
     avoided: int = 0  # likely repeats of a hang
@@ -57,6 +70,7 @@ class TargetRun:
     findings: dict[str, FindingStats] = field(default_factory=dict)  # by id
     now_passing: dict[str, str | None] = field(default_factory=dict)  # saved findings by id, each with its known mark
     problems: list[str] = field(default_factory=list)  # saved findings that could not be read, or a broken set-up
+    notes: Counter[str] = field(default_factory=Counter)  # outside events that were no fault of the kernel's
 
     @cached_property
     def coverage(self) -> Coverage:
@@ -65,6 +79,45 @@ class TargetRun:
     @property
     def failed(self) -> bool:
         return any(not stats.entry.finding.known for stats in self.findings.values())
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why it cannot be called ok even without a finding, each with the remedy."""
+        doubts = [
+            f"{share(counts.undecided, counts.total)} of {name} is undecided: {_TOO_WIDE}"
+            for name, counts in self.elements.items()
+            if counts.is_mostly_undecided
+        ]
+        if not self.elements:  # as in a campaign that the first release began
+            doubts = doubts_of_cases(self.undecided, self.cases)
+        if 0 < self.cases < self.fewest_cases:
+            doubts.append(f"only {count(self.cases, 'case')} ran. {self._remedy_for_few_cases}")
+        return doubts
+
+    @property
+    def _remedy_for_few_cases(self) -> str:
+        if self.declined.total() + self.rejected > self.cases:
+            return "Most were declined or rejected, so narrow the domains to what the kernel takes"
+        return "Give it more time, or smaller sizes with --where"
+
+    @property
+    def status(self) -> Status:
+        if self.failed:
+            return Status.FAILED
+        if not self.cases:
+            return Status.NOT_RUN
+        return Status.INCONCLUSIVE if self.doubts else Status.OK
+
+
+_TOO_WIDE = (
+    "its bounds are too wide to refuse a wrong result. Try smaller sizes or a wider dtype with --where, "
+    "or give a tighter bound with custom_op"
+)
+
+
+def doubts_of_cases(undecided: int, cases: int) -> list[str]:
+    """Returns the doubts that a count of whole undecided cases gives, where elements were not counted."""
+    return [f"{share(undecided, cases)} of the cases are undecided: {_TOO_WIDE}"] if 2 * undecided > cases else []
 
 
 # The attributes of a run that the state file holds as they are, each with its key there. The keys are format 1's.
@@ -97,7 +150,10 @@ def snapshot(run: TargetRun) -> dict[str, Any]:
         "skipped": run.skipped,
         "doing": run.doing,
         **{key: getattr(run, attribute) for attribute, key in STATE_KEYS.items()},
-        "undecided_outputs": dict(run.undecided_outputs),
+        "status": run.status,
+        "doubts": run.doubts,
+        "elements": {name: list(counts) for name, counts in run.elements.items()},
+        "notes": dict(run.notes),
         "declined": dict(run.declined),
         "findings": findings,
         "now_passing": dict(run.now_passing),
@@ -122,6 +178,17 @@ class CampaignResult:
     problems: list[str]
     is_complete: bool
     is_interrupted: bool
+    is_strict: bool = False  # whether an inconclusive target counts as a problem
+
+    @property
+    def inconclusive(self) -> list[TargetRun]:
+        return [run for run in self.runs if run.status is Status.INCONCLUSIVE]
+
+    @property
+    def all_problems(self) -> list[str]:
+        """The problems, and under --strict one for each inconclusive target."""
+        doubted = self.inconclusive if self.is_strict else []
+        return self.problems + [f"{run.spec.name} is inconclusive: {'; '.join(run.doubts)}." for run in doubted]
 
 
 class ReplayStatus(StrEnum):

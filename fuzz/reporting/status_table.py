@@ -30,7 +30,8 @@ def line(target: Snapshot) -> str:
 def table(targets: list[Snapshot]) -> list[str]:
     rows = []
     for target in targets:
-        doing = target["doing"] or ("skipped" if target["skipped"] else "")
+        is_inconclusive = target.get("status") == "inconclusive"
+        doing = target["doing"] or ("skipped" if target["skipped"] else "inconclusive" if is_inconclusive else "")
         cases, seconds = count(target["cases"], "case"), duration(target["seconds"])
         rows.append((target["name"], cases, seconds, _coverage(target), _findings(target), doing))
     return columns(rows, right=(1, 2, 3))

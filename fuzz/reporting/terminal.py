@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 _STYLES = {
     "FAIL(ED|ING)?|FLAKY": "bold red",
-    "KNOWN|SKIPPED|NOT RUN|COULD NOT RUN": "bold yellow",
+    "KNOWN|SKIPPED|INCONCLUSIVE|NOT RUN|NOT SEEN|COULD NOT RUN": "bold yellow",
     "ok|FIXED": "bold green",
 }
 

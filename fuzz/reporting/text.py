@@ -1,19 +1,21 @@
-"""Findings, summaries and replays as plain text."""
+"""Findings and replays as plain text."""
 
 import shlex
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.fuzz.reporting.case_text import value_text
 from tilefuzz.fuzz.reporting.results import FindingStats, Replayed, ReplayStatus, TargetRun
-from tilefuzz.fuzz.reporting.terminal import count, duration, lines, share
+from tilefuzz.fuzz.reporting.terminal import count, lines
 
 # Labelled lines. Those without text are left out when they are printed.
 Rows = list[tuple[str, str]]
 
 _LOG_LINES = 12
-_GAPS_SHOWN = _REASONS_SHOWN = _EARLIER_CALLS_SHOWN = 3
+_LONGEST_REASON = 80
+_GAPS_SHOWN = _EARLIER_CALLS_SHOWN = 3
 
 
 def _corpus_words(corpus: Path | None) -> list[str]:
@@ -122,55 +124,10 @@ def found_text(run: TargetRun, stats: FindingStats, corpus: Path | None) -> str:
     return finding_text(stats.entry.finding, stats.seen, max(run.cases, stats.seen), run.source, corpus)
 
 
-def summary_text(run: TargetRun, jobs: int = 1) -> str:
-    """Returns one target's verdict, and a line for each way in which cases went untested."""
-    if run.skipped:
-        return f"SKIPPED {run.spec.name} · {run.skipped}"
-    verdict = "FAILED" if run.failed else "ok" if run.cases else "NOT RUN"
-    time_spent = f"{duration(run.seconds)} of job time" if jobs > 1 else duration(run.seconds)
-    heading = [f"{verdict} {pair_name(run.spec.name, run.against)}", f"{count(run.cases, 'case')} in {time_spent}"]
-    known = sum(bool(stats.entry.finding.known) for stats in run.findings.values())
-    if run.failed:
-        heading.append(count(len(run.findings) - known, "finding"))
-    if known:
-        heading.append(f"{known} known")
-    if run.ran_on:
-        heading.append(f"{run.ran_on}, {run.version}")
-    return lines(" · ".join(heading), [(f"  {label}", text) for label, text in _summary_rows(run)])
-
-
-def _summary_rows(run: TargetRun) -> Rows:
-    rows = []
-    if run.undecided:
-        rows.append(("undecided", f"{count(run.undecided, 'case')}, where {_undecided_bounds(run)} too wide to judge"))
-    if run.rejected:
-        drawn = run.cases + run.rejected + run.declined.total()
-        rows.append(("rejected", f"{run.rejected:,} of {count(drawn, 'case')}, by `requires`"))
-    if run.declined:
-        reasons = "; ".join(f"{reason} ({times:,})" for reason, times in run.declined.most_common(_REASONS_SHOWN))
-        rows.append(("declined", f"{count(run.declined.total(), 'case')}: {reasons}"))
-    if run.avoided:
-        rows.append(("avoided", f"{count(run.avoided, 'case')} likely to repeat a hang or a runaway"))
-    if run.too_slow:
-        rows.append(("too slow", f"{count(run.too_slow, 'large case')} left out; raise --timeout"))
-    now_passing = [f"{name} (still marked known)" if mark else name for name, mark in run.now_passing.items()]
-    rows.append(("now pass", ", ".join(now_passing)))
-    if run.cases:
-        cells, gaps = len(run.coverage.cells), run.coverage.gaps(run.reached)
-        if cells:
-            rows.append(("coverage", f"{share(run.reached.bit_count(), cells)} of {count(cells, 'combination')}"))
-        rows += [("unreached", gaps_text(gaps, len(gaps))), ("not tried", "; ".join(run.space.not_tried()))]
-    if run.spec.left_at_default:
-        rows.append(("defaults", f"never varied: {', '.join(run.spec.left_at_default)}"))
-    return rows
-
-
-def _undecided_bounds(run: TargetRun) -> str:
-    if len(run.space.op.output_names(run.space.optional)) == 1 or not run.undecided_outputs:
-        return "the bound is"
-    if len(run.undecided_outputs) == 1:
-        return f"the bound of {next(iter(run.undecided_outputs))} is"
-    return f"the bound of {' or '.join(f'{name} ({cases:,})' for name, cases in run.undecided_outputs.items())} is"
+def known_line(finding: Finding) -> str:
+    """Returns a known finding in one line. `tilefuzz show` has the rest."""
+    reason = textwrap.shorten(finding.known or "", _LONGEST_REASON, placeholder=" …")
+    return f"KNOWN {finding.target} · {finding.symptom} · {finding.id} · {reason}"
 
 
 def replayed_text(result: Replayed) -> str:

@@ -36,6 +36,7 @@ class Settings:
     memory: str | None = None
     where: list[str] = field(default_factory=list)
     require_device: bool | None = None
+    strict: bool | None = None
     # These come from the command line only.
     force_where: list[str] = field(default_factory=list)
     compile_for: str | None = None
@@ -176,4 +177,5 @@ _READERS: dict[str, Callable[[str, object], Any]] = {
     "memory": _checked(parse_memory),
     "where": _where,
     "require-device": _flag,
+    "strict": _flag,
 }

@@ -1,6 +1,7 @@
 """The items of one smoke test, and their verdicts."""
 
 import json
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -22,7 +23,8 @@ from tilefuzz.fuzz.execute.executor import open_executors
 from tilefuzz.fuzz.execute.hosts import Selected, declared_targets, distinct
 from tilefuzz.fuzz.execute.prepared import RECIPES
 from tilefuzz.fuzz.reporting import text
-from tilefuzz.fuzz.reporting.results import FindingStats, ReplayStatus, TargetRun
+from tilefuzz.fuzz.reporting.results import FEWEST_CASES, FindingStats, ReplayStatus, Status, TargetRun
+from tilefuzz.fuzz.reporting.summary import summary_text
 from tilefuzz.fuzz.reporting.terminal import lines, printable
 from tilefuzz.fuzz.settings import Settings, settings_from
 from tilefuzz.fuzz.settings.parsing import parse_where
@@ -162,7 +164,7 @@ def _plan(settings: Settings, part: Part) -> Plan:
     seconds = settings.seconds and settings.seconds / part.of
     # The first part has the cases that `tilefuzz run` starts with.
     seed = f"{settings.seed or 0}/{part.number}" if part.number else f"{settings.seed or 0}"
-    return Plan([task], seed, seconds, cases, settings.limits)
+    return Plan([task], seed, seconds, cases, settings.limits, fewest_cases=math.ceil(FEWEST_CASES / part.of))
 
 
 def _fuzz(session: Session, settings: Settings, part: Part, request: pytest.FixtureRequest) -> None:
@@ -173,9 +175,9 @@ def _fuzz(session: Session, settings: Settings, part: Part, request: pytest.Fixt
     if result.is_interrupted:
         raise KeyboardInterrupt
     (run,) = result.runs
-    summary = text.summary_text(run)
+    summary = summary_text(run, verbose=True)
     request.node.add_report_section("call", "tilefuzz", printable(summary))
-    request.node.user_properties += [("cases", run.cases), ("ran_on", run.ran_on)]
+    request.node.user_properties += [("cases", run.cases), ("ran_on", run.ran_on), ("status", str(run.status))]
     if run.skipped:
         raise Unavailable(run.skipped)
     found = [stats for stats in run.findings.values() if not stats.entry.finding.known]
@@ -187,6 +189,11 @@ def _fuzz(session: Session, settings: Settings, part: Part, request: pytest.Fixt
         pytest.xfail(f"repeats the finding {', '.join(repeats)}, which another item reports")
     if not run.cases:
         _fail(f"error: no case ran on {run.spec.name}, so nothing was tested.\n{summary}")
+    if run.status is Status.INCONCLUSIVE:
+        message = f"{run.spec.name} is inconclusive: {'; '.join(run.doubts)}"
+        if settings.strict:
+            _fail(f"error: {message}")
+        pytest.skip(printable(message))
 
 
 def _is_mine(session: Session, run: TargetRun, stats: FindingStats, request: pytest.FixtureRequest) -> bool:

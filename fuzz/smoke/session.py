@@ -19,7 +19,7 @@ from tilefuzz.fuzz.pytest_plugin import CONFIGS
 from tilefuzz.fuzz.settings import DEFAULT_CORPUS, Settings, read_settings, settings_from
 from tilefuzz.targets.devices import Pin, accelerators, wanted_kinds
 
-_OPTIONS = ("cases", "time", "seed", "device", "timeout", "corpus", "require_device")
+_OPTIONS = ("cases", "time", "seed", "device", "timeout", "corpus", "require_device", "strict")
 
 
 class Session(contextlib.ExitStack):

@@ -88,6 +88,12 @@ class Supervisor:
         self._queue: deque[Request] = deque()
         self._unsent: list[object] = []  # the messages of the newest requests in the queue
         self._references: Supervisor | None = None
+        self._notes: list[str] = []
+
+    def take_notes(self) -> list[str]:
+        """Returns the outside events, such as a worker that was killed, since this was last called."""
+        notes, self._notes = self._notes, []
+        return notes + (self._references.take_notes() if self._references else [])
 
     def close(self) -> None:
         if self._references:

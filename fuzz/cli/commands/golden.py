@@ -90,7 +90,7 @@ class KernelSources(Hosts):
 def _undecided_text(judge: Judge, output: str) -> str:
     """Returns a warning if a plainly wrong output would pass, and otherwise ""."""
     share = judge.share_that_zeros_pass(output)
-    if not judge.is_undecided(output) and share <= 0.25:
+    if not judge.count_elements(output).is_mostly_undecided and share <= 0.25:
         return ""
     what = output if len(judge.buffers) > 1 else "the result"
     return f"this case decides little: zeros would pass on {share:.0%} of {what}. Try other sizes, or other `values`"

@@ -12,6 +12,7 @@ from tilefuzz.corpus.state import Campaign, Record
 from tilefuzz.corpus.store import Entry, Recipes
 from tilefuzz.fuzz.reporting import text
 from tilefuzz.fuzz.reporting.html import block_table, charts
+from tilefuzz.fuzz.reporting.results import doubts_of_cases
 from tilefuzz.fuzz.reporting.terminal import count, duration, printable, share
 
 
@@ -36,6 +37,7 @@ def finding_view(
 def target_view(campaign: Campaign, record: Record) -> dict[str, Any]:
     """Returns what the page shows of a target. An earlier release's campaign has no timeline and no margins."""
     coverage, gaps = record["coverage"], record["coverage"].get("never_reached", [])
+    elements = record.get("elements", {})
     counts = {
         "failing": record["failing"], "undecided": record["vacuous"], "rejected by requires": record["rejected"],
         "declined": sum(record["declined"].values()), "avoided as likely hangs": record["avoided"],
@@ -43,6 +45,8 @@ def target_view(campaign: Campaign, record: Record) -> dict[str, Any]:
     }  # fmt: skip
     return {
         "record": record, "campaign": campaign,
+        "doubts": record.get("doubts", doubts_of_cases(record["vacuous"], record["cases"])),
+        "undecided": {name: share(undecided, total) for name, (total, undecided, _) in elements.items() if undecided},
         "counts": {name: f"{cases:,}" for name, cases in counts.items() if cases},
         "cases": f"{count(record['cases'], 'case')} in {duration(record['seconds'])}",
         "started": time.strftime("%Y-%m-%d %H:%M", time.gmtime(campaign.started)),
