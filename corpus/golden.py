@@ -18,7 +18,7 @@ from tilefuzz.core.op import Op
 from tilefuzz.core.ops import op_in_record, op_record
 from tilefuzz.core.precision import Precision
 from tilefuzz.corpus import tensors
-from tilefuzz.corpus.files import Newer, read_bytes, reading, write_atomically
+from tilefuzz.corpus.files import LFS_POINTER, Newer, parse_json, read_bytes, reading, write_atomically
 
 MANIFEST, SUMMARY, FORMAT = "manifest.json", "manifest.txt", 1
 Record = dict[str, Any]
@@ -93,7 +93,7 @@ class Golden:
         if not path.is_file():
             raise UsageError(f"there is no {MANIFEST} in {folder}. Name a folder that `tilefuzz export` wrote.")
         with reading(path, "Export the case again"):
-            record = json.loads(read_bytes(path))
+            record = parse_json(read_bytes(path))
             if record["format"] > FORMAT:
                 raise Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
             op = op_in_record(record)
@@ -149,6 +149,11 @@ class TensorFile:
         holds = f"{self.dtype}{list(self.shape)}"
         try:
             size = self.path.stat().st_size
+            if not self.path.is_file():
+                raise UsageError(f"{self.path} is not a plain file. It should hold {holds}.")
+            with self.path.open("rb") as file:
+                if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                    raise UsageError(f"{self.path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
             if size == count * dtype.itemsize:
                 return np.frombuffer(self.path.read_bytes(), dtype).reshape(self.shape)
         except OSError as error:
@@ -185,7 +190,7 @@ def _refuse_if_used(folder: Path, manifest: Record) -> None:
     if not folder.exists() or not any(folder.iterdir()):
         return
     try:
-        old = json.loads(read_bytes(folder / MANIFEST))
+        old = parse_json(read_bytes(folder / MANIFEST))
         same = all(old["inputs"][name]["sha256"] == tensor["sha256"] for name, tensor in manifest["inputs"].items())
         if same and (old["op"], old["scalars"]) == (manifest["op"], manifest["scalars"]):
             return

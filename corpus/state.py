@@ -1,6 +1,7 @@
 """The state of a corpus's campaigns, in SQLite. docs/corpus.md has the format."""
 
 import contextlib
+import hashlib
 import json
 import socket
 import sqlite3
@@ -10,14 +11,30 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tilefuzz.core.errors import UsageError
-from tilefuzz.corpus.files import CannotWrite, Lock, Newer, reading, writing
+from tilefuzz.corpus.files import (
+    CannotRead,
+    CannotWrite,
+    Lock,
+    Newer,
+    Refused,
+    parse_json,
+    reading,
+    refuse_links,
+    writing,
+)
 from tilefuzz.corpus.store import WORKSPACE, Corpus
 
 FORMAT = 1
 STATE_FILE = "state.sqlite"
 REMEDY = "Delete it: that loses the counts of past runs, but no finding"
 _FINISHED_KEPT = 20
+_DAMAGE = (
+    sqlite3.SQLITE_CORRUPT,
+    sqlite3.SQLITE_NOTADB,
+    sqlite3.SQLITE_ERROR,
+    sqlite3.SQLITE_INTERRUPT,
+    sqlite3.SQLITE_TOOBIG,
+)
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS campaign (
@@ -28,6 +45,9 @@ CREATE TABLE IF NOT EXISTS target (campaign INTEGER, key TEXT, record TEXT NOT N
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+_ORIGIN_TABLE = "CREATE TABLE IF NOT EXISTS origin (campaign INTEGER PRIMARY KEY, digest TEXT NOT NULL)"
+# Far more than any real file needs. Someone else's could hold a view that never ends, or a huge text.
+_MOST_STEPS, _LONGEST_TEXT = 2_000_000, 2**24
 
 Record = dict[str, Any]
 
@@ -41,6 +61,7 @@ class Campaign:
     updated: float
     elapsed: float
     finished: bool
+    origin: str | None  # as `State.origin_of` gave it when the campaign was last saved. The first release wrote none
 
 
 class State(contextlib.ExitStack):
@@ -49,14 +70,44 @@ class State(contextlib.ExitStack):
     def __init__(self, corpus: Corpus) -> None:
         super().__init__()
         self._corpus, self.path = corpus, corpus.root / WORKSPACE / STATE_FILE
+        self._inode: int | None = None  # of the file that is open
+        self._steps = 0
+
+    def _is_endless(self) -> bool:
+        self._steps += _MOST_STEPS // 10
+        return self._steps > _MOST_STEPS
+
+    @property
+    def has_gone(self) -> bool:
+        """Whether the file has been deleted or replaced since it was opened."""
+        try:
+            return self._inode not in (None, self.path.stat().st_ino)
+        except OSError:
+            return self._inode is not None
+
+    def reopen(self) -> None:
+        """Makes the next use open the file again, or make a new one."""
+        self._inode = None
+        vars(self).pop("_db", None)
+
+    def origin_of(self, request: Record) -> str:
+        """Returns a digest of this very file and of a request. Copying the one, or editing the other, changes it."""
+        identity = [str(self.path.resolve()), self.path.stat().st_ino, request]
+        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
     @cached_property
     def _db(self) -> sqlite3.Connection:
         """The database. It is made on first use, so that a run which is refused leaves nothing behind."""
         self._corpus.workspace()
+        refuse_links(self.path)
+        if self.path.exists() and not self.path.is_file():
+            raise Refused("is not a plain file. Remove it")
         # A coordinator may use it from a thread of its own, while the thread that opened it runs a job.
         db = sqlite3.connect(self.path, timeout=60, isolation_level=None, check_same_thread=False)
         self.callback(db.close)
+        self._inode = self.path.stat().st_ino
+        db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _LONGEST_TEXT)
+        db.set_progress_handler(self._is_endless, _MOST_STEPS // 10)
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:
             raise Newer(f"format {version}, and this tilefuzz reads up to {FORMAT}")
@@ -66,12 +117,13 @@ class State(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
+        self._steps = 0
         try:
             with reading(self.path, REMEDY):
                 yield
         except sqlite3.Error as error:
-            if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
-                raise UsageError(f"{self.path} is damaged: {error}. {REMEDY}.") from None
+            if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF in _DAMAGE:
+                raise CannotRead(f"{self.path} is damaged: {error}. {REMEDY}.") from None
             raise CannotWrite(f"cannot write {self.path}: {error}. Make room, or check its permissions.") from None
 
     @contextlib.contextmanager
@@ -91,12 +143,26 @@ class State(contextlib.ExitStack):
             rows = self._db.execute(
                 "SELECT id, request, host, started, updated, elapsed, finished FROM campaign ORDER BY id DESC"
             ).fetchall()
-            return [Campaign(row[0], json.loads(row[1]), *row[2:]) for row in rows]
+            has_origins = self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'origin'").fetchone()
+            origins = dict(self._db.execute("SELECT campaign, digest FROM origin").fetchall() if has_origins else [])
+            return [
+                Campaign(
+                    int(id),
+                    _record(request),
+                    str(host),
+                    float(started),
+                    float(updated),
+                    float(elapsed),
+                    bool(finished),
+                    origins.get(id),
+                )
+                for id, request, host, started, updated, elapsed, finished in rows
+            ]
 
     def targets(self, campaign: int) -> dict[str, Record]:
         with self._errors():
             rows = self._db.execute("SELECT key, record FROM target WHERE campaign = ? ORDER BY rowid", [campaign])
-            return {key: json.loads(record) for key, record in rows.fetchall()}
+            return {key: _record(record) for key, record in rows.fetchall()}
 
     def is_running(self, campaign: int) -> bool:
         lock = self._lock(campaign)
@@ -142,8 +208,17 @@ class State(contextlib.ExitStack):
                 "UPDATE campaign SET request = ?, host = ?, updated = ?, elapsed = ?, finished = ? WHERE id = ?",
                 [json.dumps(request), socket.gethostname(), time.time(), elapsed, finished, campaign],
             )
+            self._db.execute(_ORIGIN_TABLE)
+            self._db.execute("INSERT OR REPLACE INTO origin VALUES (?, ?)", [campaign, self.origin_of(request)])
             self._db.executemany(
                 "INSERT INTO target VALUES (?, ?, ?) ON CONFLICT (campaign, key)"
                 " DO UPDATE SET record = excluded.record",
                 [(campaign, key, json.dumps(record)) for key, record in targets.items()],
             )
+
+
+def _record(text: str) -> Record:
+    record = parse_json(text.encode())
+    if not isinstance(record, dict):
+        raise TypeError("a request or a target's record is not a JSON object")
+    return record

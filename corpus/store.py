@@ -16,7 +16,7 @@ from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.ops import find_op
 from tilefuzz.corpus import tensors
-from tilefuzz.corpus.files import Lock, Newer, read_bytes, reading, write_atomically, writing
+from tilefuzz.corpus.files import Lock, Newer, parse_json, read_bytes, reading, refuse_links, write_atomically, writing
 from tilefuzz.corpus.finding import FORMAT, Finding
 
 CASE_FILE, INPUTS_FILE, LISTING_FILE = "case.json", "inputs.safetensors", "listing.txt"
@@ -37,10 +37,17 @@ class Recipes:
 
 def load_record(folder: str | Path) -> dict[str, Any]:
     """Returns a case.json as it stands, unchecked. Call it within `reading`."""
-    record: dict[str, Any] = json.loads(read_bytes(f"{folder}/{CASE_FILE}"))
+    record: dict[str, Any] = parse_json(read_bytes(f"{folder}/{CASE_FILE}"))
     if record["format"] > FORMAT:
         raise Newer(f"format {record['format']}, and this tilefuzz reads up to {FORMAT}")
     return record
+
+
+def make_folder(folder: Path) -> None:
+    """Makes a finding's folder, unless it exists. Raises CannotWrite."""
+    refuse_links(folder, folder.parent)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
 
 
 @dataclass
@@ -49,7 +56,7 @@ class Entry:
 
     folder: Path
     finding: Finding
-    inputs_record: dict[str, Any]
+    inputs_record: dict[str, Any]  # empty if the finding could not be written
 
     @staticmethod
     def read(folder: Path) -> "Entry":
@@ -70,9 +77,9 @@ class Entry:
             "stored": False,
             "scalars": scalars,
         }
-        entry, finding.inputs = Entry(folder, finding, record), None
+        entry = Entry(folder, replace(finding, inputs=None), record)
+        make_folder(folder)
         with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
             if not find_op(finding.case.op).rebuilds_inputs:
                 return entry._write_with_own_inputs(tensors.encode(arrays))
             if (folder / CASE_FILE).exists():
@@ -100,18 +107,24 @@ class Entry:
         return self
 
     def rewritten(self, better: Finding, recipes: Recipes) -> "Entry":
-        """Replaces the saved case with a smaller one. Keeps the mark, the counts and the id, which users may cite."""
+        """Replaces the saved case with a smaller one."""
+        return Entry.write(self.folder, self.with_case_of(better), recipes)
+
+    def with_case_of(self, better: Finding) -> Finding:
+        """Returns another finding with this one's mark, counts and id, which users may cite."""
         kept = {key: getattr(self.finding, key) for key in ("id", "known", "seen", "cases", "found_at_case")}
-        return Entry.write(self.folder, replace(better, **kept), recipes)
+        return replace(better, **kept)
 
     def update(self) -> None:
         text = json.dumps(self.finding.to_json() | {"inputs": self.inputs_record}, indent=1)
         # One line for each list of numbers, not one for each number.
         text = re.sub(r"\[\n[\d\s,]+\]", lambda match: json.dumps(json.loads(match[0])), text)
+        refuse_links(self.folder, self.folder.parent)
         with writing(self.folder):
             write_atomically(self.folder / CASE_FILE, text.encode() + b"\n")
 
     def remove(self) -> None:
+        refuse_links(self.folder, self.folder.parent)
         with writing(self.folder):
             for name in (CASE_FILE, *SIDE_FILES):
                 (self.folder / name).unlink(missing_ok=True)
@@ -154,6 +167,7 @@ class Corpus:
     def workspace(self) -> Path:
         """Returns the folder for locks and campaign state, which git ignores. No target's folder starts with a dot."""
         folder = self.root / WORKSPACE
+        refuse_links(folder)
         with writing(folder):
             if not (folder / ".gitignore").exists():
                 folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """The verdict on each of a kernel's outputs, for one set of inputs."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from tilefuzz.oracles.bounds.arithmetic import WEAK
 from tilefuzz.oracles.compare import describe_mismatch, error_ratio
 from tilefuzz.oracles.expected import Expected
 from tilefuzz.oracles.selection import Selection
+
+_PLAIN_AXIS = re.compile(r"[A-Za-z_]\w*|\w+\*\w+")
 
 
 class ElementCounts(NamedTuple):
@@ -113,13 +116,15 @@ class Judge:
         return Verdict(failure)
 
     def axes(self, name: str) -> list[str]:
-        return self.op.axes(name, self.optional)
+        """Returns a label for each axis of an output. One whose size is a number or a formula gets its position."""
+        axes = self.op.axes(name, self.optional)
+        return [axis if _PLAIN_AXIS.fullmatch(axis) else f"axis{position}" for position, axis in enumerate(axes)]
 
     def shape_problem(self, name: str, got: Array) -> str | None:
         """Says what is wrong with the shape or dtype of an output, if anything."""
         shape, usual_dtype = self.buffers[name]
         if got.shape != shape:
-            return f"{name} has shape {got.shape}, expected {shape} [{' '.join(self.axes(name))}]"
+            return f"{name} has shape {got.shape}, expected {shape} [{' '.join(self.op.axes(name, self.optional))}]"
         if got.dtype != usual_dtype:
             allowed = self.op.output_dtypes(name, self.inputs)
             if stored_name(got.dtype) not in allowed:

@@ -6,6 +6,7 @@ import numbers
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from tilefuzz.core.case import Case
@@ -17,7 +18,7 @@ from tilefuzz.core.op import Op
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
-from tilefuzz.targets.devices import device_kind
+from tilefuzz.targets.devices import device_kind, is_in_worker
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.spec import Spec
 
@@ -42,6 +43,8 @@ class Target:
 
 
 DECLARED: list[Target] = []
+# In a host, the error of each target whose op could not be built. The file's other targets still run.
+BROKEN: dict[str, str] = {}
 
 
 def target(
@@ -88,7 +91,12 @@ def target(
         runs_as: what really runs if it is not the kernel on its hardware, such as "interpreter".
             A function is called in the worker, and may return None.
     """
-    signature = find_op(op)
+    try:
+        signature = find_op(op)
+    except UsageError as error:
+        if not (is_in_worker() and hasattr(op, "tilefuzz_op")):
+            raise
+        return partial(_declare_broken, name, str(error))
     if not isinstance(framework, str) or framework not in FRAMEWORKS:
         raise unknown("framework", framework, FRAMEWORKS)
     for label, value, wanted in (
@@ -143,6 +151,11 @@ def target(
         return function
 
     return declare
+
+
+def _declare_broken(name: str | None, problem: str, function: Kernel) -> Kernel:
+    BROKEN[str(name or getattr(function, "__name__", repr(function)))] = problem
+    return function
 
 
 def _importing_file() -> str:

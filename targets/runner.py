@@ -98,7 +98,7 @@ class Ticket:
 
     @property
     def never_started(self) -> bool:
-        """Whether its worker ended on an earlier call. Collecting it sends it to a new worker."""
+        """Whether its worker ended on an earlier call, or was killed from outside. Collecting it sends it again."""
         return isinstance(self.request.reply, NeverStarted)
 
 
@@ -239,6 +239,7 @@ class Runner:
         """Waits for a call, and returns its outcome. Raises Unsupported if the target declined the case."""
         self.supervisor.wait(ticket.request)
         while ticket.never_started:
+            ticket.staged.restore()
             ticket.request = self._send(ticket.message, ticket.request.timeout, ticket.request.memory_limit)
             ticket.history, ticket.calls_before = self.supervisor.history, len(self.supervisor.history.cases)
             ticket.history.cases.append(ticket.case)

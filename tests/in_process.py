@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import tilefuzz
 from tilefuzz.core.arrays import by_name
@@ -92,7 +93,7 @@ def findings_of(kernel, op="softmax", cases=150, where=SMALL, events=None):
     executor = executor_for(kernel, op, where)
     run, events = TargetRun(executor.spec, executor.space, ""), [] if events is None else events
     with tempfile.TemporaryDirectory() as folder:
-        store = FindingStore(run, Corpus(Path(folder)), events.append, builtin=False)
+        store = FindingStore(run, Corpus(Path(folder)), events.append, pytest.fail, builtin=False)
         triage = Triage(executor, partial(store.handle, 0), "", {})
         for case in islice(stream(executor.space, "in process", compiles=False), cases):
             prepared = executor.prepare(case)

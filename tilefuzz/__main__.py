@@ -1,3 +1,3 @@
-from tilefuzz.fuzz.cli.app import main
+from tilefuzz.fuzz.cli import main
 
 main()

@@ -42,9 +42,24 @@ class Checkpointer:
     def __call__(self, event: Event) -> None:
         is_due = isinstance(event, Progress) and time.monotonic() - self._saved_at > _INTERVAL
         if is_due or isinstance(event, AboutToSave | Found | Finished):
-            self.save()
+            try:
+                self.save()
+            except UsageError as problem:  # a failure that a job has in hand must still be reported
+                self._coordinator.stop(str(problem))
 
     def save(self, *, finished: bool = False) -> None:
+        """Saves the counts, in a new file if someone has deleted the old one. Raises UsageError."""
+        try:
+            if not self._state.has_gone:
+                return self._save(finished)
+        except UsageError:
+            if not self._state.has_gone:
+                raise
+        self._state.reopen()
+        self._campaign, self._saved = self._state.begin(self._request), {}
+        return self._save(finished)
+
+    def _save(self, finished: bool) -> None:
         records = {_key(run): self._record(task, run) for task in self._coordinator.tasks for run in task.runs}
         changed = {key: record for key, record in records.items() if record != self._saved.get(key)}
         self._state.save(self._campaign, self._request, self._coordinator.elapsed, finished, changed)

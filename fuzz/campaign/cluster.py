@@ -81,11 +81,12 @@ class ClusterHosts(Hosts):
         demand, _ = _demand(wanted_kinds(self.device, [()]), self.device)
         actor: Any = ray.remote(_Actor).options(**demand).remote(tilefuzz.__version__, SourceBundle.of([source]))
         try:
-            found = ray.get(actor.specs.remote(source, self.device), timeout=2 * _PLACEMENT_SECONDS)
+            found, problems = ray.get(actor.specs.remote(source, self.device), timeout=2 * _PLACEMENT_SECONDS)
         except ray.exceptions.RayTaskError as error:
             raise (error.cause if isinstance(error.cause, UsageError) else error) from None
         finally:
             ray.kill(actor)
+        self.problems += problems
         return [Spec.from_json(record) for record in found]
 
     def why_unavailable(self, selected: Selected) -> None:
@@ -159,10 +160,10 @@ class _Actor:
         own.copies = others.copies = self._bundle.unpack(tempfile.gettempdir())
         return own, others
 
-    def specs(self, source: str, device: Device) -> list[dict[str, Any]]:
+    def specs(self, source: str, device: Device) -> tuple[list[dict[str, Any]], list[str]]:
         with self._hosts()[0] as hosts:
             hosts.device = device
-            return [spec.to_json() for spec in hosts.specs(source)]
+            return [selected.spec.to_json() for selected in hosts.resolve(source)], hosts.problems
 
     def start(self, plan: Plan) -> Message[Any] | None:
         keep_freed_memory()

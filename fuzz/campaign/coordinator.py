@@ -22,6 +22,10 @@ _MOST_LOSSES = 3
 _FAIR_TRIES = 100
 # A failure that is found at the last moment still gets this long, or a tenth of the run, to be shrunk.
 _LEAST_SHRINK_SECONDS = 8.0
+# However short a run, it leaves out no case whose call should take less than this.
+_LEAST_CALL_SECONDS = 1.0
+# A task with too few cases to be called ok goes before others, until it has had this many times its share.
+_MOST_SHARES_TO_CATCH_UP = 3
 
 
 @dataclass
@@ -58,12 +62,13 @@ class Coordinator:
                 run.fewest_cases = min(plan.fewest_cases, plan.cases or plan.fewest_cases)
             self.tasks.append(progress := TaskProgress(runs, is_given_up=bool(task.skipped)))
             self._stores[progress] = [
-                FindingStore(run, corpus, self.emit, builtin=side.selected.builtin)
+                FindingStore(run, corpus, self.emit, self.stop, builtin=side.selected.builtin)
                 for run, side in zip(runs, task.sides, strict=True)
             ]
         self.runs = [run for task in self.tasks for run in task.runs]
         self.jobs = 1  # how many there will be
         self.earlier_seconds = 0.0  # of this campaign, before it was resumed
+        self.stopped_by: str | None = None  # why the corpus cannot be written
         self._began: float | None = None  # once the first worker is up
         self._present: set[int] = set()
         self._turns: dict[int, _Turn] = {}
@@ -71,6 +76,10 @@ class Coordinator:
     def emit(self, event: Event) -> None:
         for listener in self.listeners:
             listener(event)
+
+    def stop(self, problem: str) -> None:
+        """Starts no more cases, since their findings could not be saved. Jobs finish the failures that they have."""
+        self.stopped_by = self.stopped_by or problem
 
     @property
     def elapsed(self) -> float:
@@ -83,7 +92,7 @@ class Coordinator:
     def _is_open(self, task: TaskProgress) -> bool:
         """Whether a task is to get more cases. Each gets one turn, even if the time is up."""
         is_untried = not task.turns and not task.runs[0].seconds
-        return not task.is_over(self.plan.cases) and (self._seconds_left > 0 or is_untried)
+        return not (self.stopped_by or task.is_over(self.plan.cases)) and (self._seconds_left > 0 or is_untried)
 
     @property
     def is_done(self) -> bool:
@@ -119,7 +128,8 @@ class Coordinator:
         others_wait = any(self._is_open(other) for other in self.tasks if other is not task)
         own_seconds = max(0.0, self._seconds_left) / (2 if others_wait else 1)
         overtime = max(_LEAST_SHRINK_SECONDS, (self.plan.seconds or 0) / 10)
-        return Batch(self.tasks.index(task), positions, own_seconds + overtime)
+        call_seconds = max(_LEAST_CALL_SECONDS, turn.share / (2 * task.runs[0].fewest_cases))
+        return Batch(self.tasks.index(task), positions, own_seconds + overtime, call_seconds)
 
     def _next_turn(self, ready: list[TaskProgress]) -> _Turn:
         """Starts a turn on the task that has had the least time for its weight, or without a time limit on the next."""
@@ -128,7 +138,8 @@ class Coordinator:
             turns = [turn for turn in self._turns.values() if turn.task is task]
             if self.plan.seconds is None:
                 return (len(turns),)
-            return (task.runs[0].seconds + sum(turn.length for turn in turns)) / task.weight, len(turns)
+            seconds = task.runs[0].seconds + sum(turn.length for turn in turns)
+            return seconds > 0, bool(turns) or not self._is_behind(task), seconds / task.weight, len(turns)
 
         task, now = min(ready, key=priority), time.monotonic()
         share = (self.plan.seconds or math.inf) * min(1, self.jobs / len(ready))
@@ -137,14 +148,22 @@ class Coordinator:
         task.turns += 1
         return _Turn(task, now, now, share)
 
+    def _is_behind(self, task: TaskProgress) -> bool:
+        """Whether a task has too few cases to be called ok, and may have more time to get them."""
+        run, share = task.runs[0], (self.plan.seconds or 0.0) * self.jobs / len(self.tasks)
+        return task.cases < run.fewest_cases and not run.failed and run.seconds < _MOST_SHARES_TO_CATCH_UP * share
+
     def _goes_on(self, turn: _Turn) -> bool:
         """Whether a job is to stay with its task."""
         task = turn.task
-        if task.is_over(self.plan.cases):
+        if self.stopped_by or task.is_over(self.plan.cases):
             return False
         if not task.cases and task.refusals <= _FAIR_TRIES:
             return True
         length = turn.length if self.plan.seconds else math.inf
+        if self._is_behind(task):  # its next turn would have to start a worker, and compile, all over again
+            others_untried = sum(not other.turns and self._is_open(other) for other in self.tasks)
+            length = max(length, _MOST_SHARES_TO_CATCH_UP * turn.share / (1 + bool(others_untried)))
         return self._seconds_left > 0 and time.monotonic() - turn.began < length
 
     def _report(self, job: int, report: JobReport) -> bool:
@@ -234,7 +253,7 @@ class Coordinator:
         task.is_announced = True
         try:
             for store in self._stores[task]:
-                store.write_counts()
+                store.finish()
         finally:
             for run in task.runs:
                 self.emit(Finished(run))

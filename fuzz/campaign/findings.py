@@ -1,16 +1,17 @@
 """The coordinator's store of one target's findings, through which all jobs file them and learn of them."""
 
 import contextlib
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tilefuzz.core.errors import UsageError
-from tilefuzz.corpus.files import Lock, writing
+from tilefuzz.corpus.files import CannotWrite, Lock
 from tilefuzz.corpus.finding import Finding
-from tilefuzz.corpus.store import CASE_FILE, SHIPPED, Corpus, Entry
+from tilefuzz.corpus.store import CASE_FILE, SHIPPED, Corpus, Entry, make_folder
 from tilefuzz.fuzz.execute.prepared import RECIPES
 from tilefuzz.fuzz.reporting.events import AboutToSave, Compared, Found, Listener
 from tilefuzz.fuzz.reporting.results import FindingStats, TargetRun
@@ -38,8 +39,11 @@ class FindingStore:
     ended too soon, and the next to come finishes it.
     """
 
-    def __init__(self, run: TargetRun, corpus: Corpus, emit: Listener, *, builtin: bool) -> None:
-        self._run, self._corpus, self._emit = run, corpus, emit
+    def __init__(
+        self, run: TargetRun, corpus: Corpus, emit: Listener, stop: Callable[[str], None], *, builtin: bool
+    ) -> None:
+        """`stop` is told if the corpus cannot be written. Findings are then kept in memory until `finish`."""
+        self._run, self._corpus, self._emit, self._stop = run, corpus, emit, stop
         self._corpora = [SHIPPED, corpus] if builtin else [corpus]
         self._buckets: dict[str, Bucket] = {}
         self._revision = 0
@@ -133,7 +137,8 @@ class FindingStore:
         # A flaky finding that this campaign filed stays, even if its case passes this time.
         elif checked.passes and not (finding.flaky and self._is_new(entry)):
             self._run.findings.pop(finding.id, None)
-            self._run.now_passing[finding.id] = finding.known
+            if not entry.folder.is_relative_to(SHIPPED.root):  # a built-in's fault may need other hardware
+                self._run.now_passing[finding.id] = finding.known
 
     def _publish(self, bucket: Bucket) -> None:
         self._buckets[bucket.id] = bucket
@@ -157,16 +162,26 @@ class FindingStore:
             return entry
         unwritten = Entry(folder, finding, {})
         stats = run.findings.setdefault(finding.id, FindingStats(unwritten, found_at_case=finding.found_at_case))
-        try:
-            self._emit(AboutToSave())
-            with writing(folder):
-                folder.mkdir(parents=True, exist_ok=True)
+        self._emit(AboutToSave())
+        with self._stopping_if_unwritable():
+            make_folder(folder)
             self._claim(job, folder)
             stats.entry = Entry.write(folder, finding, RECIPES)
-        finally:
-            if stats.entry is unwritten:
-                del run.findings[finding.id]
         return stats.entry
+
+    @contextlib.contextmanager
+    def _stopping_if_unwritable(self) -> Iterator[None]:
+        try:
+            yield
+        except CannotWrite as problem:
+            self._stop(str(problem))
+
+    def _rewrite(self, entry: Entry, better: Finding) -> Entry:
+        """Replaces the case of a finding, on disk if that can be done, and otherwise in memory."""
+        entry = _reread(entry) or entry
+        with self._stopping_if_unwritable():
+            return entry.rewritten(better, RECIPES)
+        return Entry(entry.folder, entry.with_case_of(better), {})
 
     def _discard(self, job: int, entry: Entry) -> None:
         if entry.finding.id in self._buckets:
@@ -174,16 +189,18 @@ class FindingStore:
         self._run.findings.pop(entry.finding.id, None)
         if self._is_claimed_by(job, entry.folder):
             now = _reread(entry)
-            if now and now.finding.is_provisional and not now.finding.known:
-                entry.remove()
+            is_replaced = all(bucket.entry.inputs_record for bucket in self._buckets.values())
+            if now and now.finding.is_provisional and not now.finding.known and is_replaced:
+                with self._stopping_if_unwritable():
+                    entry.remove()
             self._release(entry.folder.name)
 
     def _add(self, job: int, message: messages.AddFinding) -> str | None:
         with self._locked():
             if message.revision != self._revision or self._unchecked():
                 return None
-            if message.replaces and (provisional := _reread(message.replaces)):
-                entry = provisional.rewritten(message.finding, RECIPES)
+            if message.replaces and _reread(message.replaces):
+                entry = self._rewrite(message.replaces, message.finding)
             else:
                 entry = self._save(job, message.finding)
             if entry.finding.id in self._buckets:  # two bugs that the corpus cannot tell apart share a finding
@@ -195,34 +212,49 @@ class FindingStore:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         """Keeps other runs from adding a finding between this one's last look at the corpus and its own addition."""
-        lock, deadline = self._corpus.lock(self._run.spec.name), time.monotonic() + _LOCK_SECONDS
-        with writing(lock.path):
-            while not lock.take() and time.monotonic() < deadline:
-                time.sleep(0.01)
-        try:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        with contextlib.ExitStack() as stack:
+            # Without the lock a bug may be filed twice, which is better than not at all.
+            with contextlib.suppress(CannotWrite, OSError):
+                lock = self._corpus.lock(self._run.spec.name)
+                stack.callback(lock.release)
+                while not lock.take() and time.monotonic() < deadline:
+                    time.sleep(0.01)
             yield
-        finally:
-            lock.release()
 
     def _extend(self, message: messages.ExtendFinding) -> None:
         bucket = self._buckets[message.id]
         saved, *others = message.cases + bucket.cases if message.better else bucket.cases + message.cases
         bucket.cases = [saved, *others[-_MOST_CASES:]]
-        if message.better and (now := _reread(bucket.entry)):
-            bucket.entry = now.rewritten(message.better, RECIPES)
+        if message.better:
+            bucket.entry = self._rewrite(bucket.entry, message.better)
             if stats := self._run.findings.get(bucket.id):
                 stats.entry = bucket.entry
         self._revision += 1
 
-    def write_counts(self) -> None:
+    def finish(self) -> None:
         """Reads the marks that were set during the run, and writes how often each new finding was seen."""
         for stats in self._run.findings.values():
-            if now := _reread(stats.entry):
+            if not stats.entry.inputs_record:
+                self._write_at_last(stats)
+        for stats in self._run.findings.values():
+            if stats.entry.inputs_record and (now := _reread(stats.entry)):
                 stats.entry = now
                 counted = replace(now.finding, seen=stats.seen, cases=max(self._run.cases, stats.seen))
                 if stats.new and not now.finding.known and counted != now.finding:
                     now.finding = counted
                     now.update()
+
+    def _write_at_last(self, stats: FindingStats) -> None:
+        """Tries once more to write a finding: in its corpus, or else in a new one in the temporary folder."""
+        folder, finding = stats.entry.folder, stats.entry.finding
+        with contextlib.suppress(CannotWrite):
+            stats.entry = Entry.write(folder, finding, RECIPES)
+            return
+        with contextlib.suppress(CannotWrite, OSError):
+            other = Path(tempfile.mkdtemp(prefix="tilefuzz-corpus-"))
+            stats.entry = Entry.write(other / folder.parent.name / folder.name, finding, RECIPES)
+            stats.other_corpus = other
 
 
 def _reread(entry: Entry) -> Entry | None:

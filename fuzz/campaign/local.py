@@ -18,15 +18,18 @@ from tilefuzz.fuzz.campaign.job import Job
 from tilefuzz.fuzz.campaign.plan import Plan
 from tilefuzz.fuzz.campaign.signals import STOPPING, deferring_interrupts, handling_stop_signals
 from tilefuzz.fuzz.execute.hosts import Hosts
+from tilefuzz.fuzz.reporting.events import Notice
 from tilefuzz.fuzz.triage.messages import Message, Reply
 from tilefuzz.targets.devices import Device, Pin, accelerators, wanted_kinds
 from tilefuzz.targets.worker.host_process import ending
 from tilefuzz.targets.worker.pdeathsig import when_parent_dies
+from tilefuzz.targets.worker.processes import continue_if_stopped
 
 Pipe: TypeAlias = "Connection[Any, Any]"
 
 _INTERVAL = 0.1
 _SECONDS_TO_END = 15.0
+_SECONDS_BETWEEN_STOP_CHECKS = 1.0
 
 
 def pins_for(plan: Plan, device: Device, jobs: int) -> Sequence[Pin | None]:
@@ -105,9 +108,15 @@ def run_forked(coordinator: Coordinator, pins: Sequence[Pin | None]) -> None:
         try:
             for number in range(len(pins)):
                 start(number)
+            checked_at = time.monotonic()
             while not coordinator.is_done:
                 raise_if_interrupted()
                 coordinator.tick()
+                if time.monotonic() - checked_at > _SECONDS_BETWEEN_STOP_CHECKS:
+                    checked_at = time.monotonic()
+                    for number, process in jobs.values():
+                        if continue_if_stopped(process.pid or 0):
+                            coordinator.emit(Notice(f"job {number} was stopped from outside, and was continued."))
                 for pipe in wait(list(jobs), _INTERVAL):
                     number, process = jobs[pipe]
                     if not _answer(coordinator, number, pipe):  # type: ignore[arg-type]
@@ -124,6 +133,7 @@ def _end(processes: list[BaseProcess]) -> None:
     deadline = time.monotonic() + _SECONDS_TO_END
     for process in processes:
         process.terminate()
+        continue_if_stopped(process.pid or 0)
     for process in processes:
         process.join(max(0.0, deadline - time.monotonic()))
         process.kill()

@@ -155,9 +155,10 @@ class Pipeline:
                 fuzzer.withdraw(attempt)
             else:
                 results.append(fuzzer.finish(attempt))
-        if any(result.status in (CaseStatus.FAILED, CaseStatus.TOO_SLOW) for result in results):
+        has_run = any(attempt.calls for attempt in attempts)
+        if has_run and any(result.status in (CaseStatus.FAILED, CaseStatus.TOO_SLOW) for result in results):
             self._window = 1
-        else:
+        elif has_run:
             self._window = min(2 * self._window, DEPTH)
         return results
 

@@ -16,6 +16,7 @@ class Batch:
     task: int
     positions: range
     shrink_seconds: float  # from now, in which failures may be worked on
+    call_seconds: float  # the most that one call should take, for the run to get through enough cases
 
 
 class NoBatch(Enum):

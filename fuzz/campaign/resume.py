@@ -2,11 +2,14 @@
 
 import os
 import re
-from dataclasses import fields, replace
+import shlex
+from dataclasses import replace
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import dtype_name
-from tilefuzz.corpus.state import Campaign, Record, State
+from tilefuzz.corpus.files import reading
+from tilefuzz.corpus.state import REMEDY, Campaign, Record, State
+from tilefuzz.fuzz.campaign import trust
 from tilefuzz.fuzz.settings import Settings
 from tilefuzz.fuzz.settings.parsing import parse_time
 
@@ -19,15 +22,13 @@ def request_of(settings: Settings) -> Record:
     return replace(settings, corpus=None).with_paths(os.path.abspath).given()
 
 
-def settings_of(campaign: Campaign) -> Settings:
-    known = {setting.name for setting in fields(Settings)}
-    return Settings(**{key: value for key, value in campaign.request.items() if key in known})
-
-
 def find(state: State, typed: Settings, settings: Settings) -> Campaign | None:
     """Claims and returns the latest campaign that fits what was typed, preferring an unfinished one."""
     wanted = {key: value for key, value in request_of(typed).items() if key in _DEFINING}
     campaigns = state.campaigns()
+    with reading(state.path, REMEDY):
+        for campaign in campaigns:
+            Settings.from_request(campaign.request)
     alike = campaigns
     if typed.targets:
         alike = [old for old in campaigns if sorted(old.request.get("targets", [])) == sorted(wanted["targets"])]
@@ -65,9 +66,20 @@ def _spelling(key: str, item: str) -> str:
     return item if key == "targets" else re.sub(r"\w+", lambda word: dtype_name(word[0]), item)
 
 
-def continued(campaign: Campaign, typed: Settings) -> Settings:
-    """Returns the settings to go on with. The same --time gets what is left of it, and any other comes on top."""
-    old = settings_of(campaign).with_paths(os.path.relpath)
+def continued(state: State, campaign: Campaign, typed: Settings, own: Settings) -> Settings:
+    """Returns the settings to go on with. The same --time gets what is left of it, and any other comes on top.
+
+    `own` has the project's settings too. Raises UsageError if a campaign from elsewhere names code that those do not.
+    """
+    old = Settings.from_request(campaign.request).with_paths(os.path.relpath)
+    if unnamed := trust.unnamed_code(state, campaign, old, own):
+        words = [*old.targets, *(["--against", old.against] if old.against else [])]
+        raise UsageError(
+            f"campaign {campaign.id} may come from elsewhere, and resuming it would import {', '.join(unnamed)}. "
+            f"If you trust that code, name it: {shlex.join(['tilefuzz', 'run', *words, '--resume'])}"
+        )
+    if not trust.began_here(state, campaign):
+        old = replace(old, cluster=own.cluster)
     changes = {key: value for key, value in typed.given().items() if key not in _DEFINING}
     if typed.time is not None:
         seconds = parse_time(typed.time, "--time")

@@ -43,7 +43,7 @@ def run_campaign(
     with contextlib.ExitStack() as stack:
         state = stack.enter_context(State(corpus))
         old = resume.find(state, given, settings) if resuming else None
-        settings = resume.continued(old, given) if old else _with_defaults(settings)
+        settings = resume.continued(state, old, given, settings) if old else _with_defaults(settings)
         setup, address = Setup.of(settings), None if settings.cluster == "none" else settings.cluster
         hosts = _open_hosts(stack, setup, address, environment or {})
         groups = _groups(hosts[0], settings.targets)
@@ -63,7 +63,11 @@ def run_campaign(
         coordinator.emit(Started(len(tasks), bool(settings.against), seed, corpus.root, resumed))
         result = run_to_end(coordinator, run_jobs, checkpointer)
     untested = _untested(coordinator, groups) if result.is_complete else []
-    return replace(result, problems=result.problems + untested, is_strict=bool(settings.strict))
+    return replace(
+        result,
+        problems=[*dict.fromkeys(hosts[0].problems), *result.problems, *untested],
+        is_strict=bool(settings.strict),
+    )
 
 
 def run_to_end(
@@ -78,6 +82,9 @@ def run_to_end(
         is_interrupted = True
     except UsageError as problem:
         problems.append(str(problem))
+    except OSError as error:
+        problems.append(f"the system refused an operation: {error}.")
+    problems += filter(None, [coordinator.stopped_by])
     coordinator.listeners = listeners
     # A target whose set-up broke on the way still has the rest of its budget to come.
     is_cut_short = any(task.is_given_up and task.cases for task in coordinator.tasks)

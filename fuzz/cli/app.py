@@ -360,6 +360,8 @@ def main() -> None:
     keep_freed_memory()
     gc.set_threshold(50_000)  # each case makes thousands of objects, and hardly a cycle
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.platform == "linux":
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a parent may have ignored it, which would hide exit statuses
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

@@ -58,6 +58,11 @@ class CaseCalls:
             result = self._results[fill, repeat] = self.executor.collect(pending)
         return result
 
+    @property
+    def seconds(self) -> list[float]:
+        """What each call that has returned took."""
+        return [result.outcome.seconds for result in self._results.values() if result.outcome.seconds]
+
     def discard_pending(self) -> None:
         while self.pending:
             self.executor.runner.discard(self.pending.popitem()[1].ticket)

@@ -58,12 +58,15 @@ class Hosts:
     Attributes:
         environment: added to that of each host that starts from now on.
         copies: where a source lies, if not where its name says.
+        problems: the errors of targets that `resolve` left out, since their ops could not be built.
     """
 
     def __init__(self, device: Device = Device()) -> None:  # noqa: B008
         self.device = device
         self.environment: dict[str, str] = {}
         self.copies: dict[str, str] = {}
+        self.problems: list[str] = []
+        self._broken: dict[str, dict[str, str]] = {}  # by source
         self._supervisors: dict[tuple[str, Device], Supervisor] = {}  # the one in use comes last
         self._declared: dict[str, list[Selected]] = {}
 
@@ -93,7 +96,10 @@ class Hosts:
         return supervisor
 
     def specs(self, source: str) -> list[Spec]:
-        return self._supervisor_for(source, self.device).specs()
+        supervisor = self._supervisor_for(source, self.device)
+        specs = supervisor.specs()
+        self._broken[source] = supervisor.broken()
+        return specs
 
     def why_unavailable(self, selected: Selected) -> str | None:
         return selected.unavailable
@@ -108,9 +114,18 @@ class Hosts:
         if not separator and (found := _matching(self.builtins, argument)):
             return found
         declared = self._load(source)
-        if separator and not (found := _matching(declared, name)):
+        found = _matching(declared, name) if separator else declared
+        problems = [
+            f"{target} cannot run: {problem}"
+            for target, problem in self._broken.get(source, {}).items()
+            if not separator or fnmatchcase(target, name)
+        ]
+        if not found and problems:
+            raise UsageError("\n".join(problems))
+        if not found:
             raise unknown(f"target in {source}", name, [selected.spec.name for selected in declared])
-        return found if separator else declared
+        self.problems += problems
+        return found
 
     def _load(self, source: str) -> list[Selected]:
         path = Path(self.copies.get(source, source))

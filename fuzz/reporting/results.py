@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from tilefuzz.core.failure import Failure
@@ -34,6 +35,7 @@ class FindingStats:
     new: bool = True  # whether this campaign filed it
     repeats: int = 0  # the drawn cases that showed it
     found_at_case: int = 0  # 0 if only its saved case failed
+    other_corpus: Path | None = None  # where it was saved, if the run's own corpus could not be written
 
     @property
     def seen(self) -> int:

@@ -1,5 +1,6 @@
 """Numbers, tables and messages for a terminal or a log."""
 
+import contextlib
 import os
 import re
 import sys
@@ -25,6 +26,10 @@ def say(text: str, console: "Console | None" = None) -> None:
             print(text, flush=True)
         except BrokenPipeError:  # as after `| head`. The work and its exit status do not depend on a reader
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except OSError:  # such as a log on a full disk, which must not end the run or hide a finding
+            with contextlib.suppress(OSError):
+                os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+                sys.stdout.flush()
         return
     from rich.console import Console
     from rich.text import Text

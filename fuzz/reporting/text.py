@@ -1,5 +1,6 @@
 """Findings and replays as plain text."""
 
+import json
 import shlex
 import textwrap
 from collections.abc import Sequence
@@ -69,9 +70,13 @@ def seen_text(seen: int, cases: int) -> str:
 
 
 def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: Path | None) -> str:
+    return lines(_heading(finding, seen, cases), finding_rows(finding, source, corpus))
+
+
+def _heading(finding: Finding, seen: int, cases: int) -> str:
     name = pair_name(finding.target, finding.against.target if finding.against else None)
     heading = [f"{'KNOWN' if finding.known else 'FAIL'} {name}", finding.case.op, finding.kind, finding.id]
-    return lines(" · ".join([*heading, seen_text(seen, cases)]), finding_rows(finding, source, corpus))
+    return " · ".join([*heading, seen_text(seen, cases)])
 
 
 def finding_rows(finding: Finding, source: str, corpus: Path | None) -> Rows:
@@ -121,7 +126,14 @@ def _instructions_text(instructions: dict[str, int]) -> str:
 
 def found_text(run: TargetRun, stats: FindingStats, corpus: Path | None) -> str:
     """Returns a finding with the counts of this run."""
-    return finding_text(stats.entry.finding, stats.seen, max(run.cases, stats.seen), run.source, corpus)
+    finding, cases = stats.entry.finding, max(run.cases, stats.seen)
+    if stats.entry.inputs_record:
+        return finding_text(finding, stats.seen, cases, run.source, stats.other_corpus or corpus)
+    fields = " ".join(f"{name}={json.dumps(value, separators=(',', ':'))}" for name, value in finding.case.items())
+    rows = [(label, line) for label, line in finding_rows(finding, "", None) if label not in ("replay", "shrink")]
+    return lines(
+        _heading(finding, stats.seen, cases), [*rows, ("not saved", f"nothing can be written. Its case is {fields}")]
+    )
 
 
 def known_line(finding: Finding) -> str:

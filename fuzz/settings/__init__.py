@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.formats import dtype_name
@@ -18,6 +18,7 @@ from tilefuzz.targets.worker.loader import is_file
 
 DEFAULT_CORPUS = "tilefuzz-corpus"
 MOST_JOBS = 1024
+_LARGEST_SETTINGS = 2**20
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,19 @@ class Settings:
     against_device: str | None = None
     exact: bool | None = None
     time_from: float | None = None  # the seconds that a resumed campaign had run when it was given its `time`
+
+    @staticmethod
+    def from_request(request: dict[str, Any]) -> "Settings":
+        """Reads what `given` returned, without the keys of later releases. Raises TypeError if a value is amiss."""
+        known = {option.name: option.type for option in fields(Settings) if option.name in request}
+        for name, wanted in known.items():
+            value, is_list = request[name], wanted == list[str]
+            if name == "time_from":
+                wanted = int | float
+            is_valid = isinstance(value, list if is_list else cast(type, wanted))
+            if not is_valid or (is_list and not all(isinstance(item, str) for item in value)):
+                raise TypeError(f"a campaign has {name}={value!r:.80}")
+        return Settings(**{name: request[name] for name in known})
 
     def given(self) -> dict[str, Any]:
         values = {option.name: getattr(self, option.name) for option in fields(self)}
@@ -82,9 +96,13 @@ def read_settings(start: Path | None = None) -> Settings:
     if path is None:
         return Settings()
     try:
+        if path.stat().st_size > _LARGEST_SETTINGS:
+            raise UsageError(f"{path} is larger than the limit of {_LARGEST_SETTINGS // 2**20} MiB.")
         data = path.read_bytes()
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
         tools = tomllib.loads(text).get("tool", {}) if "tilefuzz" in text else {}
+    except RecursionError:
+        raise UsageError(f"cannot read {path}: a value in it is nested too deeply.") from None
     except (OSError, tomllib.TOMLDecodeError) as error:
         raise UsageError(f"cannot read {path}: {error}. Text, such as a time with a unit, needs quotes.") from None
     table = tools.get("tilefuzz", {}) if isinstance(tools, dict) else {}
@@ -92,7 +110,7 @@ def read_settings(start: Path | None = None) -> Settings:
         raise UsageError(f"{path}: tool.tilefuzz must be a table, written [tool.tilefuzz].")
     try:
         settings = settings_from(table, "")
-    except UsageError as error:
+    except (UsageError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from None
     return settings.with_paths(lambda given: os.path.relpath(path.parent / os.path.expanduser(given)))
 

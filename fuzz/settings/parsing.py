@@ -66,6 +66,6 @@ def _value(text: str) -> Any:
         for parse in (int, float, json.loads):
             try:
                 return parse(text)
-            except ValueError:
+            except (ValueError, RecursionError):
                 continue
     return text

@@ -113,7 +113,11 @@ def _targets(session: Session, kernel: Callable[..., Any] | str) -> list[Selecte
         source, separator, name = kernel.partition("::")
         argument = as_source(str(session.root / source)) + separator + name if is_file(source) else kernel
         with session.hosts_with_search_path() as hosts:
-            return hosts.resolve(argument)
+            hosts.problems.clear()
+            targets = hosts.resolve(argument)
+            if hosts.problems:
+                raise UsageError("\n".join(hosts.problems))
+            return targets
     device = session.hosts.device
     return distinct([Selected(as_source(target.home), target.spec, device) for target in declared_targets(kernel)])
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure
-from tilefuzz.corpus.finding import Finding
-from tilefuzz.corpus.store import Entry
+from tilefuzz.corpus.store import SHIPPED, Entry
 from tilefuzz.fuzz.execute.prepared import PreparedCase
 from tilefuzz.fuzz.triage.dedup.symptoms import fails_like
 from tilefuzz.fuzz.triage.experiments import PLAIN, Experiments, OutOfTime
@@ -52,7 +51,7 @@ def recheck_for_campaign(experiments: Experiments, saved: Saved) -> SavedOutcome
         elif is_own_case and finding.is_provisional and not finding.known:
             outcome.to_shrink = FailingCase(finding.case, rechecked.failures[0])
         else:
-            outcome.still_fails = failing = _failing_case(experiments, finding, rechecked)
+            outcome.still_fails = failing = _failing_case(experiments, saved.entry, rechecked)
             if is_own_case and rechecked.steps == PLAIN and len(rechecked.failures) > 1:
                 outcome.other_failures.append((prepared, rechecked.failures[1:]))
             for neighbour in failing.newly_failing:
@@ -60,8 +59,9 @@ def recheck_for_campaign(experiments: Experiments, saved: Saved) -> SavedOutcome
     return outcome
 
 
-def _failing_case(experiments: Experiments, finding: Finding, rechecked: Rechecked) -> FailingCase:
+def _failing_case(experiments: Experiments, entry: Entry, rechecked: Rechecked) -> FailingCase:
     """Returns the case by which to recognise repeats of a finding whose bug is still there."""
+    finding = entry.finding
     failing = FailingCase(rechecked.prepared.case, rechecked.failures[0], rechecked.steps, Stage.PARTLY_SHRUNK)
     if finding.shrunk and failing.case == finding.case:
         failing.stage = Stage.SHRUNK
@@ -74,7 +74,9 @@ def _failing_case(experiments: Experiments, finding: Finding, rechecked: Recheck
     if finding.also_wrong is not None:
         wrong_now = {failure.output for failure in rechecked.failures[1:] if failure.output}
         failing.newly_wrong_outputs = wrong_now - {failing.failure.output, *finding.also_wrong}
-    if not failing.failure.slow_to_repeat:
+    # A built-in kernel cannot have changed since its fault was marked, unless its framework has.
+    is_unchanged = entry.folder.is_relative_to(SHIPPED.root) and finding.ran_on == experiments.executor.runner.ran_on
+    if not (failing.failure.slow_to_repeat or is_unchanged):
         with contextlib.suppress(OutOfTime):
             neighbours = failing.neighbours.structural
             failing.newly_failing = [case for case in neighbours if fails_like(experiments, case, failing.failure)]

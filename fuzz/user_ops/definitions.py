@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -33,12 +34,14 @@ def _declining(who: str, function: Callable[..., Any]) -> Iterator[None]:
     """Turns an unexpected error in a user's function into Unsupported, which declines the case."""
     try:
         yield
-    except (Unsupported, UsageError):
+    except Unsupported:
         raise
     except Exception as error:
-        user_file = getattr(getattr(function, "__code__", None), "co_filename", None)
+        user_file = getattr(getattr(function, "__code__", None), "co_filename", "")
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == user_file]
-        on_line = f" on line {frames[-1].lineno}" if frames else ""
+        on_line = f" on line {frames[-1].lineno} of {Path(user_file).name}" if frames else ""
+        if isinstance(error, UsageError):
+            raise UsageError(f"in {who}{on_line}: {error}") from None
         # Numbers are masked, so that the same cause at different sizes is counted as one.
         message = re.sub(r"\b\d+\b", "N", str(error).partition("\n")[0])[:200]
         raise Unsupported(f"{who} raised {type(error).__name__}{on_line}: {message}") from None

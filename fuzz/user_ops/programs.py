@@ -1,5 +1,6 @@
 """Any program as a target: it reads a folder of golden files, and writes its results there."""
 
+import errno
 import inspect
 import os
 import shlex
@@ -30,6 +31,7 @@ from tilefuzz.targets.worker.host_process import ending
 Returns = dict[str, tuple[tuple[int, ...], str]]
 
 _DECLINED = 77  # as test harnesses since Automake spell "skipped"
+_LEAST_FREE_BYTES = 2**16
 _FOLDER = "{dir}"
 _INDEX_DTYPES = ("int32", "int64")
 
@@ -90,7 +92,12 @@ def command(
 
     def kernel(returns: Returns, **given: Any) -> Array | dict[str, Array]:
         with tempfile.TemporaryDirectory(dir=os.environ.get(SCRATCH)) as folder:
-            results = _call(_Program(spec, words, working_dir, names, stored_as), Path(folder), given, returns)
+            try:
+                results = _call(_Program(spec, words, working_dir, names, stored_as), Path(folder), given, returns)
+            except Fault:
+                if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:  # a program fails in its own way there
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), folder) from None
+                raise
         return results if len(results) > 1 else results.popitem()[1]
 
     taken = [*(argument.name for argument in signature.arguments if not argument.optional), *extra, *(knobs or {})]

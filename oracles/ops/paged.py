@@ -76,6 +76,8 @@ def _check_addresses(inputs: Inputs, q_lens: Array, tokens: int, pages: int, blo
 
 
 def paged(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    if conventions["cache_scales"] == "8_bit_only" and inputs["k_cache"].itemsize > 1:
+        inputs = inputs | {"k_scale": 1.0, "v_scale": 1.0}
     attention = Attention(inputs["scale"], inputs.get("softcap"), arithmetic, conventions)
     return _paged(inputs, attention, inputs["q"], inputs["v_cache"], lambda *where: inputs["k_cache"][where])
 

@@ -184,6 +184,10 @@ class Staged:
     image: Array  # a private copy of what was staged
     return_at: int
 
+    def restore(self) -> None:
+        """Undoes what a call that was cut off has written."""
+        self.region.memory[_FIRST_BYTE : _FIRST_BYTE + len(self.image)] = self.image
+
     def outputs(self) -> dict[str, Array]:
         return {slot.name: slot.view(self.region.memory).copy() for slot in self.slots if slot.is_output}
 

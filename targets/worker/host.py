@@ -9,7 +9,6 @@ import faulthandler
 import json
 import os
 import resource
-import shutil
 import signal
 import socket
 import sys
@@ -18,31 +17,17 @@ from functools import partial
 from pathlib import Path
 
 from tilefuzz.core.errors import UsageError
-from tilefuzz.targets.devices import SCRATCH
+from tilefuzz.targets.declare import BROKEN
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.spec import Spec
-from tilefuzz.targets.worker import allocator, loader, wire
+from tilefuzz.targets.worker import allocator, late_imports, loader, wire
 from tilefuzz.targets.worker.arena import MappedArena
+from tilefuzz.targets.worker.guardian import fork_host
 from tilefuzz.targets.worker.log import Log
 from tilefuzz.targets.worker.messages import Imported, ServeKernel, SetUpError, WorkerEnded
 from tilefuzz.targets.worker.pdeathsig import when_parent_dies
 from tilefuzz.targets.worker.reference_worker import serve_references
 from tilefuzz.targets.worker.serve import serve_kernels
-
-_workers: list[int] = []
-
-
-def _end_workers() -> None:
-    while _workers:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(_workers.pop(), signal.SIGKILL)
-
-
-def _leave(*_: object) -> None:
-    """Ends the workers and removes their files. Once the fuzzer has gone, nobody else will."""
-    _end_workers()
-    shutil.rmtree(os.environ[SCRATCH], ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
 
 
 def _has_one_thread() -> bool:
@@ -66,11 +51,10 @@ def _preload(spec: Spec) -> None:
     spec.load_dtypes()
     with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
         FRAMEWORKS[spec.framework].preload()
+    late_imports.import_recorded()
 
 
-def main(source: str, parent: int, control_fd: int, *regions: int) -> None:
-    when_parent_dies(parent, signal.SIGKILL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # shrinking a crash would leave a core file per step
+def main(source: str, control_fd: int, regions: list[int]) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     for descriptor in (control_fd, *regions):
@@ -85,8 +69,10 @@ def main(source: str, parent: int, control_fd: int, *regions: int) -> None:
     except UsageError as error:
         wire.send(control, SetUpError(error))
         return
+    # A file that ignores or handles SIGCHLD would keep the host from learning how a worker ended.
+    on_child_exit = signal.signal(signal.SIGCHLD, signal.SIG_DFL) or signal.SIG_DFL
     specs = [json.dumps(target.spec.to_json()) for target in targets.values()]
-    wire.send(control, Imported(specs, has_threads=not _can_fork()))
+    wire.send(control, Imported(specs, dict(BROKEN), has_threads=not _can_fork()))
     while True:
         _, (channel_fd,), _, _ = socket.recv_fds(control, 1, 1)
         channel = socket.socket(fileno=channel_fd)
@@ -98,27 +84,26 @@ def main(source: str, parent: int, control_fd: int, *regions: int) -> None:
         else:
             work = partial(serve_references, targets, channel)
         if not _can_fork():
-            when_parent_dies(parent, signal.SIGKILL)
+            signal.signal(signal.SIGCHLD, on_child_exit)
             work(is_host=True)
-        # From here on the host only waits, so it can take along whatever its workers have started.
-        signal.signal(signal.SIGHUP, _leave)
-        when_parent_dies(parent, signal.SIGHUP)
         host, worker = os.getpid(), os.fork()
         if not worker:
             when_parent_dies(host, signal.SIGKILL)
             os.setpgid(0, 0)  # so that what it starts can be ended with it
+            signal.signal(signal.SIGCHLD, on_child_exit)
             control.close()
             work(is_host=False)
-        _workers.append(worker)
         channel.close()
         status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
-        _end_workers()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(worker, signal.SIGKILL)
         wire.send(control, WorkerEnded(status))
 
 
 if __name__ == "__main__":
-    try:
-        main(sys.argv[1], *map(int, sys.argv[2:]))
-    except (ValueError, EOFError, ConnectionError):  # the fuzzer has gone
-        _leave()
+    fuzzer, *descriptors = map(int, sys.argv[2:])
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # shrinking a crash would leave a core file per step
+    fork_host(fuzzer, descriptors)
+    with contextlib.suppress(ValueError, EOFError, ConnectionError):  # the fuzzer has gone
+        main(sys.argv[1], descriptors[0], descriptors[1:])
     os._exit(0)

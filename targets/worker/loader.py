@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from tilefuzz.core.errors import UsageError
-from tilefuzz.targets.declare import DECLARED, Target
+from tilefuzz.targets.declare import BROKEN, DECLARED, Target
 from tilefuzz.targets.frameworks import EXTRAS, install_hint
 from tilefuzz.targets.frameworks.base import asks_for_a_gpu
 
@@ -40,6 +40,8 @@ def load(source: str) -> list[Target]:
     for name, count in Counter(target.spec.name for target in DECLARED).items():
         if count > 1:
             raise UsageError(f"{source} declares {count} targets named {name}. Tell them apart with name=.")
+    if not DECLARED and BROKEN:
+        raise UsageError(f"cannot run {source}: " + "\n".join(dict.fromkeys(BROKEN.values())))
     if not DECLARED:
         raise UsageError(f'{source} declares no target. Put @tilefuzz.target("OP") above a function in it.')
     return list(DECLARED)

@@ -22,9 +22,13 @@ Growth = Mapping[str, Sequence[int]]
 
 @dataclass(frozen=True)
 class Imported:
-    """From a host: each target that its source declares, as JSON, and whether the import started threads."""
+    """From a host: each target that its source declares, as JSON, and whether the import started threads.
+
+    `broken` has the error of each target whose op could not be built.
+    """
 
     specs: list[str]
+    broken: dict[str, str]
     has_threads: bool
 
 

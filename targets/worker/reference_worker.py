@@ -20,7 +20,7 @@ from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.worker import wire
 from tilefuzz.targets.worker.allocator import give_back_now_and_then
 from tilefuzz.targets.worker.messages import ComputeBounds, Declined, Handshake, MakeInputs, SetUpError
-from tilefuzz.targets.worker.supervisor import Supervisor, WorkerLost
+from tilefuzz.targets.worker.supervisor import NeverStarted, Supervisor, WorkerLost
 
 # For one case. The reference runs in float64, with a bound beside each value.
 _SECONDS, _MEMORY = 300.0, 8 * 2**30
@@ -51,6 +51,8 @@ class _RemoteDefinition:
     def _ask(self, request: MakeInputs | ComputeBounds) -> Any:
         self.references.serve_references()
         match reply := self.references.ask(request, _SECONDS, _MEMORY):
+            case NeverStarted():
+                return self._ask(request)
             case WorkerLost():
                 raise Unsupported(f"in the reference, {reply.failure.cause}")
             case Declined():

@@ -24,7 +24,7 @@ from tilefuzz.targets.declare import Target
 from tilefuzz.targets.devices import Unavailable
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.frameworks.base import Call, Fault, Framework
-from tilefuzz.targets.worker import allocator, large_index, wire
+from tilefuzz.targets.worker import allocator, large_index, late_imports, wire
 from tilefuzz.targets.worker.arena import WIDEST_RESULT, MappedArena, aligned
 from tilefuzz.targets.worker.log import Log
 from tilefuzz.targets.worker.messages import (
@@ -38,6 +38,7 @@ from tilefuzz.targets.worker.messages import (
     SetUpError,
     Stopped,
 )
+from tilefuzz.targets.worker.set_up_errors import set_up_problem
 
 # A result this many times as large as the call's whole region has the wrong shape, whatever it holds.
 _LARGEST_RESULT = 4
@@ -79,6 +80,7 @@ class _Worker:
     def __init__(self, targets: Mapping[str, Target], arena: MappedArena, log: Log, is_host: bool) -> None:
         self._targets, self._arena, self._log, self._is_host = targets, arena, log, is_host
         self._has_framework = False
+        self._modules: set[str] = set()  # those that need not be imported in the host
 
     def answer(self, request: ServeKernel | CheckRequires | CallKernel) -> object:
         self._log.truncate()
@@ -105,6 +107,7 @@ class _Worker:
             return SetUpError(Unavailable(str(reason)))
         except Exception as error:
             return SetUpError(UsageError(f"cannot start {spec.framework}: {type(error).__name__}: {error}"))
+        self._modules = set(sys.modules)
         checks = tuple(framework.checks.items())
         return Handshake(os.getpid(), self._is_host, self._ran_on, framework.profile, checks, framework.compiles)
 
@@ -141,6 +144,8 @@ class _Worker:
             error = raised if isinstance(raised, Unsupported | _NotAnArray) else framework.explain(raised)
             return self._reply_to_error(error, request, time.monotonic() - began)
         seconds = time.monotonic() - began
+        if seconds > late_imports.SLOW_CALL_SECONDS and not self._is_host:
+            late_imports.record(self._modules)
         return Returned(_placed(arrays, memory, request), seconds, self._new_ran_on(), self._listing(request))
 
     def _reply_to_error(
@@ -149,10 +154,8 @@ class _Worker:
         name = self._target.spec.name
         if isinstance(error, Unsupported):
             return Declined(str(error) or "no reason given")
-        if isinstance(error, ImportError):
-            return SetUpError(UsageError(f"{name} cannot run: {type(error).__name__}: {error}. Fix that import."))
-        if isinstance(error, UsageError):
-            return SetUpError(UsageError(f"{name} cannot run: {error}"))
+        if problem := set_up_problem(error, _file_of(self._target)):
+            return SetUpError(UsageError(f"{name} cannot run: {problem}"))
         if isinstance(error, _NotAnArray):
             failure = error.failure
         elif isinstance(error, Fault):
@@ -224,12 +227,16 @@ def _type_text(value: object) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
+def _file_of(target: Target) -> str | None:
+    return getattr(getattr(inspect.unwrap(target.function), "__code__", None), "co_filename", None)
+
+
 def _exception(target: Target, error: BaseException) -> Failure:
     """Prints the end of an error's traceback to the log, and returns it as a failure."""
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN_FRAMES)
     ]
-    home = getattr(getattr(inspect.unwrap(target.function), "__code__", None), "co_filename", None)
+    home = _file_of(target)
     # The kernel's own line tells apart two bugs that end on the same line of a library.
     sites = [frame for frame in frames if frame.filename == home][-1:] + frames[-1:]
     lines = dict.fromkeys(f"{Path(frame.filename).name}:{frame.lineno}" for frame in sites)

@@ -9,9 +9,10 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import count
+from typing import Any, TypeVar
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import UsageError
@@ -20,11 +21,17 @@ from tilefuzz.targets.devices import Device
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.worker import wire
 from tilefuzz.targets.worker.arena import REGIONS, Arena
-from tilefuzz.targets.worker.host_process import START_TIMEOUT, HostProcess, ending, readable
+from tilefuzz.targets.worker.host_process import START_TIMEOUT, HostProcess, KilledAtStart, ending, readable
 from tilefuzz.targets.worker.messages import Handshake, ServeKernel, ServeReferences, Stopped
+from tilefuzz.targets.worker.processes import is_outside_kill
 from tilefuzz.targets.worker.watchdog import Watchdog, private_memory
 
+T = TypeVar("T")
+
 _POLL = 0.02
+# What is killed or stopped from outside gets this many more tries. After that it is the kernel's own doing.
+_MOST_RETRIES = 3
+_SECONDS_BETWEEN_STOP_CHECKS = 1.0
 _LONGEST_STACK = 2**20
 _COMPILER = re.compile(
     r"/(triton/(compiler/\w+|runtime/build)|jax/_src/compiler|torch/utils/cpp_extension"
@@ -40,7 +47,7 @@ class WorkerLost:
 
 
 class NeverStarted:
-    """Stands for the reply to a request that was still waiting when its worker ended."""
+    """Stands for the reply to a request that was still waiting when its worker ended, or was killed from outside."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,8 @@ class Request:
     # else, or was itself suspended, does not count towards the timeout.
     watched: float = 0.0
     compiling: float = 0.0  # the part of that in which it was compiling
+    checked: float = 0.0  # the part of it after which the worker was last seen not to be stopped
+    stops: int = 0
 
 
 class Supervisor:
@@ -89,6 +98,7 @@ class Supervisor:
         self._unsent: list[object] = []  # the messages of the newest requests in the queue
         self._references: Supervisor | None = None
         self._notes: list[str] = []
+        self._kills: list[str] = []  # how each worker was killed from outside since the last reply
 
     def take_notes(self) -> list[str]:
         """Returns the outside events, such as a worker that was killed, since this was last called."""
@@ -122,11 +132,23 @@ class Supervisor:
 
     def specs(self) -> list[Spec]:
         """Returns the targets that the source declares. Raises UsageError if it cannot be imported."""
-        try:
-            return self.start_host().specs()
-        except UsageError:
-            self._stop_host()
-            raise
+        return self._retrying(lambda: self.start_host().specs())
+
+    def broken(self) -> dict[str, str]:
+        """Returns the error of each target that the source could not declare. Call `specs` first."""
+        return self._host.broken if self._host else {}
+
+    def _retrying(self, step: Callable[[], T]) -> T:
+        """Takes a step of start-up, and takes it again if a process was killed from outside."""
+        for retries in count():
+            try:
+                return step()
+            except BaseException as error:
+                self._stop_host()
+                if not isinstance(error, KilledAtStart) or retries == _MOST_RETRIES:
+                    raise
+                self._notes.append("a process was killed from outside as it started, and was started again")
+        raise AssertionError
 
     def serve(self, spec: Spec, *, fresh: bool) -> None:
         """Makes a worker serve a target. Raises UsageError.
@@ -151,19 +173,22 @@ class Supervisor:
 
     def _start_worker(self, request: ServeKernel | ServeReferences, spec: Spec | None) -> None:
         self.stop()
-        declared = [declared.name for declared in self.specs()]
+        self._retrying(lambda: self._connect(request, spec))
+
+    def _connect(self, request: ServeKernel | ServeReferences, spec: Spec | None) -> None:
+        host = self.start_host()
+        declared = [declared.name for declared in host.specs()]
         if spec and spec.declared_as not in declared:
             raise UsageError(f"{self.source} no longer declares the target {spec.declared_as}.")
-        host = self.start_host()
         channel = host.new_channel()
         try:
-            wire.send(channel, request)
+            with contextlib.suppress(ConnectionError):  # waiting for the reply shows how the host ended
+                wire.send(channel, request)
             if spec:
                 spec.load_dtypes()  # while the host does the same
             self.handshake = host.start_up_reply(channel, f"starting {spec.declared_as if spec else 'the references'}")
         except BaseException:
             channel.close()
-            self._stop_host()
             raise
         channel.settimeout(START_TIMEOUT)
         self._worker = channel, Watchdog(self.handshake.pid, channel, host.log)
@@ -249,7 +274,15 @@ class Supervisor:
             self._lose_worker()
             return True
         request.watched += seconds
-        if request.watched - request.compiling <= request.timeout:
+        is_late = request.watched - request.compiling > request.timeout
+        if is_late or request.watched - request.checked > _SECONDS_BETWEEN_STOP_CHECKS:
+            request.checked = request.watched
+            if request.stops < _MOST_RETRIES and self._host.continue_stopped():
+                self._notes.append("a worker was stopped from outside, and was continued")
+                request.watched = request.compiling = request.checked = 0.0
+                request.stops += 1
+                return False
+        if not is_late:
             return False
         if request.watched < START_TIMEOUT and self._is_compiling():
             request.compiling = request.watched
@@ -265,6 +298,9 @@ class Supervisor:
             for reply in wire.receive_all(channel):
                 self._queue.popleft().reply = reply
                 watchdog.replies += 1
+                if self._kills:
+                    self._notes += [f"a worker {end} from outside, and its case was run again" for end in self._kills]
+                    self._kills.clear()
                 if isinstance(reply, Stopped) and reply.fatal:
                     self.stop()
                     break
@@ -274,10 +310,15 @@ class Supervisor:
             watchdog.limit = None
 
     def _lose_worker(self, *, is_hung: bool = False) -> None:
-        """Ends the worker, and answers its oldest request with what became of it."""
+        """Ends the worker, and answers its oldest request with what became of it, unless that deserves another try."""
         assert self._worker is not None and self._host is not None
         request, (_, watchdog), log = self._queue[0], self._worker, self._host.log.tail()
-        end = ending(self._end_worker(grace=0.0 if is_hung else 5.0))
+        status = self._end_worker(grace=0.0 if is_hung else 5.0)
+        end = ending(status)
+        if is_outside_kill(status) and not (is_hung or watchdog.has_killed) and len(self._kills) < _MOST_RETRIES:
+            self._kills.append(end)
+            return
+        self._kills.clear()
         if is_hung:
             cause = f"no result after {request.timeout:g} s"
             failure = Failure(Kind.HANG, limit=Limit.TIME, timeout=request.timeout, cause=cause, log=log)

@@ -65,7 +65,7 @@ def test_time_goes_to_new_ground_and_not_to_a_broken_target(project):
 
 def test_coverage_names_what_was_never_reached(project):
     project.softmax('if x.dtype == np.float16 and rows == 1: raise tilefuzz.Unsupported("no")', SMALL)
-    result = project.run(cases=600)
+    result = project.run("--verbose", cases=600)
     coverage = result.target["coverage"]
     assert coverage["never_reached"] == ["dtype=float16 rows=1"] and coverage["reached"] == coverage["cells"] - 1
     assert "unreached dtype=float16 rows=1\n" in result.out
@@ -153,7 +153,7 @@ def test_a_mark_that_is_set_during_a_run_holds(project):
 
 
 def test_a_job_that_dies_costs_no_case(project):
-    kill_the_job = 'os.kill(int(open(f"/proc/{os.getppid()}/stat").read().split()[3]), 9)'
+    kill_the_job = 'os.kill(int(open(f"/proc/{os.getsid(0)}/stat").read().split()[3]), 9)'
     project.softmax(f'if cols > 40 and not os.path.exists("done"): open("done", "w"); {kill_the_job}', SMALL)
     result = project.run("--jobs", 2, cases=40)
     assert (result.status, result.target["cases"]) == (0, 40) and "was killed by SIGKILL" in result.out

@@ -26,8 +26,8 @@ def test_the_readme_example_works_as_pasted(project):
 def test_a_clean_run_exits_0_with_the_contracts_json_and_no_litter(project):
     project.softmax("")
     result = project.run(cases=30, own_process=True)
-    assert result.status == 0 and result.json["format"] == 1 and "not tried" in result.out
-    wanted = {"name": "kernel", "op": "softmax", "ran_on": "cpu", "cases": 30, "findings": []}
+    assert result.status == 0 and result.json["format"] == 1 and len(result.out.splitlines()) == 2
+    wanted = {"name": "kernel", "op": "softmax", "ran_on": "cpu", "cases": 30, "findings": [], "status": "ok"}
     assert result.target | wanted == result.target
     assert {each.name for each in project.folder.iterdir()} - {"__pycache__"} == {
         "k.py",

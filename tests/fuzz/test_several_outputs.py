@@ -120,4 +120,4 @@ def test_a_logic_bug_in_one_output_does_not_spoil_the_precision_to_accept_for_an
 def test_a_second_output_that_no_bound_decides_is_counted(project):
     two_outputs(project, "second += 1", second_bound="np.inf")
     result = project.run(cases=30)
-    assert result.target["vacuous"] == 30 and "30 cases, where the bound of second is too wide" in result.out
+    assert result.target["vacuous"] == 30 and "100% of second is undecided" in result.out

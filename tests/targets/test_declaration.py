@@ -63,7 +63,7 @@ def test_where_requires_layout_and_knobs_reach_the_kernel(project):
                 print(json.dumps([x.shape, x.flags.c_contiguous, x.dtype == cast, repr(tile)]), file=log)
             out[...] = softmax(x.T).T
     """)
-    result = project.run()
+    result = project.run("--verbose")
     assert result.status == 0 and (result.target["name"], result.target["cases"]) == ("mine", 100)
     assert f"{result.target['rejected']} of {100 + result.target['rejected']} cases, by `requires`" in result.out
     assert "never varied: unrelated" in result.out

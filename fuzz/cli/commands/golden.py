@@ -21,6 +21,7 @@ from tilefuzz.corpus.finding import Calling, Finding
 from tilefuzz.corpus.golden import MANIFEST, Golden
 from tilefuzz.corpus.pypto import Naming, naming_for
 from tilefuzz.corpus.store import Corpus
+from tilefuzz.fuzz.campaign.trust import was_named
 from tilefuzz.fuzz.cli.commands import CLEAN, FINDING
 from tilefuzz.fuzz.cli.commands.saved import one_entry
 from tilefuzz.fuzz.execute.hosts import BUILTINS, Hosts, Selected
@@ -126,6 +127,8 @@ def export(
         except UsageError as error:
             raise UsageError(f"{error} For a new case, name an op; `tilefuzz list` shows them.") from None
         finding, name, inputs = entry.finding, entry.finding.id, entry.inputs(RECIPES)
+        if folder is None and not re.fullmatch(r"[\w-]+", name):
+            raise UsageError(f"{entry.folder} has the id {name!r}, which is no name for a folder. Give one with --out.")
         calling, is_builtin_kernel = _calling(finding, sources)
         op = sources.with_code(find_op(finding.case.op))
         case = Case(op.name, finding.case, finding.case.optional)
@@ -134,7 +137,7 @@ def export(
     golden, judge = completed(saved, naming(op.name), nz=nz or names == "pypto")
     folder = folder or Path(f"golden-{name}")
     manifest = golden.write(folder)
-    script = _write_reproducer(folder, finding, saved, calling, is_builtin_kernel) if finding else ""
+    script = _write_reproducer(folder, finding, saved, calling, is_builtin_kernel, sources, corpus) if finding else ""
     inputs_text, outputs_text = (
         "\n".join(f"{file['file']}: {file['dtype']}{file['shape']}" for file in manifest[part].values())
         for part in ("inputs", "outputs")
@@ -153,14 +156,25 @@ def export(
     return CLEAN
 
 
-def _write_reproducer(folder: Path, finding: Finding, golden: Golden, calling: Calling | None, builtin: bool) -> str:
+def _write_reproducer(
+    folder: Path,
+    finding: Finding,
+    golden: Golden,
+    calling: Calling | None,
+    builtin: bool,
+    sources: KernelSources,
+    corpus: Corpus,
+) -> str:
     """Writes a standalone script if there can be one. Returns how to run it, or why there is none."""
     reason = reproducer.why_not(finding, calling)
     if reason or not calling:
         return f"none, since {reason}"
-    reproducer.write(folder, finding, judge_of(golden), calling, builtin=builtin)
+    source = finding.source.partition("::")[0]
+    is_named = builtin or bool(sources.target) or was_named(source, corpus, read_settings())
+    reproducer.write(folder, finding, judge_of(golden), calling, builtin=builtin, source=source if is_named else "")
+    command = ["python", str(folder / reproducer.SCRIPT), *([] if builtin else [source or "KERNEL_FILE"])]
     needs = "tilefuzz, which has the kernel's wrapper" if builtin else "numpy, ml_dtypes, safetensors and the kernel"
-    return f"{shlex.join(['python', str(folder / reproducer.SCRIPT)])}\nneeds {reproducer.DATA} beside it, {needs}"
+    return f"{shlex.join(command)}\nneeds {reproducer.DATA} beside it, {needs}"
 
 
 def _calling(finding: Finding, sources: KernelSources) -> tuple[Calling | None, bool]:

@@ -8,10 +8,10 @@ from tilefuzz.core.errors import UsageError
 from tilefuzz.corpus.files import reading
 from tilefuzz.corpus.state import REMEDY, Campaign, Record, State
 from tilefuzz.corpus.store import Corpus
-from tilefuzz.fuzz.campaign.resume import settings_of
 from tilefuzz.fuzz.cli.commands import CLEAN
 from tilefuzz.fuzz.reporting import json_records, status_table, text
 from tilefuzz.fuzz.reporting.terminal import count, duration, lines, say
+from tilefuzz.fuzz.settings import Settings
 
 _ONLY_FOR_RESUMING = ("drawn", "owed", "last_news")
 
@@ -37,7 +37,7 @@ def show_status(corpus: Corpus, corpus_option: Path | None, json_path: Path | No
 
 
 def _show(campaign: Campaign, targets: list[Record], is_running: bool, corpus_option: Path | None) -> Record:
-    settings = settings_of(campaign).with_paths(os.path.relpath)
+    settings = Settings.from_request(campaign.request).with_paths(os.path.relpath)
     status = "running" if is_running else "finished" if campaign.finished else "stopped"
     budget = f" of {duration(settings.seconds)}" if settings.seconds else ""
     heading = [

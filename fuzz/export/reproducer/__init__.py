@@ -50,11 +50,11 @@ def why_not(finding: Finding, calling: Calling | None) -> str | None:
     return _NOT_ALONE.get(finding.kind)
 
 
-def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, builtin: bool) -> None:
-    """Writes the script and its data into a folder."""
+def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, builtin: bool, source: str) -> None:
+    """Writes the script and its data into a folder. The script imports `source`, unless it is given another."""
     data: dict[str, Array] = {}
     op, prepared = judge.op, PreparedCase(finding.case, judge)
-    source, ran_on = finding.source.partition("::")[0], finding.ran_on
+    ran_on = finding.ran_on
     add_call = partial(_add_call, data, calling, finding.knobs)
     earlier_calls = []
     for position, case in enumerate(finding.before):

@@ -64,6 +64,8 @@ names = ["Precision", "Tensor", "run", "smoke", "op", "custom_op"]
 unused = dict.fromkeys(names, lambda *_, **__: lambda function: function)
 sys.modules["tilefuzz"] = types.SimpleNamespace(target=target, Unsupported=NotImplementedError, **unused)
 source = sys.argv[1].partition("::")[0] if sys.argv[1:] else CASE["source"]
+if not source:
+    sys.exit(print("error: name the kernel's file, as in `python repro.py kernels.py`.", file=sys.stderr) or 2)
 sys.path.insert(0, os.getcwd())
 if source.endswith(".py"):
     places = [Path(source), HERE / Path(source).name, HERE / CASE["source_from_here"]][: 1 if sys.argv[1:] else 3]

@@ -2,18 +2,21 @@
 
 import os
 import re
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Kind
 from tilefuzz.targets.devices import Device, Unavailable
-from tilefuzz.targets.frameworks.base import Call, Fault, last_line
+from tilefuzz.targets.frameworks.base import Call, Fault, first_line, last_line
 from tilefuzz.targets.frameworks.torch import Torch
 
 # What the stock interpreter says of autotuning, of libdevice, and of a float argument.
 _STOCK_GAPS = re.compile(r"0 active drivers|cannot convert None|'(float|NoneType)' object has no attribute")
 _COMPILER_ONLY = "`_semantic` argument must be provided"
+_INTERPRETER = "triton/runtime/interpreter.py"
+_NOT_A_KERNEL = re.compile(r"/triton/(runtime|language)/|/frameworks/triton/|/numpy/")
 
 
 def _interpreting() -> bool:
@@ -81,4 +84,21 @@ class Triton(Torch):
             return Unsupported("Triton's interpreter cannot run it: it calls a back end's own function")
         if isinstance(cause, NotImplementedError):
             return Unsupported(f"Triton's interpreter cannot run it: {cause}")
+        if _is_gap(cause):
+            return Unsupported(f"Triton's interpreter cannot run {_kernel_line(cause)}: {first_line(cause)}")
         return cause
+
+
+def _is_gap(error: BaseException) -> bool:
+    """Whether an error comes from how the interpreter stands in for the compiler, and not from the kernel."""
+    if isinstance(error, AttributeError) and isinstance(error.obj, int | float | range):
+        return True  # the compiler would have made a tensor of it
+    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+    return isinstance(error, AttributeError | TypeError | KeyError) and raised_in.endswith(_INTERPRETER)
+
+
+def _kernel_line(error: BaseException) -> str:
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not _NOT_A_KERNEL.search(frame.filename):
+            return f"{os.path.basename(frame.filename)}:{frame.lineno}"
+    return "it"

@@ -5,6 +5,7 @@ The repair widens to float32, computes, and rounds once. It also checks no addre
 On a version that is not listed nothing is patched, and the self-test then declines the dtypes that are wrong.
 """
 
+import ast
 import gc
 import importlib
 import inspect
@@ -209,7 +210,21 @@ def _prepare_once(original: Callable[..., Any], function: Any) -> Any:
     return original(function)
 
 
+def _as_tensor(value: Any) -> Any:
+    return interpreter.interpreter_semantic.to_tensor(value) if type(value) in (int, float, bool) else value
+
+
+def _visit_attribute(transformer: ast.NodeTransformer, node: ast.Attribute) -> ast.AST:
+    """Rewrites `i.to` as `_as_tensor(i).to`. The compiler makes a loop's variable a tensor, but here it is an int."""
+    transformer.generic_visit(node)
+    if node.attr in ("to", "cast", "dtype") and isinstance(node.ctx, ast.Load):
+        node.value = ast.Call(ast.Name("_tilefuzz_as_tensor", ast.Load()), [node.value], [])
+    return node
+
+
 def _fill_gaps() -> None:
+    vars(interpreter)["_tilefuzz_as_tensor"] = _as_tensor  # it copies its globals into each kernel's
+    setattr(interpreter.ASTTransformer, "visit_Attribute", _visit_attribute)  # noqa: B010
     _wrap(interpreter, "_patch_lang", _prepare_once)
     _wrap(interpreter, "_implicit_cvt", _argument)
     # There is nothing to time, so the first configuration wins.

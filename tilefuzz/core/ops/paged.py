@@ -175,7 +175,7 @@ PAGED_ATTENTION = Op(
     ),
     widens=(("k_scale", "kv_dtype", FLOAT8S), ("v_scale", "kv_dtype", FLOAT8S)),
     constraints=(*_CONSTRAINTS, LargeIndex("page", ("block_size", "head_dim", "kv_heads"), 128, "block_table")),
-    conventions=EMPTY_ROWS | EMPTY_LSE,
+    conventions=EMPTY_ROWS | EMPTY_LSE | {"cache_scales": ("always", "8_bit_only")},
     dead=_dead,
     paging=Paging("block_table", "seq_lens", caches=("k_cache", "v_cache")),
     sequence_of=_sequence_of,

@@ -1,0 +1,47 @@
+"""Tells an exception that says something about a kernel from one that only shows a broken set-up."""
+
+import errno
+import inspect
+import os
+import re
+import traceback
+from pathlib import Path
+
+from tilefuzz.core.errors import UsageError
+from tilefuzz.targets.frameworks.base import first_line
+
+_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_WRONG_ARGUMENTS = re.compile(
+    r"\(\) (got an unexpected keyword|got multiple values|missing \d+ required|takes .* positional argument)"
+)
+# Frames in which a launch passes its arguments on.
+_LAUNCHERS = (
+    inspect.__file__,
+    os.sep + os.path.join("triton", "runtime", ""),
+    str(Path(__file__).parents[1] / "frameworks"),
+)
+
+
+def set_up_problem(error: BaseException, home: str | None) -> str | None:
+    """Returns what is wrong with the set-up, if a call raised for that reason. `home` is the target's file."""
+    if isinstance(error, UsageError):
+        return str(error)
+    summary = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
+    if isinstance(error, ImportError):
+        return f"{summary}. Fix that import."
+    if any(text in str(error) for text in _NO_ROOM):
+        return f"a disk is full ({summary}). Make room, or set TMPDIR to a folder that has some."
+    frames = traceback.extract_tb(error.__traceback__)
+    last = next((frame for frame in reversed(frames) if not any(part in frame.filename for part in _LAUNCHERS)), None)
+    if last and last.filename == home and _is_wrong_whatever_the_inputs(error):
+        return f"{summary} ({Path(last.filename).name}, line {last.lineno}). Fix that line."
+    return None
+
+
+def _is_wrong_whatever_the_inputs(error: BaseException) -> bool:
+    """Whether the line that raised could never have run. A variable that is unset, or None, depends on the path."""
+    if isinstance(error, NameError):
+        return not isinstance(error, UnboundLocalError) and "is not defined" in str(error)
+    if isinstance(error, AttributeError):
+        return error.obj is not None and not isinstance(error.obj, int | float)
+    return isinstance(error, TypeError) and bool(_WRONG_ARGUMENTS.search(str(error)))
