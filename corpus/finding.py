@@ -9,7 +9,7 @@ from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import find_op, op_in_record, op_record
-from tilefuzz.core.precision import Precision
+from tilefuzz.core.precision import Precision, precision_in_record, precision_record
 from tilefuzz.core.ran_on import RanOn
 from tilefuzz.core.space import Space
 from tilefuzz.corpus import legacy
@@ -102,6 +102,8 @@ class Finding:
     neighbours: dict[str, Any] | None = None  # the nearest cases that passed, which spares finding them again
     # The target's, so that an export has the bounds by which the case was judged.
     precision: Precision = field(default_factory=Precision)
+    # For a `precision` finding, the arithmetic that explains it. For another, that under which the run had gone on.
+    weaker: Precision | None = None
     conventions: dict[str, str] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     device: str = "auto"  # as --device gave it
@@ -133,6 +135,11 @@ class Finding:
         )
 
     @property
+    def judged_under(self) -> Precision:
+        """The arithmetic whose bounds its case exceeds."""
+        return self.weaker if self.weaker and self.kind is not Kind.PRECISION else self.precision
+
+    @property
     def has_several_outputs(self) -> bool:
         return len(find_op(self.case.op).output_names(self.case.optional)) > 1
 
@@ -157,7 +164,8 @@ class Finding:
             "case": dict(self.case),
             "before": [dict(case) for case in self.before],
             "forced": {name: domain.to_json() for name, domain in self.forced.items()},
-            "precision": asdict(self.precision),
+            "precision": precision_record(self.precision),
+            "weaker": self.weaker and precision_record(self.weaker),
             "ran_on": asdict(self.ran_on),
             "against": self.against and asdict(self.against),
             "calling": self.calling and asdict(self.calling),
@@ -190,7 +198,8 @@ class Finding:
             case=case,
             before=before,
             forced={name: Domain.from_json(domain) for name, domain in record["forced"].items()},
-            precision=Precision(**record.get("precision", {})),
+            precision=precision_in_record(record.get("precision", {})),
+            weaker=precision_in_record(record["weaker"]) if record.get("weaker") else None,
             conventions=find_op(case.op).resolve_conventions(record.get("conventions")),
             metrics={name: float(value) for name, value in record.get("metrics", {}).items()},
             device=str(record.get("device", "auto")),

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from tilefuzz.core.formats import FORMATS, Array, numpy_dtype, stored_name
 from tilefuzz.core.layout import Layout, from_nz, nz_shape, to_nz
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops import op_in_record, op_record
-from tilefuzz.core.precision import Precision
+from tilefuzz.core.precision import Precision, precision_in_record, precision_record
 from tilefuzz.corpus import tensors
 from tilefuzz.corpus.files import LFS_POINTER, Newer, parse_json, read_bytes, reading, write_atomically
 
@@ -72,7 +72,8 @@ class Golden:
             outputs[name] = outputs.get(name, {}) | asked | {"axes": axes(name, len(file.shape))}
         manifest = {
             "format": FORMAT, **op_record(op.name), "optional": list(optional), "case": dict(self.case),
-            "precision": asdict(self.precision), "conventions": self.conventions, "scalars": scalars, "inputs": inputs,
+            "precision": precision_record(self.precision), "conventions": self.conventions, "scalars": scalars,
+            "inputs": inputs,
             "outputs": outputs, "extras": {stem: describe(stem, array) for stem, array in self.extras.items()},
         }  # fmt: skip
         try:
@@ -105,7 +106,7 @@ class Golden:
                 name: TensorFile.of(folder, record["outputs"][name]) for name in (*op.results, *record["outputs"])
             }
             conventions = op.resolve_conventions(record["conventions"])
-            golden = Golden(op, case, dict(record["scalars"]), Precision(**record["precision"]), conventions)
+            golden = Golden(op, case, dict(record["scalars"]), precision_in_record(record["precision"]), conventions)
         for name, (file, digest) in input_files.items():
             golden.inputs[name] = file.read()
             if _digest(golden.inputs[name]) != digest:

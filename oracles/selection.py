@@ -32,7 +32,7 @@ class Selection:
         """Returns the selection among input scores, which are exact unless flushed or compared in a narrow format."""
         size = nan_to_num(np.abs(scores), posinf=0.0)
         error = np.where(size < FLUSH, size, 0.0)
-        if arithmetic.roundoff:
+        if (arithmetic := arithmetic.without_sums).roundoff:
             error = np.where(size > arithmetic.largest, size, arithmetic.roundoff * size + arithmetic.underflow)
         available, forced = (np.broadcast_to(mask, scores.shape) for mask in (available, forced))
         return Selection(scores, error, available, forced, k)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.formats import FLOAT32, FORMATS, Array, Format, stored_name
+from tilefuzz.core.formats import FLOAT32, FORMATS, Array, Format, decoded, stored_name
 from tilefuzz.core.op import Conventions, Op
 from tilefuzz.core.precision import Precision
 from tilefuzz.oracles.answers import Answers, compute_answers
@@ -143,6 +143,14 @@ class Judge:
         """Returns each element's error over its bound, or None for a selection."""
         with np.errstate(all="ignore"):
             return self._error_ratio(name, got)[1] if isinstance(self.answers[name], Expected) else None
+
+    def errors(self, name: str, got: Array) -> tuple[Array, Array]:
+        """Returns each element's error, with its sign, and its bound. The output must not be a selection."""
+        with np.errstate(all="ignore"):
+            expected, ratio = self._error_ratio(name, got)
+            errors = decoded(got) - expected.value
+            # An element may have passed for matching another right answer.
+            return np.where(ratio <= 1, np.clip(errors, -expected.bound, expected.bound), errors), expected.bound
 
     def count_elements(self, name: str, got: Array | None = None) -> ElementCounts:
         """Counts the elements of an output that no bound decides, and the overflows in a result that passed."""

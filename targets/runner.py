@@ -14,6 +14,7 @@ from tilefuzz.core.failure import Failure, Kind, Limit
 from tilefuzz.core.formats import Array, numpy_dtype, stored_name
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.op import Buffers
+from tilefuzz.core.precision import explicit_parts
 from tilefuzz.core.strides import style_for
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.worker.allocator import give_back_now_and_then
@@ -121,7 +122,7 @@ class Runner:
         handshake, precision = supervisor.handshake, spec.precision
         self.device, self.ran_on = supervisor.device, handshake.ran_on
         self.compiles = handshake.compiles if spec.compiles is None else spec.compiles
-        use_profile = handshake.profile and precision.device == "cpu"
+        use_profile = handshake.profile and "device" not in explicit_parts(precision)
         self.precision = replace(precision, device=handshake.profile or "") if use_profile else precision
         self._simplest = dict(spec.space.simplest())
         self._memory_checked_at = time.monotonic()

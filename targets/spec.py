@@ -8,7 +8,7 @@ from tilefuzz.core.domain import Domain
 from tilefuzz.core.formats import FORMATS, numpy_dtype
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import find_op, op_in_record, op_record
-from tilefuzz.core.precision import Precision
+from tilefuzz.core.precision import Precision, precision_in_record, precision_record
 from tilefuzz.core.space import Space
 
 
@@ -61,13 +61,13 @@ class Spec:
         for key in ("where", "knobs"):
             record[key] = {name: domain.to_json() for name, domain in record[key].items()}
         layouts = {name: asdict(layout) for name, layout in self.layout.items()}
-        return record | {"precision": asdict(self.precision), "layout": layouts}
+        return record | {"precision": precision_record(self.precision), "layout": layouts}
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "Spec":
         for key in ("where", "knobs"):
             record[key] = {name: Domain.from_json(domain) for name, domain in record[key].items()}
-        record["precision"] = Precision(**record["precision"])
+        record["precision"] = precision_in_record(record["precision"])
         record["layout"] = {name: Layout(**layout) for name, layout in record["layout"].items()}
         record["op"] = op_in_record(record).name
         return Spec(**{field.name: record[field.name] for field in fields(Spec)})

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tilefuzz.core.errors import UsageError
+from tilefuzz.core.failure import Kind
 from tilefuzz.corpus.files import CannotWrite, Lock
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import CASE_FILE, SHIPPED, Corpus, Entry, make_folder
@@ -67,6 +68,8 @@ class FindingStore:
                 return self._add(job, message)
             case messages.ExtendFinding():
                 self._extend(message)
+            case messages.WidenPrecision():
+                self._widen(message)
             case messages.Doing():
                 self._run.doing = message.activity
             case messages.Explain():
@@ -133,7 +136,7 @@ class FindingStore:
         if finding.id in self._buckets:  # another job has seen it fail
             return
         if checked.cases:
-            self._publish(Bucket(entry, checked.cases, self._is_new(entry)))
+            self._publish(Bucket(entry, checked.cases, self._is_new(entry), checked.weaker))
         # A flaky finding that this campaign filed stays, even if its case passes this time.
         elif checked.passes and not (finding.flaky and self._is_new(entry)):
             self._run.findings.pop(finding.id, None)
@@ -206,7 +209,8 @@ class FindingStore:
             if entry.finding.id in self._buckets:  # two bugs that the corpus cannot tell apart share a finding
                 self._extend(messages.ExtendFinding(entry.finding.id, message.cases))
             else:
-                self._publish(Bucket(entry, message.cases, self._is_new(entry)))
+                weaker = message.finding.weaker if message.finding.kind is Kind.PRECISION else None
+                self._publish(Bucket(entry, message.cases, self._is_new(entry), weaker))
         return entry.finding.id
 
     @contextlib.contextmanager
@@ -231,6 +235,17 @@ class FindingStore:
             if stats := self._run.findings.get(bucket.id):
                 stats.entry = bucket.entry
         self._revision += 1
+
+    def _widen(self, message: messages.WidenPrecision) -> None:
+        bucket = self._buckets[message.id]
+        bucket.weaker = message.weaker
+        self._revision += 1
+        if not bucket.entry.folder.is_relative_to(SHIPPED.root):
+            bucket.entry = self._run.findings[bucket.id].entry = _reread(bucket.entry) or bucket.entry
+            bucket.entry.finding.weaker, bucket.entry.finding.report.to_accept = message.weaker, message.to_accept
+            if bucket.entry.inputs_record:
+                with self._stopping_if_unwritable():
+                    bucket.entry.update()
 
     def finish(self) -> None:
         """Reads the marks that were set during the run, and writes how often each new finding was seen."""

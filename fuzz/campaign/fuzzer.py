@@ -90,7 +90,7 @@ class Fuzzer:
     @executor.setter
     def executor(self, executor: Executor) -> None:
         """Goes on in another worker. What was learnt about the target still holds."""
-        executor.times = self.executor.times
+        executor.times, executor.precision = self.executor.times, self.executor.precision
         self.triage.experiments.executor = executor
 
     def prepare(self, case: Case, position: int, is_accepted: bool) -> Attempt:

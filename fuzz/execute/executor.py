@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.failure import Failure
+from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.execute.hosts import Hosts, Selected
 from tilefuzz.fuzz.execute.prepared import POISONED, CallResult, MemoryFill, PreparedCase, differences
@@ -61,6 +62,7 @@ class Executor:
         self.runner, self.spec, self.space, self.other = runner, runner.spec, space, other
         self.has_guards = FRAMEWORKS[self.spec.framework].guarded
         self.times = CallTimes()
+        self.precision = runner.precision  # by which cases are judged. A `precision` finding makes it weaker
 
     @property
     def short_timeout(self) -> float:
@@ -71,13 +73,14 @@ class Executor:
     def build_inputs(self, case: Case) -> Inputs:
         return build_inputs(self.runner.op, case, self.space.budget)
 
-    def prepare(self, case: Case, inputs: Inputs | None = None) -> PreparedCase:
+    def prepare(self, case: Case, inputs: Inputs | None = None, precision: Precision | None = None) -> PreparedCase:
         """Makes a case's inputs, unless they are given, and runs its oracle.
 
         Raises Unsupported if a user's op refuses the case.
         """
         runner, inputs = self.runner, self.build_inputs(case) if inputs is None else inputs
-        return PreparedCase(case, Judge(runner.op, inputs, case.optional, runner.precision, self.spec.conventions))
+        judge = Judge(runner.op, inputs, case.optional, precision or self.precision, self.spec.conventions)
+        return PreparedCase(case, judge)
 
     def accepts(self, case: Case) -> bool:
         """Asks whether `requires` holds, for the other kernel of a pair too."""

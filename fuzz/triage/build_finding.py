@@ -13,14 +13,12 @@ from tilefuzz.fuzz.execute.prepared import CallResult, PreparedCase
 from tilefuzz.fuzz.reporting.case_text import case_text, value_text
 from tilefuzz.fuzz.triage.diagnose.heat import heat_of
 from tilefuzz.fuzz.triage.diagnose.leak import find_leaks, leak_text
-from tilefuzz.fuzz.triage.diagnose.suggest_precision import suggest_precision
 from tilefuzz.fuzz.triage.experiments import PLAIN, follow_steps
 from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
 from tilefuzz.targets.frameworks.pallas.tpu_compiler import Listing
 from tilefuzz.targets.spec import Spec
 
 _RERUNS, _FLAKY_RERUNS = 3, 20
-_PRECISION_CAUSE = "weaker arithmetic than declared would explain it. If that is by design, declare it with precision="
 
 
 def calling_of(spec: Spec) -> Calling:
@@ -33,7 +31,7 @@ def build_finding(executor: Executor, failing: FailingCase, source: str, forced:
     case, failure, neighbours = failing.case, failing.failure, failing.neighbours
     report = Report(
         smallest=case_text(space, case, neighbours.relevant),
-        cause=_PRECISION_CAUSE if failure.kind is Kind.PRECISION else failure.cause,
+        cause=failure.cause,
         where=failure.where,
         worst=failure.worst,
         fails_if=_rule_text(space, failing),
@@ -61,6 +59,7 @@ def build_finding(executor: Executor, failing: FailingCase, source: str, forced:
         shrink_calls=failing.shrink_calls,
         neighbours=neighbours.to_json(case),
         precision=runner.precision,
+        weaker=None if executor.precision == runner.precision else executor.precision,
         conventions=executor.spec.conventions,
         metrics=failure.metrics,
         device=str(runner.device),
@@ -103,8 +102,6 @@ def _add_experiments(executor: Executor, failing: FailingCase, finding: Finding)
         finding.heat = heat_of(calls[0], failure.output)
     if failure.kind is Kind.READS_DEAD_MEMORY and (leaks := find_leaks(executor, prepared, failure.output)):
         finding.leaks, report.leak = leaks.slots, leak_text(prepared, leaks)
-    if failure.kind is Kind.PRECISION:
-        report.to_accept = suggest_precision(executor, failing.case, failure.output)
 
 
 def _memory_notes(executor: Executor, prepared: PreparedCase, calls: list[CallResult]) -> list[str]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure
+from tilefuzz.core.precision import Precision
 from tilefuzz.fuzz.execute.checks import CaseCalls, run_all_checks, run_one_check
 from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.execute.prepared import PreparedCase
@@ -77,6 +78,12 @@ class Experiments:
             yield
         finally:
             self.deadline = outer
+
+    def judge_under(self, precision: Precision) -> None:
+        """Judges all cases from now on by the bounds of this arithmetic."""
+        if precision != self.executor.precision:
+            self.executor.precision = precision
+            self._cache.clear()
 
     def cached(self, case: Case, steps: ReproSteps = PLAIN) -> list[Failure]:
         """Returns the failures of a case that has been run, and none for one that has not."""

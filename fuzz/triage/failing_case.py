@@ -22,6 +22,7 @@ class FailingCase:
     """One case on which a kernel fails in one way.
 
     Attributes:
+        may_be_rounding: whether the error of a shrunk case is small enough for that.
         shapes: those of its input tensors, if it is a case that was drawn.
         newly_failing: neighbours that passed when a known finding was saved, and fail now. They show another bug.
         newly_wrong_outputs: likewise, the other outputs that were right on its case then.
@@ -34,6 +35,7 @@ class FailingCase:
     stage: Stage = Stage.SEEN
     neighbours: Neighbours = field(default_factory=Neighbours)
     shrink_calls: int = 0
+    may_be_rounding: bool = False
     shapes: tuple[tuple[int, ...], ...] = ()
     newly_failing: list[Case] = field(default_factory=list)
     newly_wrong_outputs: set[str] = field(default_factory=set)

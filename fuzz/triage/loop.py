@@ -5,6 +5,7 @@ finding only if the store has not changed since it last looked. Otherwise it fir
 """
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,13 +28,15 @@ from tilefuzz.fuzz.triage.experiments import FLAKY, PLAIN, Experiments, OutOfTim
 from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
 from tilefuzz.fuzz.triage.messages import Bucket, Send
 from tilefuzz.fuzz.triage.minimise import OnlySlow, add_neighbours_and_rule, minimise
-from tilefuzz.fuzz.triage.reproduce import Reproduced, reproduce, reproduce_rare
-from tilefuzz.fuzz.triage.rounding import beyond_rounding
-from tilefuzz.fuzz.triage.saved_findings import recheck_for_campaign
+from tilefuzz.fuzz.triage.reproduce import Reproduced, as_wrong_value, reproduce, reproduce_rare
+from tilefuzz.fuzz.triage.rounding.evidence import beyond_rounding
+from tilefuzz.fuzz.triage.saved_findings import SavedOutcome, recheck_for_campaign
+from tilefuzz.fuzz.triage.weak_precision import WeakPrecision
 from tilefuzz.targets.worker.supervisor import History
 
 # Past this many findings with one symptom, a kernel is too broken for more of them to help.
 _MOST_ALIKE = 8
+_SMALL_ERRORS_CHECKED = (2, 32, 512)
 _KINDS_OF_A_RACE = (Kind.NONDETERMINISTIC, Kind.CRASH, Kind.HANG)
 _SHARED_WORKER = "Its worker had run other targets of the same file, which may be the cause"
 
@@ -44,23 +47,26 @@ class Triage:
     def __init__(self, executor: Executor, send: Send, source: str, forced: dict[str, Domain]) -> None:
         """`send` reaches the target's store. `source` and `forced` say how the target was named, for its findings."""
         self.experiments = Experiments(executor)
-        self._send, self._source, self._forced = send, source, forced
+        self.send, self._source, self._forced = send, source, forced
         self.buckets: list[Bucket] = []
-        self._revision = 0
+        self.revision = 0
         self._explained: set[tuple[str, str]] = set()
+        self._weak_precision = WeakPrecision(self)
+        self._small_errors = 0  # that were counted as repeats of logic bugs
 
     def refresh(self) -> bool:
         """Fetches what other jobs and runs have filed, and reruns saved findings. Returns whether any changed."""
-        revision = self._revision
+        revision = self.revision
         if unchecked := self._fetch():
             self._recheck_all(unchecked)
-        return self._revision != revision
+        return self.revision != revision
 
     def _fetch(self) -> list[Path]:
-        findings = self._send(messages.GetFindings(self._revision))
-        self._revision = findings.revision
+        findings = self.send(messages.GetFindings(self.revision))
+        self.revision = findings.revision
         if findings.buckets is not None:
             self.buckets = findings.buckets
+            self._weak_precision.follow_findings()
         return findings.unchecked
 
     def triage(
@@ -70,6 +76,8 @@ class Triage:
 
         `history` is what its worker had run before. Raises OnlySlow if a timeout proves to be mere slowness.
         """
+        if prepared.judge.precision != self.experiments.executor.precision:
+            failures = self._judged_anew(prepared.case, failures)
         shapes = tuple(value.shape for value in prepared.judge.inputs.values() if isinstance(value, np.ndarray))
         buckets = {failure: self._repeated(FailingCase(prepared.case, failure, shapes=shapes)) for failure in failures}
         if not all(buckets.values()) and self.refresh():
@@ -78,10 +86,10 @@ class Triage:
         ids = {bucket.id for bucket in buckets.values() if bucket}
         new = [failure for failure, bucket in buckets.items() if bucket is None]
         if not new:
-            return ids
-        seen = [self._finding(FailingCase(prepared.case, failure), is_drawn) for failure in new]
-        provisional = [self._send(messages.SaveProvisional(finding)) for finding in seen]
-        self._send(messages.Doing(f"shrinking ({new[0].kind})"))
+            return ids | self._rounding_behind_repeats(prepared.case, failures, is_drawn)
+        seen = [self.finding_for(FailingCase(prepared.case, as_wrong_value(failure)), is_drawn) for failure in new]
+        provisional = [self.send(messages.SaveProvisional(finding)) for finding in seen]
+        self.send(messages.Doing(f"shrinking ({new[0].kind})"))
         counted = [failure for failure in failures if failure not in new]
         try:
             ids |= self._investigate(prepared, new, counted, history, is_drawn)
@@ -91,9 +99,25 @@ class Triage:
         self._discard(provisional)
         return ids
 
+    def _judged_anew(self, case: Case, failures: list[Failure]) -> list[Failure]:
+        """Returns a case's failures without those that the arithmetic which is now allowed explains."""
+        small = [failure for failure in failures if failure.kind is Kind.PRECISION]
+        with contextlib.suppress(OutOfTime):
+            now = self.experiments.failures(case) if small else None
+            small = [failure for failure in now or () if failure.kind is Kind.PRECISION]
+            return [failure for failure in failures if failure.kind is not Kind.PRECISION] + small
+        return [failure for failure in failures if failure not in small]
+
+    def _rounding_behind_repeats(self, case: Case, failures: list[Failure], is_drawn: bool) -> set[str]:
+        """Now and then checks that small errors which pass for repeats of a logic bug are not rounding errors."""
+        if not any(failure.kind is Kind.PRECISION for failure in failures):
+            return set()
+        self._small_errors += 1
+        return self._weak_precision.file(case, is_drawn) if self._small_errors in _SMALL_ERRORS_CHECKED else set()
+
     def _discard(self, provisional: list[Entry]) -> None:
         for entry in provisional:
-            self._send(messages.DiscardProvisional(entry))
+            self.send(messages.DiscardProvisional(entry))
 
     def _investigate(
         self, prepared: PreparedCase, new: list[Failure], counted: list[Failure], history: History, is_drawn: bool
@@ -119,7 +143,7 @@ class Triage:
             if not any(same_symptom(repeat, failure) for repeat in counted):
                 ids |= self._shrink_and_file(FailingCase(case, failure, steps), is_drawn)
         for failure in missing:
-            ids.add(self._file(FailingCase(case, failure, FLAKY, Stage.UNREPRODUCED), None, is_drawn))
+            ids.add(self._file(FailingCase(case, as_wrong_value(failure), FLAKY, Stage.UNREPRODUCED), None, is_drawn))
         return ids
 
     def _not_among(self, reproduced: Reproduced, case: Case, seen: list[Failure]) -> list[Failure]:
@@ -153,12 +177,14 @@ class Triage:
                 kept.append(replace(failure, cause=f"{failure.cause}. {_SHARED_WORKER}"))
             else:
                 dropped = self._describe(FailingCase(case, failure))
-                self._send(messages.Explain(f"{dropped} is dropped: it passes in a fresh worker. {_SHARED_WORKER}"))
+                self.send(messages.Explain(f"{dropped} is dropped: it passes in a fresh worker. {_SHARED_WORKER}"))
         return kept
 
-    def _shrink_and_file(self, start: FailingCase, is_drawn: bool) -> set[str]:
+    def _shrink_and_file(self, start: FailingCase, is_drawn: bool, replaces: Entry | None = None) -> set[str]:
         if start.failure.kind is Kind.PRECISION and start.steps == PLAIN:
-            # A logic bug can look like a rounding error on some inputs. Inputs with a large error shrink far better.
+            if ids := self._file_rounding(start.case, start, is_drawn):
+                return ids
+            # Inputs with a large error shrink far better.
             start = beyond_rounding(self.experiments, start) or start
         if bucket := self._repeated(start):
             return {bucket.id}
@@ -166,13 +192,32 @@ class Triage:
         # Shrinking may slide into a simpler bug. Once that one is known, a second attempt steers clear of it.
         for _ in range(2):
             smallest = minimise(self.experiments, start, self._is_repeat)
+            may_be_rounding = smallest.may_be_rounding and smallest.steps == PLAIN
+            if may_be_rounding and (filed := self._file_rounding(smallest.case, start, is_drawn)):
+                return ids | filed
             # This is asked before filing. A user who stops the run at "found" must not be left the provisional one too.
             is_settled = smallest.stage is not Stage.SHRUNK or smallest.steps != PLAIN
             is_settled = is_settled or bool(same_bug(smallest, start, self.experiments))
-            ids.add(self._file(smallest, start, is_drawn))
+            ids.add(self._file(smallest, start, is_drawn, None if ids else replaces))
             if is_settled or self._is_repeat(start):
                 break
         return ids
+
+    def _file_rounding(self, case: Case, start: FailingCase, is_drawn: bool) -> set[str]:
+        """Files weak arithmetic if there is evidence of it, and then what is left of the failure under its bounds."""
+        judged_under = self.experiments.executor.precision
+        ids = self._weak_precision.file(case, is_drawn)
+        if self.experiments.executor.precision == judged_under:
+            return set()
+        for failure in self._judged_anew(start.case, [start.failure]):
+            if failure.output == start.failure.output:
+                ids |= self._shrink_and_file(FailingCase(start.case, failure), is_drawn)
+        return ids
+
+    def file_logic_bug(self, start: FailingCase, shows_it: Callable[[FailingCase], bool], is_drawn: bool) -> str:
+        """Files a bug whose errors lie among rounding errors, from which `shows_it` tells them. Returns its id."""
+        smallest = minimise(self.experiments, start, lambda failing: not shows_it(failing))
+        return self._file(smallest, None, is_drawn)
 
     def _file(
         self, smallest: FailingCase, start: FailingCase | None, is_drawn: bool, replaces: Entry | None = None
@@ -185,9 +230,9 @@ class Triage:
             if bucket := self._bucket_for(smallest):
                 self._extend(bucket, smallest, is_drawn)
                 return bucket.id
-            finding = finding or self._finding(smallest, is_drawn)
+            finding = finding or self.finding_for(smallest, is_drawn)
             cases = self._with_by_products(smallest)
-            if new_id := self._send(messages.AddFinding(self._revision, finding, cases, replaces)):
+            if new_id := self.send(messages.AddFinding(self.revision, finding, cases, replaces)):
                 self._fetch()
                 return new_id
 
@@ -199,13 +244,12 @@ class Triage:
         if same_symptom(smallest.failure, saved.failure):
             is_better = space.rank(smallest.case) < space.rank(saved.case)
         else:  # a result that is silently wrong is the symptom that matters most
-            is_wrong = smallest.failure.wrong_result and smallest.failure.kind is not Kind.PRECISION
-            is_better = is_wrong and saved.failure.kind in EMPTY_LOOP_KINDS
+            is_better = smallest.failure.wrong_result and saved.failure.kind in EMPTY_LOOP_KINDS
         cases = self._with_by_products(smallest)
         if is_better and bucket.is_new and smallest.stage is Stage.SHRUNK:
-            self._send(messages.ExtendFinding(bucket.id, cases, self._finding(smallest, is_drawn)))
+            self.send(messages.ExtendFinding(bucket.id, cases, self.finding_for(smallest, is_drawn)))
         elif smallest.neighbours.is_complete or smallest.steps != PLAIN:
-            self._send(messages.ExtendFinding(bucket.id, cases))
+            self.send(messages.ExtendFinding(bucket.id, cases))
         self._fetch()
 
     def _with_by_products(self, smallest: FailingCase) -> list[FailingCase]:
@@ -223,7 +267,7 @@ class Triage:
                         cases.append(other)
         return cases
 
-    def _finding(self, failing: FailingCase, is_drawn: bool) -> Finding:
+    def finding_for(self, failing: FailingCase, is_drawn: bool) -> Finding:
         finding = build_finding(self.experiments.executor, failing, self._source, self._forced)
         return replace(finding, found_at_case=int(is_drawn))
 
@@ -240,15 +284,20 @@ class Triage:
                 return decisions[-1]
         return decisions[0]
 
+    @property
+    def _logic_buckets(self) -> list[Bucket]:
+        """The findings that a failure can repeat. What a `precision` finding explains no longer fails."""
+        return [bucket for bucket in self.buckets if not bucket.weaker]
+
     def _match(self, failing: FailingCase) -> tuple[Bucket, str] | None:
         """Returns the finding that an unshrunk failure repeats, if any, and the reason."""
-        alike = [bucket for bucket in self.buckets if same_symptom(bucket.cases[0].failure, failing.failure)]
+        alike = [bucket for bucket in self._logic_buckets if same_symptom(bucket.cases[0].failure, failing.failure)]
         for bucket in alike:
             if bucket.entry.finding.shrunk and not bucket.cases[0].neighbours.is_complete:
                 add_neighbours_and_rule(self.experiments, bucket.cases[0])
         # Quick experiments on every finding come before thorough ones on any.
         for tries_other_values in (False, True):
-            for bucket in self.buckets:
+            for bucket in self._logic_buckets:
                 if decision := self._compare(bucket, failing, tries_other_values=tries_other_values):
                     return bucket, decision.reason
         unmarked = [bucket for bucket in alike if not bucket.is_marked]
@@ -266,15 +315,15 @@ class Triage:
         bucket, reason = match
         if (bucket.id, reason) not in self._explained:
             self._explained.add((bucket.id, reason))
-            self._send(messages.Explain(f"{self._describe(failing)} repeats {bucket.id}: {reason}"))
+            self.send(messages.Explain(f"{self._describe(failing)} repeats {bucket.id}: {reason}"))
         return bucket
 
     def _bucket_for(self, smallest: FailingCase) -> Bucket | None:
         """Returns the finding whose bug a shrunk failure shows, if any. Explains each comparison."""
-        for bucket in self.buckets:
+        for bucket in self._logic_buckets:
             decision = self._compare(bucket, smallest)
             verb = "is the same bug as" if decision else "is a different bug from"
-            self._send(messages.Explain(f"{self._describe(smallest)} {verb} {bucket.id}: {decision.reason}"))
+            self.send(messages.Explain(f"{self._describe(smallest)} {verb} {bucket.id}: {decision.reason}"))
             if decision:
                 return bucket
         return None
@@ -286,16 +335,15 @@ class Triage:
 
     def _recheck_all(self, folders: list[Path]) -> None:
         """Reruns saved findings, so that their repeats are recognised, and triages whatever else their cases show."""
-        self._send(messages.Doing("replaying saved findings"))
+        self.send(messages.Doing("replaying saved findings"))
         outcomes = []
         for folder in folders:
-            if saved := self._send(messages.Load(folder)):
+            if saved := self.send(messages.Load(folder)):
                 outcomes.append(outcome := recheck_for_campaign(self.experiments, saved))
                 if outcome.note:
-                    self._send(messages.Explain(outcome.note))
+                    self.send(messages.Explain(outcome.note))
                 if not outcome.to_shrink:
-                    cases = self._with_by_products(outcome.still_fails) if outcome.still_fails else []
-                    self._send(messages.Checked(saved.entry, cases, outcome.passes))
+                    self._report_recheck(outcome)
         self._fetch()
         # These may turn out to repeat one of the findings above, so they come last.
         for outcome in outcomes:
@@ -306,11 +354,19 @@ class Triage:
                 with contextlib.suppress(OnlySlow):
                     self.triage(prepared, failures, History(list(outcome.entry.finding.before)), is_drawn=False)
 
+    def _report_recheck(self, outcome: SavedOutcome) -> None:
+        failing, weaker = outcome.still_fails, None
+        if failing and outcome.entry.finding.kind is Kind.PRECISION:
+            weaker = self._weak_precision.arithmetic_of(outcome.entry.finding, failing)
+            if weaker is None:  # the first release called some logic bugs that
+                failing.failure = as_wrong_value(failing.failure)
+        cases = [] if failing is None else [failing] if weaker else self._with_by_products(failing)
+        self.send(messages.Checked(outcome.entry, cases, outcome.passes, weaker))
+
     def _finish(self, provisional: Entry, start: FailingCase) -> None:
         """Shrinks a failure that an interrupted run had only saved. It keeps its id, unless it is a repeat."""
         if not self._repeated(start):
-            self._send(messages.Doing(f"shrinking ({start.failure.kind})"))
+            self.send(messages.Doing(f"shrinking ({start.failure.kind})"))
             with contextlib.suppress(OnlySlow):
-                smallest = minimise(self.experiments, start, self._is_repeat)
-                self._file(smallest, start, is_drawn=True, replaces=provisional)
+                self._shrink_and_file(start, is_drawn=True, replaces=provisional)
         self._discard([provisional])

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 from tilefuzz.core.case import Inputs
+from tilefuzz.core.precision import Precision
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Entry
 from tilefuzz.fuzz.triage.failing_case import FailingCase
@@ -28,6 +29,7 @@ class Bucket:
     entry: Entry
     cases: list[FailingCase]
     is_new: bool  # whether this campaign filed it
+    weaker: Precision | None = None  # the arithmetic that explains a `precision` finding
 
     @property
     def id(self) -> str:
@@ -77,6 +79,7 @@ class Checked(Message[None]):
     entry: Entry
     cases: list[FailingCase]
     passes: bool = False
+    weaker: Precision | None = None  # as in `Bucket`
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,15 @@ class ExtendFinding(Message[None]):
     id: str
     cases: list[FailingCase]
     better: Finding | None = None
+
+
+@dataclass(frozen=True)
+class WidenPrecision(Message[None]):
+    """Says that a `precision` finding takes weaker arithmetic to explain than was thought."""
+
+    id: str
+    weaker: Precision
+    to_accept: str
 
 
 @dataclass(frozen=True)

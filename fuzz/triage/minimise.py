@@ -13,7 +13,6 @@ from tilefuzz.fuzz.triage.experiments import FLAKY, PLAIN, Experiments, OutOfTim
 from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
 from tilefuzz.fuzz.triage.neighbours import find_neighbours, find_rule
 from tilefuzz.fuzz.triage.reproduce import as_wrong_value, in_fresh_worker
-from tilefuzz.fuzz.triage.rounding import beyond_rounding, is_always_gross
 from tilefuzz.fuzz.triage.shrink import shrink_case
 from tilefuzz.fuzz.triage.stateful import minimise_with_earlier_calls
 
@@ -36,11 +35,16 @@ def minimise(
     is_repeat: IsRepeat = lambda failing: False,
     seconds: float = SHRINK_SECONDS,
 ) -> FailingCase:
-    """Returns the smallest case that fails in the same way and repeats no finding. Raises OnlySlow."""
+    """Returns the smallest case that fails in the same way and repeats no finding. Raises OnlySlow.
+
+    A wrong result is a `wrong-value` however small its error is, but `may_be_rounding` says if it is small.
+    """
     with experiments.for_at_most(seconds):
         if start.steps.before:
             return minimise_with_earlier_calls(experiments, start)
-        return _Minimiser(experiments, start, is_repeat).run()
+        smallest = _Minimiser(experiments, start, is_repeat).run()
+    may_be_rounding = smallest.failure.kind is Kind.PRECISION
+    return replace(smallest, failure=as_wrong_value(smallest.failure), may_be_rounding=may_be_rounding)
 
 
 class _Minimiser:
@@ -49,7 +53,6 @@ class _Minimiser:
         self._case, self._failure, self._steps = start.case, start.failure, start.steps
         # The smallest case gets every check, so those on the way need only the one check that shows the failure.
         self._is_one_check_enough = start.steps == PLAIN and not start.failure.slow_to_repeat
-        self._accepts_precision = True
         self._calls = 0
 
     def run(self) -> FailingCase:
@@ -62,11 +65,6 @@ class _Minimiser:
                 self._be_more_careful(failures)
                 continue
             found = FailingCase(smallest, failure, replace(self._steps, fresh_worker=False), shrink_calls=self._calls)
-            if failure.kind is Kind.PRECISION and self._is_more_than_rounding(found):
-                found.failure = as_wrong_value(failure)
-            if found.failure.kind is Kind.PRECISION and self._failure.kind is not Kind.PRECISION and is_complete:
-                self._accepts_precision = False  # it slid from a large error into a rounding error
-                continue
             found.stage = Stage.SHRUNK if is_complete else Stage.PARTLY_SHRUNK
             if is_complete:
                 add_neighbours_and_rule(self._experiments, found)
@@ -75,10 +73,7 @@ class _Minimiser:
         return FailingCase(self._case, self._failure, steps, Stage.PARTLY_SHRUNK, shrink_calls=self._calls)
 
     def _matching(self, failures: list[Failure] | None) -> Failure | None:
-        for failure in failures or ():
-            if same_symptom(failure, self._failure) and (self._accepts_precision or failure.kind is not Kind.PRECISION):
-                return failure
-        return None
+        return next((failure for failure in failures or () if same_symptom(failure, self._failure)), None)
 
     def _shrink(self) -> tuple[Case, bool]:
         experiments, one_check = self._experiments, ReproSteps(only=self._failure)
@@ -107,11 +102,6 @@ class _Minimiser:
             self._steps = ReproSteps(fresh_worker=True) if self._steps == PLAIN else FLAKY
         self._is_one_check_enough = False
 
-    def _is_more_than_rounding(self, failing: FailingCase) -> bool:
-        if larger_error := beyond_rounding(self._experiments, failing):
-            return not self._is_repeat(larger_error)
-        return is_always_gross(self._experiments, failing)
-
 
 def add_neighbours_and_rule(experiments: Experiments, failing: FailingCase) -> None:
     """Fills in the neighbours of a shrunk case, and its rule if a simple one fits."""
@@ -131,7 +121,7 @@ def add_neighbours_and_rule(experiments: Experiments, failing: FailingCase) -> N
     tried = [*neighbours.structural, *neighbours.contents.values()]
     neighbours.failing_otherwise = list(filter(fails_otherwise, tried))
     # Where the values or luck decide, no rule over the sizes would hold.
-    is_steady = steps == PLAIN and not neighbours.by_chance and failure.kind is not Kind.PRECISION
+    is_steady = steps == PLAIN and not neighbours.by_chance
     is_quick = experiments.executor.times.fastest * _FEWEST_RULE_CALLS < _RULE_SECONDS
     if neighbours.is_complete and is_steady and is_quick and not failure.slow_to_repeat:
         with contextlib.suppress(OutOfTime), experiments.for_at_most(_RULE_SECONDS):

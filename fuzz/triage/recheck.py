@@ -65,13 +65,16 @@ def recheck(
     """
     _check_set_up(executor, finding)
     saved = FailingCase.of(finding)
+    # Unless the target has declared other arithmetic since, its bounds are those that the case was found under.
+    is_as_declared = (finding.target, finding.precision) == (executor.spec.name, executor.runner.precision)
+    precision = finding.judged_under if is_as_declared else executor.runner.precision
     try:
-        prepared = executor.prepare(*_adapted(executor, finding, finding.case, inputs))
+        prepared = executor.prepare(*_adapted(executor, finding, finding.case, inputs), precision)
     except Unsupported:
         nearest = executor.space.nearest_valid(finding.case) if or_nearest and not finding.before else None
         if nearest is None or not executor.accepts(nearest):
             raise
-        prepared = executor.prepare(nearest)
+        prepared = executor.prepare(nearest, precision=precision)
     before = tuple(_adapted(executor, finding, case, executor.build_inputs(case))[0] for case in finding.before)
     steps = replace(saved.steps, before=before)
     run = _thorough_failures if thorough else follow_steps
@@ -82,8 +85,7 @@ def recheck(
         return Rechecked(prepared, steps)
     if before:
         failures = first_call_failures(executor, prepared, steps) or failures[:1]
-    if finding.kind is Kind.WRONG_VALUE:
-        # It was called that because some values made the error large, even if those of its own case do not.
+    if finding.kind is not Kind.PRECISION:  # a small error alone is no evidence of rounding
         failures = [as_wrong_value(found) if finding.output in (None, found.output) else found for found in failures]
     decisions = {
         failure: same_bug(saved, FailingCase(prepared.case, failure), is_marked=bool(finding.known))

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, field
 
 from tilefuzz.core.errors import Unsupported
-from tilefuzz.core.failure import Failure
+from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.corpus.store import SHIPPED, Entry
 from tilefuzz.fuzz.execute.prepared import PreparedCase
 from tilefuzz.fuzz.triage.dedup.symptoms import fails_like
@@ -66,7 +66,7 @@ def _failing_case(experiments: Experiments, entry: Entry, rechecked: Rechecked) 
     if finding.shrunk and failing.case == finding.case:
         failing.stage = Stage.SHRUNK
         failing.neighbours = Neighbours.from_json(experiments.space, failing.case, finding.neighbours)
-    if not finding.known or failing.steps != PLAIN:
+    if not finding.known or failing.steps != PLAIN or finding.kind is Kind.PRECISION:
         return failing
     if failing.stage is not Stage.SHRUNK:
         # As it stands, it would pass for the cause of every failure with its symptom, and its mark would hide them.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from tilefuzz.core.arrays import to_numpy
+from tilefuzz.core.arrays import by_name, to_numpy
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.declaration import Bounds, Declaration
 from tilefuzz.core.errors import Unsupported, UsageError, unknown
@@ -80,6 +80,9 @@ class UserDefinition:
     def bounds(self, inputs: Inputs, precision: Precision) -> Bounds:
         raise NotImplementedError
 
+    def run_as_written(self, inputs: Inputs) -> dict[str, Array]:
+        return {}
+
 
 class TracedReference(UserDefinition):
     def derivation(self, inputs: Inputs, precision: Precision) -> "Derivation":
@@ -102,6 +105,13 @@ class TracedReference(UserDefinition):
             if result.value.ndim != len(names[name].axes.split()):  # as after squeeze()
                 raise Unsupported(f"the reference gave {name} another number of axes than usual")
         return {name: (result.value, result.bound) for name, result in zip(names, ordered, strict=True)}
+
+    def run_as_written(self, inputs: Inputs) -> dict[str, Array]:
+        from tilefuzz.oracles.tracing.reference import run_untraced
+
+        with _declining("the reference", self.function):
+            results = by_name(run_untraced(self.function, inputs), list(self.declaration.results)) or {}
+            return {name: np.atleast_1d(to_numpy(result)) for name, result in results.items()}
 
 
 class CustomOracle(UserDefinition):

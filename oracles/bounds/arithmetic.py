@@ -1,15 +1,15 @@
 """A declared `Precision`, turned into the error terms that bounds are built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from tilefuzz.core.formats import COMPUTE_FORMATS, FLOAT8S, FLOAT32, Array, Format
-from tilefuzz.core.precision import DEVICE_ULPS, FLOAT8_SUMS, MATRIX_OPERANDS, Precision
+from tilefuzz.core.precision import DEVICE_ULPS, FLOAT8_SUMS, MATRIX_OPERANDS, Precision, explicit_parts
 from tilefuzz.oracles.expected import EPSILON
 
-# What "weaker arithmetic would explain it" means: everything in one 16-bit format, with crude functions.
+# The weakest arithmetic that an error is ever put down to: everything in one 16-bit format, with crude functions.
 WEAK = tuple(Precision(scores=name, operands=name, partials=name, ulps=2.0**15) for name in ("bfloat16", "float16"))
 
 
@@ -32,16 +32,33 @@ class Arithmetic:
     def of(precision: Precision, input: Format, *, matrix_unit: bool = False) -> "Arithmetic":
         names = (precision.scores, precision.operands, precision.accumulator, precision.partials)
         scores, operands, accumulator, partials = (COMPUTE_FORMATS.get(name, input) for name in names)
-        if matrix_unit and operands is FLOAT32:
+        explicit = explicit_parts(precision)
+        if matrix_unit and "operands" not in explicit:
             operands = MATRIX_OPERANDS.get(precision.device, FLOAT32)
-        if matrix_unit and accumulator is FLOAT32 and input.name in FLOAT8S:
+        if matrix_unit and "accumulator" not in explicit and input.name in FLOAT8S:
             accumulator = FLOAT8_SUMS.get(precision.device, FLOAT32)
         return Arithmetic(input, scores, operands, accumulator, partials, precision)
 
     def error_of(self, *functions: str) -> float:
         """Returns the relative error of the worst of these float32 functions."""
-        published = DEVICE_ULPS[self.precision.device]
-        return 2 * EPSILON * max(self.precision.ulps, *(published[name] for name in functions))
+        return 2 * EPSILON * max(self._ulps[name] for name in functions)
+
+    @cached_property
+    def _ulps(self) -> dict[str, float]:
+        ulps, published = self.precision.ulps, DEVICE_ULPS[self.precision.device]
+        if "ulps" in explicit_parts(self.precision):
+            return dict.fromkeys(published, ulps)
+        return {name: max(ulps, own) for name, own in published.items()}
+
+    @cached_property
+    def without_sums(self) -> "Arithmetic":
+        """The arithmetic of steps that sum nothing."""
+        return replace(self, accumulator=FLOAT32, partials=FLOAT32)
+
+    @cached_property
+    def without_scores(self) -> "Arithmetic":
+        """The arithmetic of steps that have no exponential and no comparison."""
+        return replace(self, scores=FLOAT32)
 
     @cached_property
     def function_error(self) -> float:

@@ -161,8 +161,9 @@ class Attention:
             rest = (without_largest + (1 - largest) * size) / largest + 2 * from_scores
             bound += 2 * narrow_sum_error(format, count + 2, size_bound, rest) + (count + 2) * format.underflow
         if arithmetic.accumulator.largest < 2.0**100:
-            total = np.maximum(v_size.sum(-2, keepdims=True).max(-1, keepdims=True), count)
-            overflows = overflows | (total > arithmetic.accumulator.largest)
+            # A sum that is normalised as it goes stays within its values, so any other overflow is the kernel's fault.
+            largest_term = np.maximum(v_size.max((-1, -2), keepdims=True), count)
+            overflows = overflows | (largest_term > arithmetic.accumulator.largest)
         return Expected(out, bound, size), overflows
 
     def _lse(self, weights: Weights, score_error: Array, shared: Array) -> Expected:

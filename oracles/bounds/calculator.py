@@ -92,13 +92,13 @@ class Calculator:
     def divide(self, a: Bounded, b: Bounded) -> Bounded:
         value, least = a.value / b.value, np.abs(b.value) - b.error
         carried = np.where(least > 0, (a.error + magnitude(value) * b.error) / least, np.inf)
-        own = FUNCTIONS["divide"].error(self.arithmetic, a.size, b.value, magnitude(value) + carried)
+        own = FUNCTIONS["divide"].error(self.arithmetic.without_sums, a.size, b.value, magnitude(value) + carried)
         return self._step(value, carried, own, a, b, only_scales=not b.lineage.inputs)
 
     def apply(self, function: Function, a: Bounded, *, turns_at: float | None = None, slope: float = 0.0) -> Bounded:
         """Applies a function that is monotonic on either side of `turns_at`, or else no steeper than `slope`."""
         value = function.exact(a.value)
-        own = function.error(self.arithmetic, a.size if slope else a.value, value) + np.zeros_like(value)
+        own = function.error(self.arithmetic.without_sums, a.size if slope else a.value, value) + np.zeros_like(value)
         carried = slope * a.error if slope else np.zeros_like(value)
         if not slope and a.error.any():
             ends = [a.value - a.error, a.value + a.error]
@@ -106,7 +106,7 @@ class Calculator:
             for x in points:
                 moved = function.exact(x)
                 carried = np.maximum(carried, np.where(moved == value, 0.0, np.abs(moved - value)))
-                own = np.maximum(own, function.error(self.arithmetic, x, moved))
+                own = np.maximum(own, function.error(self.arithmetic.without_sums, x, moved))
         own = np.where(np.isinf(a.value), 0.0, np.where(np.isinf(value), np.inf, own))
         return self._step(value, np.where(a.error < np.inf, carried, np.inf), own, a)
 

@@ -16,6 +16,8 @@ from tilefuzz.oracles.bounds.arithmetic import Arithmetic
 from tilefuzz.oracles.expected import EPSILON, Expected
 
 _erfc = np.frompyfunc(math.erfc, 1, 1)
+# The functions whose operands go into an exponential or a comparison.
+_TAKE_SCORES = ("exp", "tanh", "sigmoid", "silu", "maximum", "minimum")
 
 
 def sigmoid(x: Array) -> Array:
@@ -154,14 +156,14 @@ def cast(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> di
     others = [replace(expected, value=np.where(np.abs(x) < FLUSH, 0.0, value))]
     if to is HIFLOAT8:  # its hardware rounds ties away from zero
         others.append(replace(expected, value=to.round(np.nextafter(x, x * np.inf))))
-    if arithmetic.roundoff:  # by way of a narrow format, and so rounded twice
-        narrow_error = nan_to_num(arithmetic.roundoff * np.abs(x), posinf=0.0) + arithmetic.underflow
-        narrow_error[np.isfinite(x) & (np.abs(x) > arithmetic.largest)] = np.inf
-        others.append(Expected(x, narrow_error, np.abs(x), only_nan=True).rounded_to(to))
+    if (narrow := arithmetic.operands) is not FLOAT32:  # by way of a narrow format, and so rounded twice
+        overflows = np.isfinite(x) & (np.abs(x) > narrow.largest)
+        others.append(replace(expected, value=to.round(narrow.round(x)), bound=np.where(overflows, np.inf, bound)))
     return {"out": replace(expected, others=others, operands={"x": x})}
 
 
 def answers_for(op: Op, inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> Answers:
     if op.name == "cast":
         return cast(inputs, arithmetic, conventions)
-    return function(op.name, inputs, arithmetic, conventions)
+    steps = arithmetic.without_sums
+    return function(op.name, inputs, steps if op.name in _TAKE_SCORES else steps.without_scores, conventions)

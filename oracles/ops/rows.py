@@ -66,7 +66,7 @@ def log_softmax(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions
     weights = row_weights(x, arithmetic)
     value = x - weights.largest - weights.log_sum
     magnitude = nan_to_num(np.abs(x), posinf=0.0) + np.abs(weights.largest) + weights.log_sum
-    own = (4 * EPSILON + 3 * arithmetic.roundoff) * magnitude + 2 * arithmetic.underflow
+    own = (4 * EPSILON + 3 * arithmetic.without_sums.roundoff) * magnitude + 2 * arithmetic.underflow
     log_error = arithmetic.error_of("log") * (1 + weights.log_sum)
     # The log of the sum is off by no more than the sum is, and lies between 0 and the log of the count.
     of_sum = np.log1p((weights.p * weights.growth()[0]).sum(-1, keepdims=True))
@@ -90,7 +90,8 @@ def _mean_error(terms: Array, arithmetic: Arithmetic) -> Array:
 def norm(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     """Judges `layer_norm` if there is a bias, and otherwise `rms_norm`."""
     x, weight = decoded(inputs["x"]), decoded(inputs["weight"])
-    step, is_centred = EPSILON + arithmetic.roundoff, "bias" in inputs
+    arithmetic = arithmetic.without_scores
+    step, is_centred = EPSILON + arithmetic.without_sums.roundoff, "bias" in inputs
     bias = decoded(inputs["bias"]) if is_centred else 0.0
     mean = x.mean(-1, keepdims=True) if is_centred else 0.0
     shift = _mean_error(np.abs(x), arithmetic) + step * np.abs(x).mean(-1, keepdims=True) if is_centred else 0.0

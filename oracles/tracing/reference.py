@@ -56,6 +56,17 @@ def derive(
         return Derivation(finished, tracer.work)
 
 
+def run_untraced(reference: Callable[..., Any], inputs: Inputs) -> Any:
+    """Calls a reference on ordinary tensors, so that it computes in their dtypes."""
+    arguments = dict(inputs)
+    for name, given in inputs.items():
+        if isinstance(given, np.ndarray):
+            dtype = getattr(torch, stored_name(given.dtype))
+            arguments[name] = torch.tensor(decoded(given) if dtype.is_floating_point else given).to(dtype)
+    with torch.inference_mode():
+        return reference(**arguments)
+
+
 def _run(reference: Callable[..., Any], tracer: Tracer, inputs: Inputs) -> list[tuple[str | None, Tracked]]:
     arguments = {name: _input(tracer, name, value) for name, value in inputs.items()}
     with tracer:

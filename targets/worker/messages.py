@@ -109,6 +109,14 @@ class ComputeBounds:
     precision: Precision
 
 
+@dataclass(frozen=True)
+class RunAsWritten:
+    """Asks for what the reference of this target's op gives in the inputs' own dtypes."""
+
+    target: str
+    inputs: Inputs
+
+
 # These go back and forth for every call, and tuples are the quickest to pickle.
 class CallKernel(NamedTuple):
     """Asks for one call, on tensors that are staged in a region of the arena. The reply is `Returned` or `Stopped`.

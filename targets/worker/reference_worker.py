@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.declaration import Bounds
 from tilefuzz.core.errors import Unsupported, UsageError
+from tilefuzz.core.formats import Array
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops import is_builtin
 from tilefuzz.core.precision import Precision
@@ -19,8 +20,10 @@ from tilefuzz.targets.declare import Target
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.worker import wire
 from tilefuzz.targets.worker.allocator import give_back_now_and_then
-from tilefuzz.targets.worker.messages import ComputeBounds, Declined, Handshake, MakeInputs, SetUpError
+from tilefuzz.targets.worker.messages import ComputeBounds, Declined, Handshake, MakeInputs, RunAsWritten, SetUpError
 from tilefuzz.targets.worker.supervisor import NeverStarted, Supervisor, WorkerLost
+
+_Request = MakeInputs | ComputeBounds | RunAsWritten
 
 # For one case. The reference runs in float64, with a bound beside each value.
 _SECONDS, _MEMORY = 300.0, 8 * 2**30
@@ -48,7 +51,11 @@ class _RemoteDefinition:
         bounds: Bounds = self._ask(ComputeBounds(self.target, inputs, precision))
         return bounds
 
-    def _ask(self, request: MakeInputs | ComputeBounds) -> Any:
+    def run_as_written(self, inputs: Inputs) -> dict[str, Array]:
+        results: dict[str, Array] = self._ask(RunAsWritten(self.target, inputs))
+        return results
+
+    def _ask(self, request: _Request) -> Any:
         self.references.serve_references()
         match reply := self.references.ask(request, _SECONDS, _MEMORY):
             case NeverStarted():
@@ -74,10 +81,12 @@ def serve_references(targets: Mapping[str, Target], channel: socket.socket, is_h
         os._exit(0)
 
 
-def _answer(op: Op, request: MakeInputs | ComputeBounds) -> Inputs | Bounds | Declined | SetUpError:
+def _answer(op: Op, request: _Request) -> Inputs | Bounds | Declined | SetUpError:
     try:
         if isinstance(request, MakeInputs):
             return op.defined().inputs(Case(op.name, request.case))
+        if isinstance(request, RunAsWritten):
+            return op.defined().run_as_written(request.inputs)
         return op.defined().bounds(request.inputs, request.precision)
     except Unsupported as reason:
         return Declined(str(reason) or "no reason given")

@@ -17,13 +17,16 @@ Bounds = dict[str, tuple[Array, Array]]
 
 
 class Definition(Protocol):
-    """The code of a declared op. Both methods raise Unsupported for a case that the code refuses."""
+    """The code of a declared op. Its methods raise Unsupported for a case that the code refuses."""
 
     def inputs(self, case: Case) -> Inputs:
         """Returns the tensors of a case. It is called only if the declaration has `recipes`."""
 
     def bounds(self, inputs: Inputs, precision: Precision) -> Bounds:
         """Returns the exact value and the bound of each result."""
+
+    def run_as_written(self, inputs: Inputs) -> dict[str, Array]:
+        """Returns what the reference gives in the inputs' own dtypes. There is nothing for a custom oracle."""
 
 
 @dataclass(frozen=True)

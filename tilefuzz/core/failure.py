@@ -32,6 +32,9 @@ class Limit(StrEnum):
 class Failure:
     """Logic reads the fields down to `timeout`. The four texts are only for people.
 
+    The kind `precision` says here only that weak arithmetic could explain the error. A finding of that kind takes
+    evidence that it does.
+
     Attributes:
         output: the output that is wrong. None if the call as a whole failed, or if it damaged memory.
         place: the tensor that was damaged, the signal, or the line of source that raised.

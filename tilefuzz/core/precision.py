@@ -1,7 +1,9 @@
 """How a kernel declares arithmetic that is weaker than the default."""
 
+import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.formats import BFLOAT16, FLOAT8S, FLOAT22, TFLOAT32, WIDE_FLOATS, dtype_name
@@ -25,11 +27,23 @@ MATRIX_OPERANDS = {"cuda_tf32": TFLOAT32} | {device: BFLOAT16 for device in _ULP
 FLOAT8_SUMS = {"cuda": FLOAT22, "cuda_tf32": FLOAT22}
 
 
-@dataclass(frozen=True, kw_only=True)
+class _DefaultName(str):
+    """The default of an attribute, which a device's profile may replace. The same name written out is kept."""
+
+
+class _DefaultNumber(float):
+    """The same for a number."""
+
+
+_FLOAT32, _ULPS_BY_DEFAULT, _CPU = _DefaultName("float32"), _DefaultNumber(DEFAULT_ULPS), _DefaultName("cpu")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Precision:
     """The arithmetic that a kernel uses. The error bound is derived from it.
 
-    Formats are dtype names, "tfloat32", "float22", or "input" for the dtype of the case at hand.
+    Formats are dtype names, "tfloat32", "float22", or "input" for the dtype of the case at hand. Each attribute
+    widens only the steps that it names, and one that is given outranks the device's profile.
 
     Attributes:
         scores: what scores are rounded to on their way into an exponential or a comparison.
@@ -37,20 +51,20 @@ class Precision:
         accumulator: what every sum is kept in, dot products included.
         partials: what the running output or the results of splits are kept in. `accumulator` covers this.
         ulps: the error of exp, log, tanh, reciprocal and the like, in float32 units in the last place.
-        device: a profile such as "tpu_v5e" or "cuda_tf32". Each function gets that device's published error, if
-            above `ulps`, and matrix products get its matrix unit's formats. A run on a device picks its own.
+        device: a profile such as "tpu_v5e" or "cuda_tf32". It stands in for the attributes that are not given,
+            with each function's published error and the matrix unit's formats. A run on a device picks its own.
     """
 
-    scores: str = "float32"
-    operands: str = "float32"
-    accumulator: str = "float32"
-    partials: str = "float32"
-    ulps: float = DEFAULT_ULPS
-    device: str = "cpu"
+    scores: str = _FLOAT32
+    operands: str = _FLOAT32
+    accumulator: str = _FLOAT32
+    partials: str = _FLOAT32
+    ulps: float = _ULPS_BY_DEFAULT
+    device: str = _CPU
 
     def __post_init__(self) -> None:
         valid = (*WIDE_FLOATS, *FLOAT8S, TFLOAT32.name, FLOAT22.name, "input")
-        for stage in ("scores", "operands", "accumulator", "partials"):
+        for stage in explicit_parts(self).keys() & {"scores", "operands", "accumulator", "partials"}:
             name = dtype_name(getattr(self, stage))
             if name not in valid:
                 raise unknown(f"format for Precision({stage}=...)", name, valid)
@@ -59,3 +73,37 @@ class Precision:
             raise UsageError(f"Precision(ulps={self.ulps!r}) must be a positive number.")
         if not isinstance(self.device, str) or self.device not in DEVICE_ULPS:
             raise unknown("device for Precision(device=...)", self.device, DEVICE_ULPS)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Precision) and explicit_parts(self) == explicit_parts(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(explicit_parts(self).items()))
+
+
+PARTS = [part.name for part in fields(Precision)]
+
+
+def explicit_parts(precision: Precision) -> dict[str, Any]:
+    """Returns the attributes that were given."""
+    return {name: value for name, value in vars(precision).items() if type(value) not in (_DefaultName, _DefaultNumber)}
+
+
+def declaration_text(precision: Precision) -> str:
+    """Returns the argument of `target` that declares this arithmetic."""
+    parts = ", ".join(f"{name}={json.dumps(value)}" for name, value in sorted(explicit_parts(precision).items()))
+    return f"precision=tilefuzz.Precision({parts})"
+
+
+def precision_record(precision: Precision) -> dict[str, Any]:
+    """Returns every attribute, and under "explicit" the names of any that were given their default value."""
+    defaults = Precision()
+    explicit = [name for name, value in explicit_parts(precision).items() if value == getattr(defaults, name)]
+    record: dict[str, Any] = json.loads(json.dumps(vars(precision)))
+    return record | ({"explicit": explicit} if explicit else {})
+
+
+def precision_in_record(record: dict[str, Any]) -> Precision:
+    defaults, explicit = vars(Precision()), record.get("explicit", [])
+    parts = {name: value for name, value in record.items() if name != "explicit"}
+    return Precision(**{name: value for name, value in parts.items() if name in explicit or value != defaults[name]})

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import decoded, dtype_name
 from tilefuzz.core.op import Op, is_same_op
 from tilefuzz.core.ops import OPS, find_op, is_builtin
-from tilefuzz.core.precision import Precision
+from tilefuzz.core.precision import PARTS, Precision
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.finding import Calling, Finding
 from tilefuzz.corpus.golden import MANIFEST, Golden
@@ -52,8 +52,8 @@ class Overrides:
     conventions: dict[str, Any]
 
     def apply(self, golden: Golden) -> Golden:
-        for name in self.precision.keys() - asdict(golden.precision).keys():
-            raise unknown("part of --precision", name, asdict(golden.precision))
+        for name in self.precision.keys() - set(PARTS):
+            raise unknown("part of --precision", name, PARTS)
         conventions = golden.op.resolve_conventions(golden.conventions | self.conventions)
         return replace(golden, precision=replace(golden.precision, **self.precision), conventions=conventions)
 
@@ -132,7 +132,7 @@ def export(
         calling, is_builtin_kernel = _calling(finding, sources)
         op = sources.with_code(find_op(finding.case.op))
         case = Case(op.name, finding.case, finding.case.optional)
-        saved = Golden(op, case, inputs, finding.precision, finding.conventions)
+        saved = Golden(op, case, inputs, finding.judged_under, finding.conventions)
     saved = overrides.apply(saved)
     golden, judge = completed(saved, naming(op.name), nz=nz or names == "pypto")
     folder = folder or Path(f"golden-{name}")

@@ -22,6 +22,8 @@ from tilefuzz.fuzz.triage.experiments import Experiments
 from tilefuzz.fuzz.triage.failing_case import FailingCase
 from tilefuzz.fuzz.triage.minimise import OnlySlow, minimise
 from tilefuzz.fuzz.triage.recheck import recheck, replay
+from tilefuzz.fuzz.triage.rounding.explain import Explainer
+from tilefuzz.fuzz.triage.rounding.finding import smallest_case, to_accept
 
 
 def locate(corpus: Corpus, name: str) -> list[Path]:
@@ -153,11 +155,23 @@ def shrink(corpus: Corpus, default: Corpus, name: str, kernels: Kernels, seconds
             say(f"FIXED {finding.id} passes on {selected.spec.name}, so it was left as it is.")
             return CLEAN
         start = FailingCase(rechecked.prepared.case, rechecked.failures[0], rechecked.steps)
+        experiments = Experiments(executor)
+        experiments.judge_under(rechecked.prepared.judge.precision)
+        explanation = Explainer(experiments).explain(start.case) if finding.kind is Kind.PRECISION else None
         try:
-            smallest = minimise(Experiments(executor), start, seconds=seconds)
+            smallest = (
+                smallest_case(experiments, explanation)
+                if explanation
+                else minimise(experiments, start, seconds=seconds)
+            )
         except OnlySlow:
             raise UsageError(f"{finding.id} is slow, not stuck. Raise --timeout.") from None
         result = build_finding(executor, smallest, selected.address, finding.forced)
+        if explanation:
+            others = [FailingCase.of(Entry.read(folder).finding) for folder in corpus.folders(finding.target)]
+            logic_bugs = [other for other in others if other.failure.kind is Kind.WRONG_VALUE]
+            result.weaker = explanation.precision
+            result.report.to_accept = to_accept(executor, explanation.precision, logic_bugs)
     is_same_place = result.target == finding.target and finding.output in (None, result.output)
     # Shrinking may show that what looked like rounding is a logic bug.
     is_same_kind = result.kind is finding.kind or {result.kind, finding.kind} == {Kind.PRECISION, Kind.WRONG_VALUE}

@@ -1,0 +1,5 @@
+"""Tells weak arithmetic from a logic bug whose error happens to be small, and names the arithmetic.
+
+That weak arithmetic could explain an error is no evidence that it does. `pattern` gets evidence from one case,
+`evidence` gathers many cases, `explain` draws the conclusion, and `finding` makes a finding of it.
+"""

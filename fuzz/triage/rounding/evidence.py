@@ -1,0 +1,112 @@
+"""Runs many cases, and keeps the errors that weak arithmetic could explain."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice, product
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.failure import Kind
+from tilefuzz.core.recipes import Trait
+from tilefuzz.core.space import Space
+from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.fuzz.execute.prepared import ZEROED
+from tilefuzz.fuzz.triage.experiments import Experiments, OutOfTime
+from tilefuzz.fuzz.triage.failing_case import FailingCase
+from tilefuzz.fuzz.triage.rounding.pattern import Pattern, Sample
+from tilefuzz.strategies.sampling.stream import stream
+
+_DRAWN_CASES = 160
+_SMALL_SIZE = 4
+# For one group, running its cases and finding their patterns may each take this long.
+_SECONDS = 1.5
+_MOST_PATTERNS = 12
+
+
+@dataclass
+class Group:
+    """The calls on some cases that have something in common.
+
+    Attributes:
+        samples: the errors that weak arithmetic could explain.
+        beyond: how many finite errors it could not.
+        patterns: of the first few samples.
+    """
+
+    samples: list[Sample] = field(default_factory=list)
+    beyond: int = 0
+    patterns: Counter[Pattern] = field(default_factory=Counter)
+
+    @staticmethod
+    def of(executor: Executor, cases: Iterable[Case | None], seconds: float = _SECONDS) -> "Group":
+        group, deadline = Group(), time.monotonic() + seconds
+        for case in dict.fromkeys(filter(None, cases)):
+            with contextlib.suppress(Unsupported):
+                if executor.accepts(case):
+                    result = executor.call(executor.prepare(case), ZEROED, executor.short_timeout)
+                    for failure in result.failures:
+                        if failure.kind is Kind.PRECISION and failure.output:
+                            group.samples.append(Sample(executor, result, failure.output))
+                        elif failure.wrong_result and not failure.non_finite:
+                            group.beyond += 1
+            if time.monotonic() > deadline:
+                break
+        return group
+
+    def with_patterns(self) -> "Group":
+        deadline = time.monotonic() + _SECONDS
+        for sample in self.samples[:_MOST_PATTERNS]:
+            self.patterns[sample.pattern] += 1
+            if time.monotonic() > deadline:
+                break
+        return self
+
+    @property
+    def examined(self) -> list[Sample]:
+        return self.samples[: self.patterns.total()]
+
+
+def with_other_values(space: Space, case: Case) -> Iterator[Case | None]:
+    """Yields a case, and then its shapes with each recipe and dtype. Ordinary values come first."""
+    yield case
+    recipes = dict.fromkeys([*space.recipes(Trait.TYPICAL), *reversed(space.recipes())])
+    for seed, recipe, dtype in product(space.seeds[:2], recipes, space.domains[space.dtype_field]):
+        yield space.with_values({**case, space.dtype_field: dtype}, recipe, seed)
+
+
+def small_cases(space: Space) -> Iterator[Case | None]:
+    """Yields cases too small for any tile to matter."""
+    sizes = {
+        name: space.domains[name].clamp(_SMALL_SIZE)
+        for name, field in space.fields.items()
+        if field.usual and not field.feature
+    }
+    values = {name: [size] if space.fields[name].per else size for name, size in sizes.items()}
+    if case := space.changed(space.simplest(), values):
+        yield from with_other_values(space, case)
+
+
+def drawn_cases(executor: Executor) -> Iterator[Case]:
+    space = executor.space
+    drawn = islice(stream(space, "precision", compiles=executor.runner.compiles), _DRAWN_CASES)
+    return (case for case in drawn if space.op.cost(case) <= space.budget.experiment)
+
+
+def beyond_rounding(experiments: Experiments, failing: FailingCase) -> FailingCase | None:
+    """Returns the same shapes with values on which weak arithmetic cannot explain the error, if there are any.
+
+    With one dominant value an error is hardest to excuse, so such recipes get the most seeds.
+    """
+    space = experiments.space
+    tries = [*product(space.recipes(), space.seeds[:2]), *product(space.recipes(Trait.AMPLIFYING), space.seeds[2:12])]
+    with contextlib.suppress(OutOfTime), experiments.for_at_most(4 * _SECONDS):
+        for recipe, seed in tries:
+            case = space.with_values(failing.case, recipe, seed)
+            for failure in experiments.failures(case) or ():
+                is_beyond = failure.wrong_result and not failure.non_finite and failure.kind is not Kind.PRECISION
+                if case and is_beyond and failure.output == failing.failure.output:
+                    return FailingCase(case, failure)
+    return None

@@ -1,0 +1,184 @@
+"""Decides whether a kernel's small errors come from rounding, and finds the least change that covers them."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+
+import numpy as np
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.precision import Precision
+from tilefuzz.core.recipes import Trait
+from tilefuzz.fuzz.triage.experiments import Experiments
+from tilefuzz.fuzz.triage.failing_case import FailingCase
+from tilefuzz.fuzz.triage.rounding.changes import SUMS, Change, all_changes, slack_used, ulps_changes
+from tilefuzz.fuzz.triage.rounding.evidence import Group, beyond_rounding, drawn_cases, small_cases, with_other_values
+from tilefuzz.fuzz.triage.rounding.pattern import Pattern, Sample
+
+# A change is tested in this many rounds, each on this many of the cases closest to refuting it, with this many seeds.
+_ROUNDS, _CLOSEST, _SEEDS = 3, 4, 10
+# After this long, a change is tested on no further cases.
+_SECONDS = 3.0
+_ENOUGH = 3
+# A sum in a 16-bit format stops growing after a few hundred terms. Its error is then steady, though it is rounding.
+_LONG_SUM = 64
+# Errors that use less of the slack than this are far smaller than that rounding would make them.
+_LEAST_SLACK_USED = 1 / 256
+_PLAINER = {"scores": "operands", "partials": "accumulator"}  # where an op has no scores, or no splits
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Weak arithmetic that explains a kernel's errors.
+
+    Attributes:
+        change: to the arithmetic that they were judged by, which gives `precision`.
+        samples: the errors that show it.
+        hidden: a steady error that the change would cover too, though a logic bug causes it.
+    """
+
+    change: Change
+    precision: Precision
+    samples: list[Sample]
+    hidden: Sample | None
+
+
+class Explainer:
+    """Explains the errors of one target under one arithmetic. Cases that it has run serve each later question too."""
+
+    def __init__(self, experiments: Experiments) -> None:
+        self._experiments, self._space = experiments, experiments.space
+        self.precision = experiments.executor.precision
+        self._seeds = count(1000)
+        self._has_logic_bug: dict[Case, bool] = {}
+
+    @cached_property
+    def _small(self) -> Group:
+        return Group.of(self._experiments.executor, small_cases(self._space)).with_patterns()
+
+    @cached_property
+    def _drawn(self) -> Group:
+        return Group.of(self._experiments.executor, drawn_cases(self._experiments.executor)).with_patterns()
+
+    def explain(self, case: Case) -> Explanation | None:
+        """Returns the weak arithmetic that the kernel shows, on this case or on others, if there is evidence of any."""
+        near = Group.of(self._experiments.executor, with_other_values(self._space, case)).with_patterns()
+        groups = [near, self._small, self._drawn]
+        samples = [sample for group in groups for sample in group.samples]
+        shown = [sample for group in self._showing_rounding(groups) for sample in group.examined]
+        if shown := [sample for sample in shown if sample.pattern in (Pattern.ERRATIC, Pattern.MARGINAL)]:
+            return self._least_change(shown, samples)
+        return self._crude_function(samples)
+
+    def _showing_rounding(self, groups: list[Group]) -> list[Group]:
+        overall = sum((group.patterns for group in groups), Counter[Pattern]())
+        is_only_slight = not any(group.beyond for group in groups) and 4 * overall[Pattern.STEADY] < overall.total()
+        if is_only_slight and (overall[Pattern.ERRATIC] or overall[Pattern.MARGINAL] > overall[Pattern.ISOLATED]):
+            return groups
+        # With a logic bug besides, rounding has to stand out in one group.
+        showing = [
+            group for group in groups if group.patterns[Pattern.ERRATIC] >= max(_ENOUGH, group.patterns.total() / 2)
+        ]
+        small = self._small
+        if not small.beyond and small.patterns[Pattern.MARGINAL] == small.patterns.total() >= 2 * _ENOUGH:
+            showing.append(small)  # as from truncating. A logic bug's error would not stop just there on all values
+        return showing
+
+    def _is_logic_bug_present(self, sample: Sample) -> bool:
+        """Whether other values in a sample's shapes give an error that no rounding could."""
+        if sample.case not in self._has_logic_bug:
+            larger = beyond_rounding(self._experiments, FailingCase(sample.case, sample.failure))
+            self._has_logic_bug[sample.case] = larger is not None
+        return self._has_logic_bug[sample.case]
+
+    def _has_long_sum(self, sample: Sample) -> bool:
+        sizes = (self._space.size(sample.case, name) for name, field in self._space.fields.items() if field.usual)
+        return any(isinstance(size, int) and size >= _LONG_SUM for size in sizes)
+
+    def _must_be_covered(self, sample: Sample) -> bool:
+        """Whether an error is to be put down to rounding, so that a change which does not cover it is too small."""
+        if sample.pattern is Pattern.STEADY:
+            if not self._has_long_sum(sample):
+                return False
+            if not any(slack_used(sample, {"accumulator": name}) <= 1 for name in ("float16", "bfloat16")):
+                return False
+        return not self._is_logic_bug_present(sample)
+
+    def _least_change(self, shown: list[Sample], samples: list[Sample]) -> Explanation | None:
+        """Tries changes from the least. One that covers the errors so far is tested on more cases like the closest."""
+        executor, deadline = self._experiments.executor, time.monotonic() + _SECONDS
+        samples = list(dict.fromkeys(shown + samples))
+        for change in all_changes(self._space, self.precision, shown):
+            used: dict[Sample, float] = {}
+            for round in range(_ROUNDS + 1):
+                if not self._covers(change, samples, used, shown, deadline):
+                    break
+                if round == _ROUNDS or time.monotonic() > deadline:
+                    if explanation := self._explanation(change, shown, used):
+                        return explanation
+                    break
+                reseeded = (
+                    self._space.with_values(case, seed=next(self._seeds)) for case in self._closest(used) * _SEEDS
+                )
+                samples += Group.of(executor, reseeded, _SECONDS / _ROUNDS).samples
+        return None
+
+    def _covers(
+        self, change: Change, samples: list[Sample], used: dict[Sample, float], shown: list[Sample], deadline: float
+    ) -> bool:
+        """Whether a change covers the samples. It notes the slack that each uses, and drops those of logic bugs."""
+        for sample in [sample for sample in samples if sample not in used]:
+            if sample not in shown and time.monotonic() > deadline + _SECONDS:
+                continue  # the run will meet such an error again
+            if (slack := slack_used(sample, change)) <= 1:
+                used[sample] = slack
+                continue
+            samples.remove(sample)
+            if self._must_be_covered(sample):
+                samples.insert(0, sample)  # it is likely to refute the next change too
+                return False
+        return True
+
+    def _closest(self, used: dict[Sample, float]) -> list[Case]:
+        """Returns the cases that come closest to refuting a change. One for each dtype comes first."""
+        ranked = [sample.case for sample in sorted(used, key=used.__getitem__, reverse=True)]
+        by_dtype = {case[self._space.dtype_field]: case for case in reversed(ranked)}
+        return list(dict.fromkeys([*by_dtype.values(), *ranked]))[:_CLOSEST]
+
+    def _explanation(self, change: Change, shown: list[Sample], used: dict[Sample, float]) -> Explanation | None:
+        shown = [sample for sample in shown if sample in used]
+        if not shown or max(map(used.__getitem__, shown)) < _LEAST_SLACK_USED:
+            return None
+        plainer = {_PLAINER.get(part, part): value for part, value in change.items()}
+        if plainer != change and all(slack_used(sample, plainer) == used[sample] for sample in list(used)[:8]):
+            change = plainer
+        # Underflow and constants can make a rounding error steady too, but hardly on ordinary values.
+        typical, has_narrow_sums = self._space.recipes(Trait.TYPICAL), change.keys() & set(SUMS)
+        steady = [
+            sample
+            for sample in used
+            if sample.case[self._space.recipe_field] in typical
+            and sample.is_examined
+            and sample.pattern is Pattern.STEADY
+            and not (has_narrow_sums and self._has_long_sum(sample))
+        ]
+        hidden = min(steady, key=lambda sample: self._space.op.cost(sample.case)) if len(steady) >= _ENOUGH else None
+        return Explanation(change, replace(self.precision, **change), shown, hidden)
+
+    def _crude_function(self, samples: list[Sample]) -> Explanation | None:
+        """Explains steady errors by an approximation, such as a polynomial for exp.
+
+        Its error is there at the smallest sizes, stays slight on all values, and unlike that of a wrong constant, it
+        changes sign from one value to another.
+        """
+        small = self._small
+        errors = np.array([sample.relative_error for sample in small.samples])
+        if small.beyond or len(errors) < _ENOUGH or not errors.min() < 0 < errors.max():
+            return None
+        own = [sample for sample in samples if sample in small.samples or not self._drawn.beyond]
+        for change in ulps_changes(self.precision):
+            if all(slack_used(sample, change) <= 1 / 2 for sample in own):
+                return Explanation(change, replace(self.precision, **change), small.samples, None)
+        return None

@@ -1,0 +1,141 @@
+"""How one error behaves as the inputs are scaled by a few percent.
+
+Scaling keeps signs, order and ties, so a logic bug's error hardly moves. But it changes the last bits of every
+intermediate value, so an error from rounding jumps about.
+"""
+
+import contextlib
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+
+import numpy as np
+
+from tilefuzz.core.case import Case, Inputs
+from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.failure import Failure
+from tilefuzz.core.formats import FORMATS, INT8, decoded, format_of, stored_name
+from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.fuzz.execute.prepared import ZEROED, CallResult
+from tilefuzz.oracles.selection import Selection
+
+# Shares of the reach, unevenly spaced so that they keep no step with any format's last place.
+_STEPS = (0.083, 0.207, 0.291, 0.419, 0.487, 0.613, 0.727, 0.797, 0.931, 1.0)
+# The most by which inputs shrink. It spans several values of bfloat16, or else of an 8-bit format.
+_REACH, _REACH_IN_8_BITS = 1 / 16, 1 / 3
+# Truncating a result doubles the error of rounding it.
+_MARGIN = 2.1
+# An error this many times its bound is no tail of errors that otherwise stay within it.
+_FAR = 4.0
+
+
+class Pattern(Enum):
+    ERRATIC = auto()  # it jumps up and down by more than sound arithmetic could
+    MARGINAL = auto()  # it stays near its bound
+    STEADY = auto()  # it stays well past its bound, on one side
+    ISOLATED = auto()  # only these very values show it
+
+
+@dataclass(eq=False)
+class Sample:
+    """A call with an output whose error weak arithmetic could explain."""
+
+    executor: Executor
+    result: CallResult
+    output: str
+
+    @property
+    def case(self) -> Case:
+        return self.result.prepared.case
+
+    @property
+    def failure(self) -> Failure:
+        failure = self.result.failure_of(self.output)
+        assert failure is not None
+        return failure
+
+    @property
+    def relative_error(self) -> float:
+        """The worst element's error over its true value. It is NaN for a selection."""
+        answer = self.result.prepared.judge.answers[self.output]
+        if isinstance(answer, Selection):
+            return np.nan
+        with np.errstate(all="ignore"):
+            return float(self._error_and_bound(self.result)[0] / answer.value[self.failure.index])
+
+    @property
+    def is_examined(self) -> bool:
+        """Whether `pattern` is known, and so takes no more calls."""
+        return "pattern" in vars(self)
+
+    @cached_property
+    def pattern(self) -> Pattern:
+        scaled = self._scaled_calls()
+        failures = [result.failure_of(self.output) for result in scaled]
+        if isinstance(self.result.prepared.judge.answers[self.output], Selection):
+            # Scaling changes which scores round to one value, but not their order.
+            is_same = [failure is not None and failure.where == self.failure.where for failure in failures]
+            if all(is_same):
+                return Pattern.STEADY
+            return Pattern.ERRATIC if any(failures) else Pattern.ISOLATED
+        errors, bounds = np.array([self._error_and_bound(result) for result in (self.result, *scaled)]).T
+        with np.errstate(all="ignore"):
+            ratios = np.nan_to_num(np.abs(errors) / bounds, posinf=np.inf)
+        if not any(failures) and ratios[0] > _FAR:
+            return Pattern.ISOLATED
+        usable = np.isfinite(errors) & np.isfinite(bounds)
+        errors, bounds, ratios = errors[usable], bounds[usable], ratios[usable]
+        if len(errors) < len(_STEPS) // 2:
+            return Pattern.ISOLATED
+        if _reversals(errors.tolist(), max(2 * float(np.median(bounds)), float(np.abs(errors).max()) / 4)) >= 2:
+            return Pattern.ERRATIC
+        if ratios.max() <= _MARGIN or (np.median(ratios) <= 1 and ratios.max() <= _FAR):
+            return Pattern.MARGINAL
+        if np.median(ratios) > 1:
+            return Pattern.STEADY
+        # Rare errors turn up at other elements each time.
+        elements = {failure.index for failure in failures if failure}
+        return Pattern.ERRATIC if len(elements) > len(_STEPS) // 2 else Pattern.ISOLATED
+
+    def _error_and_bound(self, result: CallResult) -> tuple[float, float]:
+        errors, bounds = result.prepared.judge.errors(self.output, result.outcome.outputs[self.output])
+        return float(errors[self.failure.index]), float(bounds[self.failure.index])
+
+    def _scaled_calls(self) -> list[CallResult]:
+        executor, judge, results = self.executor, self.result.prepared.judge, []
+        for step in _STEPS:
+            with contextlib.suppress(Unsupported):
+                prepared = executor.prepare(self.case, _scaled(judge.inputs, step), judge.precision)
+                result = executor.call(prepared, ZEROED)
+                got = result.outcome.outputs.get(self.output)
+                if (
+                    got is not None
+                    and got.shape == judge.buffers[self.output][0] == prepared.judge.buffers[self.output][0]
+                ):
+                    results.append(result)
+        return results
+
+
+def _scaled(inputs: Inputs, step: float) -> Inputs:
+    """Returns the inputs with their floats a little nearer to zero, so that none overflows."""
+    floats = {
+        name: value
+        for name, value in inputs.items()
+        if isinstance(value, np.ndarray) and stored_name(value.dtype) in FORMATS.keys() - {INT8.name}
+    }
+    wide = {name: value for name, value in floats.items() if value.itemsize > 1}
+    factor = 1 - step * (_REACH if wide else _REACH_IN_8_BITS)
+    with np.errstate(all="ignore"):
+        return inputs | {name: format_of(x.dtype).encode(decoded(x) * factor) for name, x in (wide or floats).items()}
+
+
+def _reversals(values: list[float], least_move: float) -> int:
+    """Counts how often a series turns from rising to falling, or back, by more than this much."""
+    low = high = values[0]
+    direction = moves = 0
+    for value in values[1:]:
+        low, high = min(low, value), max(high, value)
+        has_risen, has_fallen = value - low > least_move, high - value > least_move
+        if (has_risen and direction <= 0) or (has_fallen and direction >= 0):
+            direction, moves, low, high = 1 if has_risen and direction <= 0 else -1, moves + 1, value, value
+    return max(moves - 1, 0)

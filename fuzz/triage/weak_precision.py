@@ -1,0 +1,90 @@
+"""Files a target's one `precision` finding. Later cases are judged by the arithmetic that it names."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+from tilefuzz.core.case import Case
+from tilefuzz.core.failure import Kind
+from tilefuzz.core.precision import Precision
+from tilefuzz.corpus.finding import Finding
+from tilefuzz.fuzz.triage import messages
+from tilefuzz.fuzz.triage.experiments import Experiments
+from tilefuzz.fuzz.triage.failing_case import FailingCase
+from tilefuzz.fuzz.triage.messages import Bucket, Send
+from tilefuzz.fuzz.triage.rounding.explain import Explainer, Explanation
+from tilefuzz.fuzz.triage.rounding.finding import is_logic_error, smallest_case, to_accept
+
+_HIDES_ANOTHER = ". Declaring that would hide another finding, so fix that one first"
+
+
+class Findings(Protocol):
+    """What this needs of triage."""
+
+    experiments: Experiments
+    send: Send
+    buckets: list[Bucket]
+    revision: int
+
+    def refresh(self) -> bool: ...
+    def finding_for(self, failing: FailingCase, is_drawn: bool) -> Finding: ...
+    def file_logic_bug(self, start: FailingCase, shows_it: Callable[[FailingCase], bool], is_drawn: bool) -> str: ...
+
+
+class WeakPrecision:
+    def __init__(self, findings: Findings) -> None:
+        self._findings, self._experiments = findings, findings.experiments
+        self._explainer = Explainer(self._experiments)
+
+    @property
+    def _bucket(self) -> Bucket | None:
+        return next((bucket for bucket in self._findings.buckets if bucket.weaker), None)
+
+    def follow_findings(self) -> None:
+        """Judges by the arithmetic that the target's `precision` finding names, if it has one."""
+        if (bucket := self._bucket) and bucket.weaker:
+            self._experiments.judge_under(bucket.weaker)
+
+    def _explain(self, case: Case) -> Explanation | None:
+        if self._explainer.precision != self._experiments.executor.precision:
+            self._explainer = Explainer(self._experiments)
+        return self._explainer.explain(case)
+
+    def arithmetic_of(self, saved: Finding, failing: FailingCase) -> Precision | None:
+        """Returns what explains a saved `precision` finding that still fails, or None if rounding does not."""
+        executor = self._experiments.executor
+        if saved.weaker and saved.precision == executor.runner.precision:
+            return saved.weaker
+        if self._bucket:
+            return executor.precision
+        explanation = self._explain(failing.case)
+        return explanation.precision if explanation else None
+
+    def file(self, case: Case, is_drawn: bool) -> set[str]:
+        """Looks for evidence of weak arithmetic, from a case with a small error. Returns the ids of what it filed.
+
+        If there are any, cases are judged by other bounds now, and this one may or may not pass.
+        """
+        findings, executor = self._findings, self._experiments.executor
+        judged_under = executor.precision
+        if (explanation := self._explain(case)) is None:
+            return set()
+        ids = set()
+        if hidden := explanation.hidden:
+            start = FailingCase(hidden.case, hidden.failure)
+            ids.add(findings.file_logic_bug(start, lambda failing: is_logic_error(executor, failing), is_drawn))
+        smallest = None if self._bucket else smallest_case(self._experiments, explanation)
+        # Another job may file its own explanation meanwhile, which then stands.
+        while executor.precision == judged_under:
+            others = [bucket.cases[0] for bucket in findings.buckets if not bucket.weaker]
+            line = to_accept(executor, explanation.precision, others)
+            if bucket := self._bucket:
+                findings.send(messages.WidenPrecision(bucket.id, explanation.precision, line))
+            elif smallest:
+                finding = replace(findings.finding_for(smallest, is_drawn), weaker=explanation.precision)
+                finding.report.to_accept = line
+                finding.report.cause += "" if line else _HIDES_ANOTHER
+                findings.send(messages.AddFinding(findings.revision, finding, [smallest]))
+            if not findings.refresh() and not self._bucket:
+                break
+        return ids | {bucket.id for bucket in findings.buckets if bucket.entry.finding.kind is Kind.PRECISION}
