@@ -55,7 +55,7 @@ lint: $(READY)
 
 # Reproduces the figures in docs/results.md.
 bench: $(READY)
-	for each in detection ablation baselines false_alarms speed scaling far own_ops listing jobs kills memory campaign; do \
+	for each in detection verdicts ablation baselines false_alarms speed scaling far own_ops listing jobs kills memory campaign; do \
 		$(BIN)/python benchmarks/$$each.py || exit; \
 	done
 

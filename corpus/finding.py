@@ -11,6 +11,7 @@ from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import find_op, op_in_record, op_record
 from tilefuzz.core.precision import Precision, precision_in_record, precision_record
 from tilefuzz.core.ran_on import RanOn
+from tilefuzz.core.rate import Rate
 from tilefuzz.core.space import Space
 from tilefuzz.corpus import legacy
 from tilefuzz.corpus.files import Newer
@@ -95,6 +96,7 @@ class Finding:
     known: str | None = None  # why this does not fail a run
     shrunk: bool = False
     flaky: bool = False
+    rate: Rate | None = None  # of a flaky one
     seen: int = 1
     cases: int = 0  # how many the run that found it tried
     found_at_case: int = 0
@@ -115,8 +117,9 @@ class Finding:
     listing: str = ""  # of the compiled kernel. It has a file of its own, and is not read back
     heat: Heat | None = None
     leaks: dict[str, list[list[int]]] = field(default_factory=dict)  # dead slots on which the result depends
+    rule: dict[str, Any] | None = None  # what `fails if` says, for programs. docs/corpus.md has the keys
     report: Report = field(default_factory=Report)
-    # The inputs, until the finding is written, if only a user's code can make them.
+    # The inputs, until the finding is written, if its case alone does not give them.
     inputs: Inputs | None = field(default=None, compare=False)
 
     @property
@@ -167,6 +170,7 @@ class Finding:
             "precision": precision_record(self.precision),
             "weaker": self.weaker and precision_record(self.weaker),
             "ran_on": asdict(self.ran_on),
+            "rate": self.rate and asdict(self.rate),
             "against": self.against and asdict(self.against),
             "calling": self.calling and asdict(self.calling),
             "heat": self.heat and asdict(self.heat),
@@ -197,6 +201,7 @@ class Finding:
             also_wrong=None if record.get("also_wrong") is None else list(map(str, record["also_wrong"])),
             case=case,
             before=before,
+            rate=_valid_rate(record["rate"]) if record.get("rate") else None,
             forced={name: Domain.from_json(domain) for name, domain in record["forced"].items()},
             precision=precision_in_record(record.get("precision", {})),
             weaker=precision_in_record(record["weaker"]) if record.get("weaker") else None,
@@ -210,6 +215,7 @@ class Finding:
             against=other and Against(str(other["target"]), str(other["source"]), str(other["device"])),
             calling=Calling.from_json(record["calling"]) if record.get("calling") else None,
             instructions={name: int(count) for name, count in record.get("instructions", {}).items()},
+            rule=dict(record["rule"]) if record.get("rule") else None,
             heat=Heat.from_json(record["heat"]) if record.get("heat") else None,
             leaks={name: [list(map(int, slot)) for slot in slots] for name, slots in record.get("leaks", {}).items()},
             report=Report(**{line.name: str(record["report"].get(line.name, "")) for line in fields(Report)}),
@@ -221,7 +227,17 @@ _PLAIN_TYPES: dict[str, Any] = {
     "shrunk": bool, "flaky": bool, "seen": int, "cases": int, "found_at_case": int, "shrink_calls": int,
     "neighbours": dict | None,
 }  # fmt: skip
-_AS_THEY_ARE = (*_PLAIN_TYPES, "also_wrong", "conventions", "metrics", "device", "compile_for", "instructions", "leaks")
+_AS_THEY_ARE = (
+    *_PLAIN_TYPES,
+    "also_wrong",
+    "conventions",
+    "metrics",
+    "device",
+    "compile_for",
+    "instructions",
+    "leaks",
+    "rule",
+)
 
 
 def with_structured_fields(record: dict[str, Any]) -> dict[str, Any]:
@@ -230,6 +246,13 @@ def with_structured_fields(record: dict[str, Any]) -> dict[str, Any]:
         return record
     outputs = op_in_record(record).output_names(record["optional"])
     return legacy.structured_fields(record["kind"], record["report"], outputs) | record
+
+
+def _valid_rate(record: dict[str, Any]) -> Rate:
+    rate = Rate(int(record["failures"]), int(record["calls"]))
+    if not 0 < rate.failures <= rate.calls < 2**63:
+        raise ValueError(f"{record} is no rate")
+    return rate
 
 
 def _valid_case(record: dict[str, Any], values: dict[str, Any]) -> Case:

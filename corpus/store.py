@@ -80,7 +80,7 @@ class Entry:
         entry = Entry(folder, replace(finding, inputs=None), record)
         make_folder(folder)
         with writing(folder):
-            if not find_op(finding.case.op).rebuilds_inputs:
+            if finding.inputs or not find_op(finding.case.op).rebuilds_inputs:
                 return entry._write_with_own_inputs(tensors.encode(arrays))
             if (folder / CASE_FILE).exists():
                 entry.update()  # stands on its recipe alone while the tensors change
@@ -96,7 +96,7 @@ class Entry:
         return entry
 
     def _write_with_own_inputs(self, data: bytes) -> "Entry":
-        """Stores tensors whatever their size. A user's code made them and may change, so they cannot be rebuilt.
+        """Stores tensors whatever their size. They cannot be rebuilt: a user's code made them, or they were shrunk.
 
         The new ones wait under another name until case.json has their digest.
         """

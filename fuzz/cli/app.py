@@ -165,7 +165,7 @@ def replay(
     json: JsonFile = None,
     junit: JunitFile = None,
 ) -> None:
-    """Rerun saved findings: failing, fixed, flaky or could not run.
+    """Rerun saved findings: failing, fixed, flaky, not seen or could not run.
 
     A finding runs on its own target if that is among the kernels, and otherwise on each --target of its op.
     """

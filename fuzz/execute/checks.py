@@ -55,7 +55,9 @@ class CaseCalls:
         """Returns the first call with this fill, or a repeat of it. Raises Unsupported if the target declines."""
         if (result := self._results.get((fill, repeat))) is None:
             pending = self.pending.pop(fill, None) or self.executor.submit(self.prepared, fill, self._timeout)
-            result = self._results[fill, repeat] = self.executor.collect(pending)
+            result = self.executor.collect(pending)
+            if repeat <= _MOST_CONFIRMATIONS:  # a rare failure takes thousands, and none is asked for twice
+                self._results[fill, repeat] = result
         return result
 
     @property
@@ -168,8 +170,8 @@ class _OutputDiagnosis:
             alone = calls.result(fill)
             if self._agree(alone, zeroed):
                 continue
-            # A call that stopped may have done so by chance, so that is always confirmed.
-            confirmations = min(max(self._repeats - 1, int(alone.outcome.stop is not None)), _MOST_CONFIRMATIONS)
+            # Either call may have gone wrong by chance, so both are always made again.
+            confirmations = min(max(self._repeats - 1, 1), _MOST_CONFIRMATIONS)
             for repeat in range(1, confirmations + 1):
                 if not self._agree(calls.result(ZEROED, repeat), zeroed):
                     return {}

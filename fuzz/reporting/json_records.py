@@ -55,6 +55,8 @@ def finding_record(saved: Record, folder: str) -> Record:
     return {key: saved[key] for key in copied} | {
         "earlier_calls": len(saved["before"]),
         "path": folder,
+        "rate": saved.get("rate"),
+        "rule": saved.get("rule"),
         "metrics": saved.get("metrics", {}),
         "against": (saved.get("against") or {}).get("target"),
         "instructions": saved.get("instructions", {}),

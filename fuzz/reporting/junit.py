@@ -56,6 +56,8 @@ def of_problem(name: str, problem: str) -> Item:
 
 def of_replay(result: Replayed) -> Item:
     verdict: Verdict = "error" if result.status is ReplayStatus.COULD_NOT_RUN else None
+    if result.status is ReplayStatus.NOT_SEEN:
+        verdict = "skipped"
     if result.failure:
         verdict = "skipped" if result.known else "failure"
     message = f"known: {result.finding.known}" if result.known else f"{result.status} {result.note}".strip()

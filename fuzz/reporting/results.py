@@ -197,6 +197,7 @@ class ReplayStatus(StrEnum):
     FAILING = "failing"
     FIXED = "fixed"
     FLAKY = "flaky"
+    NOT_SEEN = "not seen"
     COULD_NOT_RUN = "could not run"
 
 

@@ -99,7 +99,7 @@ def finding_rows(finding: Finding, source: str, corpus: Path | None) -> Rows:
         ("fails if", report.fails_if),
         neighbours,
         ("to accept", report.to_accept),
-        ("flaky", "does not fail the same way on every call" if finding.flaky else ""),
+        ("flaky", str(finding.rate or "does not fail the same way on every call") if finding.flaky else ""),
         ("memory", report.memory),
         ("stderr", _log_tail(report.log)),
         ("compiled", _instructions_text(finding.instructions)),

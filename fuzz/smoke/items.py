@@ -144,6 +144,8 @@ def _replay(session: Session, settings: Settings, item: Saved) -> None:
     result = replay(executor, finding, entry.inputs(RECIPES))
     if result.status is ReplayStatus.COULD_NOT_RUN:
         pytest.skip(f"{finding.id} could not run: {result.note}")
+    if result.status is ReplayStatus.NOT_SEEN:
+        pytest.skip(f"{finding.id} was {result.note}")
     if result.known:
         pytest.xfail(printable(f"known: {finding.known}"))
     if result.failure:

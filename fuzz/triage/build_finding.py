@@ -5,16 +5,19 @@ import contextlib
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Kind
-from tilefuzz.core.space import Space
+from tilefuzz.core.formats import decoded
 from tilefuzz.corpus.finding import Against, Calling, Finding, Report
 from tilefuzz.fuzz.execute import pair
 from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.execute.prepared import CallResult, PreparedCase
 from tilefuzz.fuzz.reporting.case_text import case_text, value_text
+from tilefuzz.fuzz.triage.diagnose.check_rule import RuleChecker
 from tilefuzz.fuzz.triage.diagnose.heat import heat_of
 from tilefuzz.fuzz.triage.diagnose.leak import find_leaks, leak_text
-from tilefuzz.fuzz.triage.experiments import PLAIN, follow_steps
+from tilefuzz.fuzz.triage.diagnose.threshold import Threshold, find_threshold, is_past
+from tilefuzz.fuzz.triage.experiments import PLAIN, Experiments, follow_steps
 from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
+from tilefuzz.fuzz.triage.reproduce import as_wrong_value
 from tilefuzz.targets.frameworks.pallas.tpu_compiler import Listing
 from tilefuzz.targets.spec import Spec
 
@@ -34,7 +37,6 @@ def build_finding(executor: Executor, failing: FailingCase, source: str, forced:
         cause=failure.cause,
         where=failure.where,
         worst=failure.worst,
-        fails_if=_rule_text(space, failing),
         passes_if=_passing_text(failing),
         no_effect=", ".join(neighbours.no_effect),
         ran_on=str(runner.ran_on),
@@ -55,6 +57,7 @@ def build_finding(executor: Executor, failing: FailingCase, source: str, forced:
         forced=forced,
         shrunk=failing.stage is Stage.SHRUNK,
         flaky=failing.steps.repeats > 1,
+        rate=failing.rate,
         cases=1,
         shrink_calls=failing.shrink_calls,
         neighbours=neighbours.to_json(case),
@@ -86,11 +89,16 @@ def _add_experiments(executor: Executor, failing: FailingCase, finding: Finding)
     calls = [executor.call(prepared) for _ in range(_FLAKY_RERUNS if finding.flaky else _RERUNS)]
     agreeing = max(sum(executor.agree(call, other, failure.output) for other in calls) for call in calls)
     notes = _memory_notes(executor, prepared, calls)
-    report.memory = ", ".join([*notes, f"same result {agreeing} of {len(calls)} times"])
+    report.memory = ", ".join([*notes, *([] if finding.rate else [f"same result {agreeing} of {len(calls)} times"])])
     finding.flaky |= agreeing < len(calls)
     if finding.compile_for:
         finding.listing = executor.collect(executor.submit(prepared, wants_listing=True)).outcome.listing
         finding.instructions = Listing(finding.listing).counts
+    threshold = _shrink_value(executor, prepared, failing, finding)
+    _add_rule(executor, failing, finding, threshold)
+    if threshold:
+        prepared = executor.prepare(failing.case, threshold.inputs)
+        calls = [executor.call(prepared)]
     if failure.output is None or failing.steps != PLAIN:
         return
     if finding.has_several_outputs:
@@ -126,14 +134,35 @@ def _passing_text(failing: FailingCase) -> str:
     return ", or ".join(changes)
 
 
-def _rule_text(space: Space, failing: FailingCase) -> str:
-    case, rule = failing.case, failing.neighbours.rule
-    if rule is None:
-        return ""
-    # Where the contents matter, a limit on a size may only say where they happen to hold the bad value.
-    tried, seed = f"on all {rule.cases} cases tried", case[space.seed_field]
-    if seed or space.recipe_field in failing.neighbours.contents:
-        tried += f" with {space.recipe_field}={case[space.recipe_field]}"
-    if seed:
-        tried += f" {space.seed_field}={seed}"
-    return f"{rule}  ({tried})"
+def _add_rule(executor: Executor, failing: FailingCase, finding: Finding, threshold: Threshold | None) -> None:
+    """States the rule over the sizes, or else over the values, if it holds on new cases."""
+    rule, experiments = failing.neighbours.rule, Experiments(executor)
+    if rule and (checked := RuleChecker(experiments, failing, rule.names, lambda case: bool(rule.holds(case))).check()):
+        text, record = str(rule), rule.to_json()
+    elif threshold:
+        text, record = str(threshold), {"threshold": threshold.to_json()}
+        checked = RuleChecker(
+            experiments, failing, (), lambda case: is_past(record["threshold"], executor.build_inputs(case))
+        ).check()
+    else:
+        return
+    if checked:
+        held = "".join(f" {name}={value_text(value)}" for name, value in checked.held.items())
+        finding.report.fails_if = f"{text}  (on all {checked.cases} cases tried{' with' if held else ''}{held})"
+        finding.rule = record | {"cases": checked.cases, "held": checked.held}
+
+
+def _shrink_value(
+    executor: Executor, prepared: PreparedCase, failing: FailingCase, finding: Finding
+) -> Threshold | None:
+    """Where one value decides, makes the finding show the least that does. Returns that threshold."""
+    neighbours, report = failing.neighbours, finding.report
+    do_values_decide = neighbours.by_chance or executor.space.recipe_field in neighbours.contents
+    if not (do_values_decide and failing.failure.kind is Kind.WRONG_VALUE and failing.failure.index) or finding.flaky:
+        return None
+    if threshold := find_threshold(executor, prepared, failing.failure):
+        failure, value = as_wrong_value(threshold.failure), decoded(threshold.inputs[threshold.argument]).flat[0]
+        finding.inputs, finding.metrics = threshold.inputs, failure.metrics
+        report.where, report.worst = failure.where, failure.worst
+        report.smallest += f", shrunk to {threshold.argument}={value:.6g}"
+    return threshold

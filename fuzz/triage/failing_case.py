@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.failure import Failure
+from tilefuzz.core.rate import Rate
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.fuzz.triage.experiments import FLAKY, PLAIN, ReproSteps
 from tilefuzz.fuzz.triage.neighbours import Neighbours
@@ -22,6 +23,7 @@ class FailingCase:
     """One case on which a kernel fails in one way.
 
     Attributes:
+        rate: how often it fails, if not on every call.
         may_be_rounding: whether the error of a shrunk case is small enough for that.
         shapes: those of its input tensors, if it is a case that was drawn.
         newly_failing: neighbours that passed when a known finding was saved, and fail now. They show another bug.
@@ -35,6 +37,7 @@ class FailingCase:
     stage: Stage = Stage.SEEN
     neighbours: Neighbours = field(default_factory=Neighbours)
     shrink_calls: int = 0
+    rate: Rate | None = None
     may_be_rounding: bool = False
     shapes: tuple[tuple[int, ...], ...] = ()
     newly_failing: list[Case] = field(default_factory=list)
@@ -45,4 +48,5 @@ class FailingCase:
     def of(finding: Finding) -> "FailingCase":
         """Returns a finding's case and failure as they were saved, without its neighbours."""
         steps = ReproSteps(before=tuple(finding.before)) if finding.before else FLAKY if finding.flaky else PLAIN
-        return FailingCase(finding.case, finding.failure, steps, Stage.SHRUNK if finding.shrunk else Stage.SEEN)
+        stage = Stage.SHRUNK if finding.shrunk else Stage.SEEN
+        return FailingCase(finding.case, finding.failure, steps, stage, rate=finding.rate)

@@ -14,6 +14,7 @@ import numpy as np
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.rate import Rate
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Entry
 from tilefuzz.fuzz.execute.executor import Executor
@@ -143,7 +144,9 @@ class Triage:
             if not any(same_symptom(repeat, failure) for repeat in counted):
                 ids |= self._shrink_and_file(FailingCase(case, failure, steps), is_drawn)
         for failure in missing:
-            ids.add(self._file(FailingCase(case, as_wrong_value(failure), FLAKY, Stage.UNREPRODUCED), None, is_drawn))
+            once = Rate(1, self.experiments.executor.times.calls)
+            unreproduced = FailingCase(case, as_wrong_value(failure), FLAKY, Stage.UNREPRODUCED, rate=once)
+            ids.add(self._file(unreproduced, None, is_drawn))
         return ids
 
     def _not_among(self, reproduced: Reproduced, case: Case, seen: list[Failure]) -> list[Failure]:

@@ -1,17 +1,21 @@
 """From a failure that reproduces to its smallest case, confirmed in a fresh worker and with its neighbours."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from tilefuzz.core.case import Case
+from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.rate import Rate
 from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.triage.dedup.symptoms import fails_like, same_symptom
 from tilefuzz.fuzz.triage.experiments import FLAKY, PLAIN, Experiments, OutOfTime, ReproSteps
 from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
-from tilefuzz.fuzz.triage.neighbours import find_neighbours, find_rule
+from tilefuzz.fuzz.triage.neighbours import Neighbours, find_neighbours, find_rule
+from tilefuzz.fuzz.triage.rates import measure_rate, steps_for
 from tilefuzz.fuzz.triage.reproduce import as_wrong_value, in_fresh_worker
 from tilefuzz.fuzz.triage.shrink import shrink_case
 from tilefuzz.fuzz.triage.stateful import minimise_with_earlier_calls
@@ -19,6 +23,7 @@ from tilefuzz.fuzz.triage.stateful import minimise_with_earlier_calls
 SHRINK_SECONDS = 120.0
 # A rule is fitted only if the kernel can make this many calls in this time.
 _RULE_SECONDS, _FEWEST_RULE_CALLS = 8.0, 100
+_RATE_SECONDS = 5.0
 # Each further attempt avoids what misled the last one.
 _ATTEMPTS = 4
 
@@ -57,6 +62,7 @@ class _Minimiser:
 
     def run(self) -> FailingCase:
         for _ in range(_ATTEMPTS):
+            self._steps = _with_enough_calls(self._experiments, self._case, self._failure, self._steps)[0]
             smallest, is_complete = self._shrink()
             if not is_complete and smallest == self._case:
                 break
@@ -66,6 +72,7 @@ class _Minimiser:
                 continue
             found = FailingCase(smallest, failure, replace(self._steps, fresh_worker=False), shrink_calls=self._calls)
             found.stage = Stage.SHRUNK if is_complete else Stage.PARTLY_SHRUNK
+            found.steps, found.rate = _with_enough_calls(self._experiments, smallest, failure, found.steps)
             if is_complete:
                 add_neighbours_and_rule(self._experiments, found)
             return found
@@ -96,17 +103,38 @@ class _Minimiser:
         own = (failure for failure in failures if failure.output in (None, self._failure.output))
         unstable = next((failure for failure in own if failure.kind is Kind.NONDETERMINISTIC), None)
         if unstable:
-            self._failure, self._steps = unstable, FLAKY
+            self._failure, self._steps = unstable, self._steps if self._steps.repeats > 1 else FLAKY
         elif not self._is_one_check_enough:
             # The warm worker misled the shrinker: by its state, by a short timeout, or by chance.
-            self._steps = ReproSteps(fresh_worker=True) if self._steps == PLAIN else FLAKY
+            self._steps = (
+                ReproSteps(fresh_worker=True)
+                if self._steps == PLAIN
+                else replace(FLAKY, repeats=max(FLAKY.repeats, self._steps.repeats))
+            )
         self._is_one_check_enough = False
+
+
+def _with_enough_calls(
+    experiments: Experiments, case: Case, failure: Failure, steps: ReproSteps
+) -> tuple[ReproSteps, Rate | None]:
+    """Measures the rate of a flaky failure, and returns steps by which a case like this one does not pass by luck."""
+    if steps.repeats == 1 or failure.slow_to_repeat:
+        return steps, None
+    executor = experiments.executor
+    with contextlib.suppress(Unsupported):
+        rate = measure_rate(executor, executor.prepare(case), failure.output, _RATE_SECONDS)
+        if rate.failures:
+            return replace(steps, repeats=max(steps.repeats, steps_for(rate).repeats)), rate
+    return steps, None
 
 
 def add_neighbours_and_rule(experiments: Experiments, failing: FailingCase) -> None:
     """Fills in the neighbours of a shrunk case, and its rule if a simple one fits."""
     space, failure, steps = experiments.space, failing.failure, failing.steps
     if steps.before:
+        return
+    if steps.repeats > 1 and not (failing.rate and (failing.rate.calls_to_rule_out or math.inf) <= steps.repeats):
+        failing.neighbours = Neighbours(is_complete=True)  # any of them could pass by luck
         return
 
     def fails(case: Case) -> bool | None:

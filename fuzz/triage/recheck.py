@@ -12,23 +12,30 @@ from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.op import is_same_op
 from tilefuzz.core.ops import find_op
+from tilefuzz.core.rate import Rate
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.fuzz.execute import pair
 from tilefuzz.fuzz.execute.executor import Executor
-from tilefuzz.fuzz.execute.prepared import CallResult, PreparedCase
+from tilefuzz.fuzz.execute.prepared import PreparedCase
 from tilefuzz.fuzz.reporting.case_text import value_text
 from tilefuzz.fuzz.reporting.results import Replayed, ReplayStatus
 from tilefuzz.fuzz.triage.dedup import Decision, same_bug
 from tilefuzz.fuzz.triage.dedup.symptoms import symptom_text
-from tilefuzz.fuzz.triage.experiments import ReproSteps, follow_steps
+from tilefuzz.fuzz.triage.experiments import FLAKY, ReproSteps, follow_steps
 from tilefuzz.fuzz.triage.failing_case import FailingCase
+from tilefuzz.fuzz.triage.rates import MOST_CALLS, measure_rate
 from tilefuzz.fuzz.triage.reproduce import as_wrong_value, first_call_failures
 from tilefuzz.targets.spec import Spec
 
-# The calls that a case must pass to be called fixed: at least the few, and the many if it was flaky or they are quick.
+# The calls that a case must pass to be called fixed: at least the few, and the many if they are quick.
 _FEW_CALLS, _MANY_CALLS, _QUICK_SECONDS = 3, 64, 0.25
-_CALLS_FOR_A_RATE = 40
+# For a flaky finding that the first release saved without its rate.
+_ASSUMED_RATE = Rate(10, 1000)
+_CALLS_IF_SEEN_ONCE = 1000
+# How long to wait for a flaky failure to show: in a replay, and at the start of a campaign.
+_THOROUGH_SECONDS, _BRIEF_SECONDS = 60.0, 2.0
+_RATE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -39,12 +46,14 @@ class Rechecked:
         prepared: the case that was run, which has this target's optional arguments and knobs.
         failures: all that it shows. The saved bug comes first if it is among them.
         decision: whether the first failure is the saved bug, and why. None if the case passes.
+        too_few_calls: how many calls passed, if the finding is flaky and so many could have passed by luck.
     """
 
     prepared: PreparedCase
     steps: ReproSteps
     failures: list[Failure] = field(default_factory=list)
     decision: Decision | None = None
+    too_few_calls: int = 0
 
 
 def space_for(spec: Spec, finding: Finding) -> Space:
@@ -78,11 +87,17 @@ def recheck(
     before = tuple(_adapted(executor, finding, case, executor.build_inputs(case))[0] for case in finding.before)
     steps = replace(saved.steps, before=before)
     run = _thorough_failures if thorough else follow_steps
-    failures = run(executor, prepared, steps)
+    failures, calls_before = run(executor, prepared, steps), executor.times.calls
+    needed = (finding.rate or _ASSUMED_RATE).calls_to_rule_out
+    if finding.flaky and not before and not failures:
+        most_calls = min(needed or _CALLS_IF_SEEN_ONCE, MOST_CALLS)
+        failures = _rare_failures(executor, prepared, most_calls, _THOROUGH_SECONDS if thorough else _BRIEF_SECONDS)
     if not failures:
         if finding.kind is Kind.MISMATCH:
             executor.call_other(prepared)  # the two agree only if the other runs at all
-        return Rechecked(prepared, steps)
+        calls = steps.repeats + executor.times.calls - calls_before
+        could_be_luck = finding.flaky and not before and calls < (needed or math.inf)
+        return Rechecked(prepared, steps, too_few_calls=calls if could_be_luck else 0)
     if before:
         failures = first_call_failures(executor, prepared, steps) or failures[:1]
     if finding.kind is not Kind.PRECISION:  # a small error alone is no evidence of rounding
@@ -95,10 +110,19 @@ def recheck(
     return Rechecked(prepared, steps, failures, decisions[failures[0]])
 
 
+def _rare_failures(executor: Executor, prepared: PreparedCase, most_calls: int, seconds: float) -> list[Failure]:
+    """Calls a kernel until it fails, or calls or time run out."""
+    last_call, deadline = executor.times.calls + most_calls, time.monotonic() + seconds
+    while executor.times.calls < last_call and time.monotonic() < deadline:
+        if failures := follow_steps(executor, prepared, FLAKY):
+            return failures
+    return []
+
+
 def _thorough_failures(executor: Executor, prepared: PreparedCase, steps: ReproSteps) -> list[Failure]:
     if steps.before:
         return follow_steps(executor, prepared, steps)
-    repeats = _MANY_CALLS if steps.repeats > 1 else _FEW_CALLS
+    repeats = max(steps.repeats, _FEW_CALLS)
     if failures := follow_steps(executor, prepared, ReproSteps(repeats, fresh_worker=True)):
         return failures
     # A fix may only have made the bug rarer. A quick kernel can afford the calls to tell.
@@ -158,6 +182,10 @@ def replay(executor: Executor, finding: Finding, inputs: Inputs) -> Replayed:
     try:
         rechecked = recheck(executor, finding, inputs, thorough=True)
         result = Replayed(finding, executor.spec.name, ReplayStatus.FIXED, ran_on=str(executor.runner.ran_on))
+        if rechecked.too_few_calls:
+            before = f"It was {finding.rate}" if finding.rate and finding.rate.failures == 1 else "It is rare"
+            note = f"not seen in {rechecked.too_few_calls:,} calls. {before}, so that does not show it to be fixed"
+            return replace(result, status=ReplayStatus.NOT_SEEN, note=note)
         if finding.against and not executor.other:
             result = replace(result, note=f"run alone. For the pair, add --against {finding.against.source}")
         return _with_failure(executor, rechecked, result) if rechecked.failures else result
@@ -177,26 +205,15 @@ def _with_failure(executor: Executor, rechecked: Rechecked, result: Replayed) ->
     if rechecked.steps.before or failure.slow_to_repeat or failure.kind is Kind.MISMATCH:
         return result
     is_flaky = result.finding.flaky or failure.kind is Kind.NONDETERMINISTIC
-    calls = _repeated_calls(executor, prepared, math.inf if is_flaky else _QUICK_SECONDS)
-
-    def has_failed(call: CallResult) -> bool:
-        return bool(call.outcome.damage or (call.failure_of(failure.output) if failure.output else call.failures))
-
-    bad, verb = sum(map(has_failed, calls)), "failed"
-    if not bad and failure.kind is Kind.NONDETERMINISTIC:
-        bad, verb = sum(not executor.agree(calls[0], call) for call in calls), "differed from the first on"
+    rate = measure_rate(
+        executor,
+        prepared,
+        failure.output,
+        _RATE_SECONDS if is_flaky else _QUICK_SECONDS,
+        MOST_CALLS if is_flaky else _MANY_CALLS,
+    )
     # A result that follows dead memory may be within its bound on every call.
-    if bad == len(calls) or not (bad or is_flaky):
+    if rate.failures == rate.calls or not (rate.failures or is_flaky):
         return result
-    note = f"{verb} {bad} of {len(calls)} calls ({bad / len(calls):.0%})"
-    return replace(result, status=ReplayStatus.FLAKY, note=note, rate=bad / len(calls))
-
-
-def _repeated_calls(executor: Executor, prepared: PreparedCase, seconds: float) -> list[CallResult]:
-    """Makes enough calls for a rate, or fewer if they have all agreed for this long."""
-    calls: list[CallResult] = []
-    deadline, have_differed = time.monotonic() + seconds, False
-    while len(calls) < _CALLS_FOR_A_RATE and (have_differed or len(calls) < 2 or time.monotonic() < deadline):
-        calls.append(executor.call(prepared))
-        have_differed |= not executor.agree(calls[0], calls[-1])
-    return calls
+    rate = rate if rate.failures else Rate(1, rate.calls + 1)
+    return replace(result, status=ReplayStatus.FLAKY, note=str(rate), rate=rate.share)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.rate import Rate
 from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.execute.prepared import PreparedCase
 from tilefuzz.fuzz.triage.dedup.symptoms import same_symptom
@@ -18,6 +19,7 @@ from tilefuzz.fuzz.triage.experiments import (
     follow_steps,
     set_up_worker,
 )
+from tilefuzz.fuzz.triage.rates import MOST_CALLS, measure_rate, steps_for
 
 Reproduced = list[tuple[Failure, ReproSteps]]
 
@@ -26,6 +28,8 @@ _SECONDS = 120.0
 _FEW_CALLS, _MORE_CALLS, _QUICK_SECONDS = 2, 8, 0.5
 # Chance would not make the second call fail, and never the first, this many times in a row.
 _SECOND_CALL_TRIALS = 6
+_HISTORY_TRIALS = 2
+_FEWEST_RARE_CALLS, _RARE_SECONDS = 2000, 5.0
 
 
 def in_fresh_worker(executor: Executor, prepared: PreparedCase, steps: ReproSteps) -> list[Failure]:
@@ -71,16 +75,26 @@ def reproduce_rare(
             if failure.output not in outputs and not any(same_symptom(other, failure) for other in ignored)
         ]
 
-    with contextlib.suppress(OutOfTime), experiments.for_at_most(_SECONDS):
+    def is_due_to(steps: ReproSteps) -> bool:
+        """Whether the earlier calls bring the failure on every time, so that it was not chance."""
+        return all(others(follow_steps(executor, prepared, steps)) for _ in range(_HISTORY_TRIALS))
+
+    executor = experiments.executor
+    with contextlib.suppress(OutOfTime, Unsupported), experiments.for_at_most(_SECONDS):
         if failures := others(experiments.failures(prepared.case, replace(FLAKY, fresh_worker=True))):
             return [(failure, FLAKY) for failure in failures]
         length = 1
         while length < 2 * len(history):
             steps = ReproSteps(before=tuple(history[-length:]))
-            if failures := others(experiments.failures(prepared.case, steps)):
-                on_first_call = others(first_call_failures(experiments.executor, prepared, steps))
+            if (failures := others(experiments.failures(prepared.case, steps))) and is_due_to(steps):
+                on_first_call = others(first_call_failures(executor, prepared, steps))
                 return [(failure, steps) for failure in on_first_call or failures[:1]]
             length *= 2
+        # It has come once in all the calls so far, so it may take several times as many to come again.
+        most_calls = min(max(_FEWEST_RARE_CALLS, 8 * executor.times.calls), MOST_CALLS)
+        rate = measure_rate(executor, prepared, None, _RARE_SECONDS, most_calls) if not ignored else Rate(0, 1)
+        if rate.failures > 1 and (failures := others(experiments.failures(prepared.case, steps_for(rate)))):
+            return [(failure, steps_for(rate)) for failure in failures]
     return []
 
 

@@ -45,17 +45,26 @@ class Rule:
     cases: int  # that were run, and that it told apart without a miss
 
     def excludes(self, case: Mapping[str, Any]) -> bool:
-        """Whether the rule says that a case passes. A case with lists of lengths fails if any of its sequences does."""
-        mentioned = {name for clause in self.clauses for name in (*clause.names, clause.modulus, clause.other)}
-        lists = {name: value for name, value in case.items() if name in mentioned and isinstance(value, list)}
+        """Whether the rule says that a case passes."""
+        return self.holds(case) is False
+
+    def holds(self, case: Mapping[str, Any]) -> bool | None:
+        """Whether all clauses hold for some sequence of a case. None if one cannot be evaluated, as for no window."""
+        lists = {name: case[name] for name in self.names if isinstance(case[name], list)}
         for position in range(max(map(len, lists.values()), default=1)):
             values = {**case, **{name: lengths[position % len(lengths)] for name, lengths in lists.items()}}
             try:
                 if all(clause.holds(values) for clause in self.clauses):
-                    return False
-            except (TypeError, ZeroDivisionError):  # such as a window of None
-                return False
-        return True
+                    return True
+            except (TypeError, ZeroDivisionError):
+                return None
+        return False
+
+    @property
+    def names(self) -> set[str]:
+        """The fields that it mentions."""
+        mentioned = (name for clause in self.clauses for name in (*clause.names, clause.modulus, clause.other))
+        return {name for name in mentioned if isinstance(name, str)}
 
     def __str__(self) -> str:
         return " and ".join(map(str, self.clauses))

@@ -43,7 +43,7 @@ def recheck_for_campaign(experiments: Experiments, saved: Saved) -> SavedOutcome
         prepared, decision = rechecked.prepared, rechecked.decision
         is_own_case = prepared.case == finding.case
         if decision is None:
-            outcome.passes = is_own_case
+            outcome.passes = is_own_case and not rechecked.too_few_calls
         elif not decision:
             if is_own_case:
                 outcome.note = f"the case of {finding.id} shows another bug now: {decision.reason}"
@@ -63,6 +63,7 @@ def _failing_case(experiments: Experiments, entry: Entry, rechecked: Rechecked) 
     """Returns the case by which to recognise repeats of a finding whose bug is still there."""
     finding = entry.finding
     failing = FailingCase(rechecked.prepared.case, rechecked.failures[0], rechecked.steps, Stage.PARTLY_SHRUNK)
+    failing.rate = finding.rate
     if finding.shrunk and failing.case == finding.case:
         failing.stage = Stage.SHRUNK
         failing.neighbours = Neighbours.from_json(experiments.space, failing.case, finding.neighbours)

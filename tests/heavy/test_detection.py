@@ -65,5 +65,7 @@ def test_sound_kernels_raise_no_alarm(project, kernels):
 
 
 def test_weak_arithmetic_is_a_finding_until_declared(project):
-    targets = project.run("--where", "seq_len=1..100", target=f"{KERNELS}/weak.py", cases=40).json["targets"]
+    targets = project.run("--where", "seq_len=1..100", target=f"{KERNELS}/weak.py::*declared*", cases=40).json[
+        "targets"
+    ]
     assert [[finding["kind"] for finding in each["findings"]] for each in targets] == [[], ["precision"]] * 4

@@ -1,4 +1,7 @@
-"""Kernels with weaker arithmetic than the default, each with and without declaring it. Model-written."""
+"""Kernels with weaker arithmetic than the default, each with and without declaring it, and with a logic bug besides.
+
+Model-written.
+"""
 
 from functools import partial
 
@@ -42,3 +45,22 @@ DECLARATIONS = {
 for kernel, precision in DECLARATIONS.items():
     tilefuzz.target("attention", name=f"declared_{kernel.__name__}", precision=precision)(kernel)
     tilefuzz.target("attention", name=f"undeclared_{kernel.__name__}")(kernel)
+
+
+def drops_the_last_key_past_a_tile(kernel, q, k, v, scale, causal):
+    keys = k.shape[2] - (k.shape[2] > 32 and k.shape[2] % 32 == 1)
+    return kernel(q, k[:, :, :keys], v[:, :, :keys], scale, causal)
+
+
+def mixes_up_heads(kernel, q, k, v, scale, causal):
+    return kernel(q, k, v[:, ::-1] if q.shape[1] > k.shape[1] else v, scale, causal)
+
+
+def is_two_percent_too_small(kernel, q, k, v, scale, causal):
+    out = kernel(q, k, v, scale, causal)
+    return (out.astype(F32) * F32(0.98 if q.shape[3] > 16 else 1)).astype(out.dtype)
+
+
+for kernel in DECLARATIONS:
+    for bug in (drops_the_last_key_past_a_tile, mixes_up_heads, is_two_percent_too_small):
+        tilefuzz.target("attention", name=f"weak_and_{bug.__name__}_{kernel.__name__}")(partial(bug, kernel))

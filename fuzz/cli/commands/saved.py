@@ -152,7 +152,8 @@ def shrink(corpus: Corpus, default: Corpus, name: str, kernels: Kernels, seconds
         except Unsupported as reason:
             raise UsageError(f"cannot run {finding.id} on {selected.spec.name}: {reason}") from None
         if not rechecked.failures:
-            say(f"FIXED {finding.id} passes on {selected.spec.name}, so it was left as it is.")
+            word = "NOT SEEN" if rechecked.too_few_calls else "FIXED"
+            say(f"{word} {finding.id} passes on {selected.spec.name}, so it was left as it is.")
             return CLEAN
         start = FailingCase(rechecked.prepared.case, rechecked.failures[0], rechecked.steps)
         experiments = Experiments(executor)
