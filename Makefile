@@ -17,7 +17,7 @@ test: $(READY)
 
 # Whole runs on faulty kernels: is each fault found, shrunk to its minimum, explained, and told apart from others?
 test-detection: $(READY)
-	$(BIN)/pytest -n auto --dist worksteal $(patsubst %,tests/heavy/test_%.py,detection shrinking explain own_ops)
+	$(BIN)/pytest -n auto --dist worksteal $(patsubst %,tests/heavy/test_%.py,detection shrinking explain own_ops outside_events)
 
 # Runs the third-party kernels that ship as targets, the slow interpreters, programs, and torch on a stand-in device.
 test-builtin: $(READY)

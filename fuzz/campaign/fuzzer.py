@@ -9,6 +9,7 @@ from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Failure
 from tilefuzz.fuzz.campaign.plan import Side
 from tilefuzz.fuzz.campaign.protocol import CaseResult, CaseStatus
+from tilefuzz.fuzz.campaign.speed import Speed
 from tilefuzz.fuzz.execute.checks import CaseCalls, run_all_checks
 from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.execute.prepared import POISONED, ZEROED, PreparedCase
@@ -23,7 +24,6 @@ from tilefuzz.targets.worker.supervisor import History
 _HANGS_BEFORE_AVOIDING = 4
 # One in this many of them is still run, in case the pattern has gaps.
 _RUN_DESPITE_HANGS = 16
-_MOST_LEFT_OUT = 64
 
 
 @dataclass(eq=False)
@@ -46,29 +46,6 @@ class Attempt:
     likely_hang: str | None = None
 
 
-@dataclass
-class _Speed:
-    """How the time of a call grows with the cost of its case, beyond what even the smallest takes."""
-
-    cases: int = 0
-    cost: float = 0.0
-    seconds: float = 0.0
-    fastest: float = math.inf
-    left_out: int = 0  # in a row
-
-    def record(self, cost: float, seconds: list[float], *, compiles: bool) -> None:
-        """Counts the calls of one case. A first call may have gone on imports, or on compiling."""
-        if len(seconds) > int(compiles or not self.cases):
-            self.cases, self.cost, self.seconds = self.cases + 1, self.cost + cost, self.seconds + min(seconds)
-            self.fastest = min(self.fastest, *seconds)
-
-    def is_too_slow(self, cost: float, most_seconds: float) -> bool:
-        """Whether to leave a case out. Now and then one is run anyway, since the domain may have no smaller ones."""
-        is_slow = self.cost > 0 and cost * (self.seconds - self.cases * self.fastest) / self.cost > most_seconds
-        self.left_out = (self.left_out + 1) % _MOST_LEFT_OUT if is_slow else 0
-        return self.left_out > 0
-
-
 class Fuzzer:
     """Has the three steps of a case, which the pipeline calls in order: `prepare`, `submit` and `finish`."""
 
@@ -79,7 +56,7 @@ class Fuzzer:
         self._unreached = (1 << len(self._coverage.cells)) - 1  # the cells that this job has yet to report
         self._most_cost = math.inf  # falls if large cases prove too slow for the timeout
         self.call_seconds = math.inf  # the most that a call should take
-        self._speed = _Speed()
+        self._speed = Speed()
         # For each finding: the cases that repeated it, minus those that were expected to hang like it but returned.
         self._net_repeats = Counter[str]()
 

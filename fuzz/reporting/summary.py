@@ -1,7 +1,6 @@
 """A target's summary: one line, and below it what needs action."""
 
 from tilefuzz.core.failure import Kind
-from tilefuzz.core.precision import declaration_text
 from tilefuzz.fuzz.reporting.results import Status, TargetRun
 from tilefuzz.fuzz.reporting.terminal import count, duration, lines, share
 from tilefuzz.fuzz.reporting.text import Rows, gaps_text, pair_name
@@ -60,7 +59,7 @@ def _untested_rows(run: TargetRun, least_share: float) -> Rows:
         rows.append(("too slow", f"{count(run.too_slow, 'large case')} left out; raise --timeout or --time"))
     for finding in (stats.entry.finding for stats in run.findings.values()):
         if finding.kind is Kind.PRECISION and finding.weaker:
-            rows.append(("bounds", f"once {finding.id} was found, those of {declaration_text(finding.weaker)}"))
+            rows.append(("bounds", f"widened to cover {finding.id}, so its repeats are not counted"))
     now_passing = [f"{name} (still marked known)" if mark else name for name, mark in run.now_passing.items()]
     rows.append(("now pass", ", ".join(now_passing)))
     return rows + [("note", note if times == 1 else f"{note} ({times:,} times)") for note, times in run.notes.items()]

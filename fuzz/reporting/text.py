@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+from tilefuzz.core.failure import Kind
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.fuzz.reporting.case_text import value_text
 from tilefuzz.fuzz.reporting.results import FindingStats, Replayed, ReplayStatus, TargetRun
@@ -14,6 +15,7 @@ from tilefuzz.fuzz.reporting.terminal import count, lines
 # Labelled lines. Those without text are left out when they are printed.
 Rows = list[tuple[str, str]]
 
+_HIDES_ANOTHER = "declaring this arithmetic would hide another finding, so fix that one first"
 _LOG_LINES = 12
 _LONGEST_REASON = 80
 _GAPS_SHOWN = _EARLIER_CALLS_SHOWN = 3
@@ -99,6 +101,7 @@ def finding_rows(finding: Finding, source: str, corpus: Path | None) -> Rows:
         ("fails if", report.fails_if),
         neighbours,
         ("to accept", report.to_accept),
+        ("note", _HIDES_ANOTHER if finding.kind is Kind.PRECISION and finding.weaker and not report.to_accept else ""),
         ("flaky", str(finding.rate or "does not fail the same way on every call") if finding.flaky else ""),
         ("memory", report.memory),
         ("stderr", _log_tail(report.log)),

@@ -348,6 +348,7 @@ class Triage:
                 if not outcome.to_shrink:
                     self._report_recheck(outcome)
         self._fetch()
+        self._weak_precision.add_missing_advice()
         # These may turn out to repeat one of the findings above, so they come last.
         for outcome in outcomes:
             if outcome.to_shrink:

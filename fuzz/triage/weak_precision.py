@@ -15,8 +15,6 @@ from tilefuzz.fuzz.triage.messages import Bucket, Send
 from tilefuzz.fuzz.triage.rounding.explain import Explainer, Explanation
 from tilefuzz.fuzz.triage.rounding.finding import is_logic_error, smallest_case, to_accept
 
-_HIDES_ANOTHER = ". Declaring that would hide another finding, so fix that one first"
-
 
 class Findings(Protocol):
     """What this needs of triage."""
@@ -53,12 +51,24 @@ class WeakPrecision:
     def arithmetic_of(self, saved: Finding, failing: FailingCase) -> Precision | None:
         """Returns what explains a saved `precision` finding that still fails, or None if rounding does not."""
         executor = self._experiments.executor
-        if saved.weaker and saved.precision == executor.runner.precision:
+        if saved.weaker and saved.report.to_accept and saved.precision == executor.runner.precision:
             return saved.weaker
         if self._bucket:
             return executor.precision
         explanation = self._explain(failing.case)
         return explanation.precision if explanation else None
+
+    def _to_accept(self, weaker: Precision) -> str:
+        others = [bucket.cases[0] for bucket in self._findings.buckets if not bucket.weaker]
+        return to_accept(self._experiments.executor, weaker, others)
+
+    def add_missing_advice(self) -> None:
+        """Gives a saved finding its `to accept` line, once no other finding stands in the way."""
+        bucket = self._bucket
+        if not bucket or not bucket.weaker or bucket.entry.finding.report.to_accept:
+            return
+        if line := self._to_accept(bucket.weaker):
+            self._findings.send(messages.WidenPrecision(bucket.id, bucket.weaker, line))
 
     def file(self, case: Case, is_drawn: bool) -> set[str]:
         """Looks for evidence of weak arithmetic, from a case with a small error. Returns the ids of what it filed.
@@ -76,14 +86,12 @@ class WeakPrecision:
         smallest = None if self._bucket else smallest_case(self._experiments, explanation)
         # Another job may file its own explanation meanwhile, which then stands.
         while executor.precision == judged_under:
-            others = [bucket.cases[0] for bucket in findings.buckets if not bucket.weaker]
-            line = to_accept(executor, explanation.precision, others)
+            line = self._to_accept(explanation.precision)
             if bucket := self._bucket:
                 findings.send(messages.WidenPrecision(bucket.id, explanation.precision, line))
             elif smallest:
                 finding = replace(findings.finding_for(smallest, is_drawn), weaker=explanation.precision)
                 finding.report.to_accept = line
-                finding.report.cause += "" if line else _HIDES_ANOTHER
                 findings.send(messages.AddFinding(findings.revision, finding, [smallest]))
             if not findings.refresh() and not self._bucket:
                 break

@@ -32,10 +32,14 @@ def set_up_problem(error: BaseException, home: str | None) -> str | None:
     if any(text in str(error) for text in _NO_ROOM):
         return f"a disk is full ({summary}). Make room, or set TMPDIR to a folder that has some."
     frames = traceback.extract_tb(error.__traceback__)
-    last = next((frame for frame in reversed(frames) if not any(part in frame.filename for part in _LAUNCHERS)), None)
+    last = next((frame for frame in reversed(frames) if not _only_passes_on(frame)), None)
     if last and last.filename == home and _is_wrong_whatever_the_inputs(error):
         return f"{summary} ({Path(last.filename).name}, line {last.lineno}). Fix that line."
     return None
+
+
+def _only_passes_on(frame: traceback.FrameSummary) -> bool:
+    return frame.name == "__getattr__" or any(part in frame.filename for part in _LAUNCHERS)
 
 
 def _is_wrong_whatever_the_inputs(error: BaseException) -> bool:

@@ -58,7 +58,7 @@ def test_the_worst_element_and_the_heat_map_name_their_axes(project):
     ("body", "suggested"),
     [
         ("y = softmax((x.astype(np.float32) * 1.5).astype('bfloat16').astype(np.float32) / 1.5)", 'scores="bfloat16"'),
-        ("y = y * (1 + 2.0**-15 * np.cos(np.arange(cols), dtype=np.float32))", "ulps="),
+        ("y = y * (1 + 2.0**-15 * np.sin(1000 * np.nan_to_num(x.astype(np.float32))))", "ulps="),
     ],
 )
 def test_the_suggested_precision_can_be_pasted_and_then_passes(project, body, suggested):

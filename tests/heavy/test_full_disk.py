@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from helpers import wait_for
+from helpers import ENVIRONMENT, wait_for
 
 
 @pytest.fixture
@@ -37,3 +37,23 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(project, disk, jobs):
     assert (result.status, result.target["cases"]) == (1, counted + 60) and f"after {counted} cases" in result.out
     assert sorted(each["kind"] for each in result.target["findings"]) == ["exception", "wrong-value"]
     assert len(project.ids()) == 2
+
+
+FILL = """
+if not os.path.exists("tilefuzz-corpus/filler") and cols > 40:
+    os.system("cat /dev/zero > tilefuzz-corpus/filler")
+print("x" * 5000)
+"""
+
+
+def test_a_full_temporary_folder_does_not_blame_a_kernel_that_prints(project, disk):
+    project.softmax(FILL)
+    result = project.run("--corpus", "other", env=ENVIRONMENT | {"TMPDIR": str(disk)}, own_process=True)
+    assert (result.status, result.target["status"]) == (0, "ok") and (disk / "filler").exists()
+
+
+def test_a_failure_is_printed_when_nothing_can_be_written(project, disk):
+    project.softmax(f"{FILL}\nif cols > 40: y += 1")
+    result = project.run(env=ENVIRONMENT | {"TMPDIR": str(disk)}, own_process=True)
+    result.assert_refused("Make room")
+    assert "FAILED kernel" in result.out and "not saved" in result.out and "cols=41" in result.out

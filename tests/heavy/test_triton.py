@@ -44,3 +44,28 @@ def test_what_the_interpreter_cannot_do_is_not_blamed_on_the_kernel(project):
 def test_the_builtin_triton_kernels_run_clean(project, pattern, count):
     result = project.cli("run", pattern, "--cases", 6, "--seed", 1, "--where", "batch=1,2")
     assert result.status == 0 and [each["cases"] for each in result.json["targets"]] == [6] * count, result.out
+
+
+LOOPS = """
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def add(x, y, out, size, BLOCK: tl.constexpr):
+        for start in range(0, size, BLOCK):
+            offsets = {offset} + tl.arange(0, BLOCK)
+            mask = offsets < size
+            tl.store(out + offsets, tl.load(x + offsets, mask) + tl.load(y + offsets, mask), mask)
+
+    @tilefuzz.target("add", framework="triton", where={{"dtype": "float32", "rows": 2, "cols": range(1, 40)}})
+    def kernel(x, y, out):
+        add[(1,)](x, y, out, x.numel(), 16)
+"""
+
+
+def test_a_loop_variable_can_be_converted_and_other_gaps_are_declined(project):
+    project.write(LOOPS.format(offset="(start + 0).to(tl.int64)"))
+    assert project.run(*ON_CPU, cases=10).target["status"] == "ok"
+    project.write(LOOPS.format(offset="start.broadcast_to((BLOCK,))"))
+    result = project.cli("run", "k.py", *ON_CPU, "--time", 1)
+    assert not result.target["findings"] and "interpreter cannot run k.py:16" in result.out

@@ -2,8 +2,10 @@
 
 import zlib
 
+import numpy as np
 import pytest
 
+from in_process import faulty_softmax, findings_of
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.triage.neighbours import find_neighbours, find_rule
@@ -61,3 +63,25 @@ def test_a_saved_rule_is_read_back_only_if_it_fits_its_case():
     assert rule.excludes({"cols": 40}) and not rule.excludes({"cols": 4000})
     with pytest.raises(ValueError):
         Rule.from_json(rule.to_json(), {"cols": 40})
+
+
+def test_a_rule_that_is_true_only_on_the_plainest_values_is_not_stated():
+    (finding,) = findings_of(faulty_softmax("if cols == 1 or x.std() > 0: y *= 2"), cases=5)
+    assert finding.report.fails_if == ""
+
+
+def test_a_rule_that_fails_away_from_the_smallest_case_is_not_stated():
+    (finding,) = findings_of(faulty_softmax("if cols > 8 and rows != 5: y *= 2"), cases=20)
+    assert finding.report.fails_if == ""
+
+
+@pytest.mark.parametrize(
+    ("is_spoilt", "rule"), [(lambda x: np.exp(2 * x) == np.inf, "x > 44.4"), (lambda x: abs(x) > 299.9, "|x| > 300")]
+)
+def test_a_value_that_decides_is_shrunk_to_its_threshold(is_spoilt, rule):
+    def kernel(x):
+        return np.where(is_spoilt(x.astype("f")), np.nan, np.tanh(x.astype("f"))).astype(x.dtype)
+
+    (finding,) = findings_of(kernel, "tanh", cases=30, where={"dtype": "float32", "rows": 2, "cols": range(1, 9)})
+    assert finding.report.fails_if.startswith(f"{rule}  (")
+    assert abs(float(finding.report.worst.rpartition("x=")[2].partition(",")[0])) < 1.01 * float(rule.split()[-1])

@@ -97,10 +97,36 @@ class Explainer:
         sizes = (self._space.size(sample.case, name) for name, field in self._space.fields.items() if field.usual)
         return any(isinstance(size, int) and size >= _LONG_SUM for size in sizes)
 
+    @cached_property
+    def _has_steady_short_sums(self) -> bool:
+        samples = [sample for group in (self._small, self._drawn) for sample in group.examined]
+        return (
+            self._steady_on_ordinary_values([sample for sample in samples if not self._has_long_sum(sample)])
+            is not None
+        )
+
+    def _steady_on_ordinary_values(self, samples: list[Sample]) -> Sample | None:
+        """Returns an error that shows a logic bug, in the shapes of one of these samples.
+
+        Underflow and constants can make a rounding error steady too, but hardly on ordinary values.
+        """
+        space = self._space
+        steady = sorted(
+            (sample for sample in samples if sample.pattern is Pattern.STEADY),
+            key=lambda sample: space.op.cost(sample.case),
+        )
+        recipe = next(iter(space.recipes(Trait.TYPICAL)), None)
+        for sample in steady[:_ENOUGH]:
+            cases = (space.with_values(sample.case, recipe, seed) for seed in space.seeds[: _ENOUGH + 1])
+            ordinary = Group.of(self._experiments.executor, cases).with_patterns()
+            if ordinary.patterns[Pattern.STEADY] >= _ENOUGH:
+                return next(sample for sample in ordinary.examined if sample.pattern is Pattern.STEADY)
+        return None
+
     def _must_be_covered(self, sample: Sample) -> bool:
         """Whether an error is to be put down to rounding, so that a change which does not cover it is too small."""
         if sample.pattern is Pattern.STEADY:
-            if not self._has_long_sum(sample):
+            if not self._has_long_sum(sample) or self._has_steady_short_sums:
                 return False
             if not any(slack_used(sample, {"accumulator": name}) <= 1 for name in ("float16", "bfloat16")):
                 return False
@@ -109,14 +135,14 @@ class Explainer:
     def _least_change(self, shown: list[Sample], samples: list[Sample]) -> Explanation | None:
         """Tries changes from the least. One that covers the errors so far is tested on more cases like the closest."""
         executor, deadline = self._experiments.executor, time.monotonic() + _SECONDS
-        samples = list(dict.fromkeys(shown + samples))
+        examined, samples = [sample for sample in samples if sample.is_examined], list(dict.fromkeys(shown + samples))
         for change in all_changes(self._space, self.precision, shown):
             used: dict[Sample, float] = {}
             for round in range(_ROUNDS + 1):
                 if not self._covers(change, samples, used, shown, deadline):
                     break
                 if round == _ROUNDS or time.monotonic() > deadline:
-                    if explanation := self._explanation(change, shown, used):
+                    if explanation := self._explanation(change, shown, used, examined):
                         return explanation
                     break
                 reseeded = (
@@ -147,24 +173,23 @@ class Explainer:
         by_dtype = {case[self._space.dtype_field]: case for case in reversed(ranked)}
         return list(dict.fromkeys([*by_dtype.values(), *ranked]))[:_CLOSEST]
 
-    def _explanation(self, change: Change, shown: list[Sample], used: dict[Sample, float]) -> Explanation | None:
+    def _explanation(
+        self, change: Change, shown: list[Sample], used: dict[Sample, float], examined: list[Sample]
+    ) -> Explanation | None:
         shown = [sample for sample in shown if sample in used]
         if not shown or max(map(used.__getitem__, shown)) < _LEAST_SLACK_USED:
             return None
         plainer = {_PLAINER.get(part, part): value for part, value in change.items()}
         if plainer != change and all(slack_used(sample, plainer) == used[sample] for sample in list(used)[:8]):
             change = plainer
-        # Underflow and constants can make a rounding error steady too, but hardly on ordinary values.
-        typical, has_narrow_sums = self._space.recipes(Trait.TYPICAL), change.keys() & set(SUMS)
-        steady = [
-            sample
-            for sample in used
-            if sample.case[self._space.recipe_field] in typical
-            and sample.is_examined
-            and sample.pattern is Pattern.STEADY
-            and not (has_narrow_sums and self._has_long_sum(sample))
-        ]
-        hidden = min(steady, key=lambda sample: self._space.op.cost(sample.case)) if len(steady) >= _ENOUGH else None
+        # A logic bug's error comes on top of the rounding, so it is likeliest where the most slack is used.
+        suspects = dict.fromkeys([*examined, *sorted(used, key=used.__getitem__, reverse=True)[: _CLOSEST * 2]])
+        is_rounding = (
+            self._has_long_sum if change.keys() & set(SUMS) and not self._has_steady_short_sums else lambda _: False
+        )
+        hidden = self._steady_on_ordinary_values(
+            [sample for sample in suspects if not is_rounding(sample) and slack_used(sample, change) <= 1]
+        )
         return Explanation(change, replace(self.precision, **change), shown, hidden)
 
     def _crude_function(self, samples: list[Sample]) -> Explanation | None:
