@@ -85,6 +85,15 @@ class Experiments:
             self.executor.precision = precision
             self._cache.clear()
 
+    @contextlib.contextmanager
+    def judging_as_declared(self) -> Iterator[None]:
+        before = self.executor.precision
+        self.judge_under(self.executor.runner.precision)
+        try:
+            yield
+        finally:
+            self.judge_under(before)
+
     def cached(self, case: Case, steps: ReproSteps = PLAIN) -> list[Failure]:
         """Returns the failures of a case that has been run, and none for one that has not."""
         return self._cache.get((case, steps), [])

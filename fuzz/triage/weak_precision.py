@@ -1,10 +1,12 @@
 """Files a target's one `precision` finding. Later cases are judged by the arithmetic that it names."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
 from tilefuzz.core.case import Case
+from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.precision import Precision
 from tilefuzz.corpus.finding import Finding
@@ -44,9 +46,16 @@ class WeakPrecision:
             self._experiments.judge_under(bucket.weaker)
 
     def _explain(self, case: Case) -> Explanation | None:
-        if self._explainer.precision != self._experiments.executor.precision:
-            self._explainer = Explainer(self._experiments)
-        return self._explainer.explain(case)
+        with self._experiments.judging_as_declared():
+            return self._explainer.explain(case)
+
+    def _passes(self, case: Case, precision: Precision) -> bool:
+        """Whether this arithmetic leaves a case no small error."""
+        executor = self._experiments.executor
+        with contextlib.suppress(Unsupported):
+            failures = executor.call(executor.prepare(case, precision=precision)).failures
+            return all(failure.kind is not Kind.PRECISION for failure in failures)
+        return False
 
     def arithmetic_of(self, saved: Finding, failing: FailingCase) -> Precision | None:
         """Returns what explains a saved `precision` finding that still fails, or None if rounding does not."""
@@ -79,10 +88,16 @@ class WeakPrecision:
         judged_under = executor.precision
         if (explanation := self._explain(case)) is None:
             return set()
+        if self._bucket and (explanation.precision == judged_under or not self._passes(case, explanation.precision)):
+            return set()
         ids = set()
-        if hidden := explanation.hidden:
+        if (hidden := explanation.hidden) and self._bucket:
+            return set()  # wider bounds would cover a logic bug, and this case may be it
+        if hidden:
             start = FailingCase(hidden.case, hidden.failure)
-            ids.add(findings.file_logic_bug(start, lambda failing: is_logic_error(executor, failing), is_drawn))
+            ids.add(
+                findings.file_logic_bug(start, lambda failing: is_logic_error(self._experiments, failing), is_drawn)
+            )
         smallest = None if self._bucket else smallest_case(self._experiments, explanation)
         # Another job may file its own explanation meanwhile, which then stands.
         while executor.precision == judged_under:

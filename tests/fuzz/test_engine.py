@@ -12,7 +12,8 @@ ROOT = Path(tilefuzz.__file__).resolve().parents[1]
 ENGINE = sorted(path for folder in ("campaign", "execute", "triage") for path in (ROOT / "fuzz" / folder).rglob("*.py"))
 # These strings mean something else there: the run's seed, an attribute of `Precision`, a word, a key and a format.
 NAMESAKES = {
-    ("resume.py", "seed"), ("suggest_precision.py", "scores"), ("projection.py", "values"), ("checkpoint.py", "bits"),
+    ("resume.py", "seed"), ("changes.py", "scores"), ("explain.py", "scores"),
+    ("projection.py", "values"), ("checkpoint.py", "bits"),
     ("checkpoint.py", "x"),
 }  # fmt: skip
 

@@ -22,7 +22,7 @@ from tilefuzz.strategies.sampling.stream import stream
 Held = dict[str, Any]
 
 _DRAWN_CASES, _FEWEST_CASES, _FEWEST_FAILING = 400, 100, 10
-_SECONDS = 10.0
+_SECONDS = 6.0
 # A rule that needs more fields held says too little to be worth reading.
 _MOST_HELD = 4
 
@@ -113,7 +113,7 @@ class RuleChecker:
         changed = self._space.nearest_valid({**case, **held})
         if changed is None or any(changed[name] != value for name, value in held.items()):
             return None
-        return changed if self._space.op.cost(changed) <= self._space.budget.ceiling else None
+        return changed if self._space.op.cost(changed) <= self._space.budget.large else None
 
     def _held_to_predict(self, miss: Case, held: Held, values: dict[str, Any]) -> Held | None:
         """Returns the held fields with the fewest more under which a miss is none, or None if there are no such."""

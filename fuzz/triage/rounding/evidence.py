@@ -10,6 +10,7 @@ from itertools import islice, product
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Kind
+from tilefuzz.core.ops import is_builtin
 from tilefuzz.core.recipes import Trait
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.execute.executor import Executor
@@ -32,26 +33,29 @@ class Group:
 
     Attributes:
         samples: the errors that weak arithmetic could explain.
-        beyond: how many finite errors it could not.
+        beyond: how many errors it could not, NaNs and infinities among them.
+        finite_beyond: the same without those, which a narrow format can give by overflowing.
         patterns: of the first few samples.
     """
 
     samples: list[Sample] = field(default_factory=list)
     beyond: int = 0
+    finite_beyond: int = 0
     patterns: Counter[Pattern] = field(default_factory=Counter)
 
     @staticmethod
-    def of(executor: Executor, cases: Iterable[Case | None], seconds: float = _SECONDS) -> "Group":
-        group, deadline = Group(), time.monotonic() + seconds
+    def of(experiments: Experiments, cases: Iterable[Case | None], seconds: float = _SECONDS) -> "Group":
+        executor, group, deadline = experiments.executor, Group(), time.monotonic() + seconds
         for case in dict.fromkeys(filter(None, cases)):
             with contextlib.suppress(Unsupported):
                 if executor.accepts(case):
                     result = executor.call(executor.prepare(case), ZEROED, executor.short_timeout)
                     for failure in result.failures:
                         if failure.kind is Kind.PRECISION and failure.output:
-                            group.samples.append(Sample(executor, result, failure.output))
-                        elif failure.wrong_result and not failure.non_finite:
+                            group.samples.append(Sample(experiments, result, failure.output))
+                        elif failure.wrong_result:
                             group.beyond += 1
+                            group.finite_beyond += not failure.non_finite
             if time.monotonic() > deadline:
                 break
         return group
@@ -110,3 +114,15 @@ def beyond_rounding(experiments: Experiments, failing: FailingCase) -> FailingCa
                 if case and is_beyond and failure.output == failing.failure.output:
                     return FailingCase(case, failure)
     return None
+
+
+def reference_fails_too(samples: list[Sample]) -> bool:
+    """Whether a user's reference, run as written in the inputs' dtype, is outside the bounds on any of these cases."""
+    for sample in samples[:_MOST_PATTERNS]:
+        judge = sample.result.prepared.judge
+        with contextlib.suppress(Unsupported):
+            got = None if is_builtin(judge.op) else judge.op.defined().run_as_written(judge.inputs).get(sample.output)
+            failure = None if got is None else judge.verdicts({sample.output: got})[sample.output].failure
+            if failure and failure.wrong_result:
+                return True
+    return False

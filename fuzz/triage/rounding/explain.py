@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count
+from itertools import count, product
 
 import numpy as np
 
@@ -14,7 +14,14 @@ from tilefuzz.core.recipes import Trait
 from tilefuzz.fuzz.triage.experiments import Experiments
 from tilefuzz.fuzz.triage.failing_case import FailingCase
 from tilefuzz.fuzz.triage.rounding.changes import SUMS, Change, all_changes, slack_used, ulps_changes
-from tilefuzz.fuzz.triage.rounding.evidence import Group, beyond_rounding, drawn_cases, small_cases, with_other_values
+from tilefuzz.fuzz.triage.rounding.evidence import (
+    Group,
+    beyond_rounding,
+    drawn_cases,
+    reference_fails_too,
+    small_cases,
+    with_other_values,
+)
 from tilefuzz.fuzz.triage.rounding.pattern import Pattern, Sample
 
 # A change is tested in this many rounds, each on this many of the cases closest to refuting it, with this many seeds.
@@ -22,6 +29,7 @@ _ROUNDS, _CLOSEST, _SEEDS = 3, 4, 10
 # After this long, a change is tested on no further cases.
 _SECONDS = 3.0
 _ENOUGH = 3
+_MOST_KEPT = 64
 # A sum in a 16-bit format stops growing after a few hundred terms. Its error is then steady, though it is rounding.
 _LONG_SUM = 64
 # Errors that use less of the slack than this are far smaller than that rounding would make them.
@@ -46,30 +54,37 @@ class Explanation:
 
 
 class Explainer:
-    """Explains the errors of one target under one arithmetic. Cases that it has run serve each later question too."""
+    """Explains the errors of one target. Cases that it has run serve each later question too.
+
+    Call it only while the experiments judge by the declared arithmetic.
+    """
 
     def __init__(self, experiments: Experiments) -> None:
         self._experiments, self._space = experiments, experiments.space
-        self.precision = experiments.executor.precision
+        self.precision = experiments.executor.runner.precision
+        self._shown: list[Sample] = []  # errors that are put down to rounding
+        self._refuting: dict[Sample, None] = {}  # those that have shown some change to be too small
         self._seeds = count(1000)
         self._has_logic_bug: dict[Case, bool] = {}
 
     @cached_property
     def _small(self) -> Group:
-        return Group.of(self._experiments.executor, small_cases(self._space)).with_patterns()
+        return Group.of(self._experiments, small_cases(self._space)).with_patterns()
 
     @cached_property
     def _drawn(self) -> Group:
-        return Group.of(self._experiments.executor, drawn_cases(self._experiments.executor)).with_patterns()
+        return Group.of(self._experiments, drawn_cases(self._experiments.executor)).with_patterns()
 
     def explain(self, case: Case) -> Explanation | None:
         """Returns the weak arithmetic that the kernel shows, on this case or on others, if there is evidence of any."""
-        near = Group.of(self._experiments.executor, with_other_values(self._space, case)).with_patterns()
+        near = Group.of(self._experiments, with_other_values(self._space, case)).with_patterns()
         groups = [near, self._small, self._drawn]
         samples = [sample for group in groups for sample in group.samples]
         shown = [sample for group in self._showing_rounding(groups) for sample in group.examined]
-        if shown := [sample for sample in shown if sample.pattern in (Pattern.ERRATIC, Pattern.MARGINAL)]:
-            return self._least_change(shown, samples)
+        shown = self._shown + [sample for sample in shown if sample.pattern in (Pattern.ERRATIC, Pattern.MARGINAL)]
+        if shown:
+            self._shown = list(dict.fromkeys(shown))[:_MOST_KEPT]
+            return self._least_change(self._shown, near.samples[:1] + samples)
         return self._crude_function(samples)
 
     def _showing_rounding(self, groups: list[Group]) -> list[Group]:
@@ -78,13 +93,36 @@ class Explainer:
         if is_only_slight and (overall[Pattern.ERRATIC] or overall[Pattern.MARGINAL] > overall[Pattern.ISOLATED]):
             return groups
         # With a logic bug besides, rounding has to stand out in one group.
-        showing = [
-            group for group in groups if group.patterns[Pattern.ERRATIC] >= max(_ENOUGH, group.patterns.total() / 2)
-        ]
-        small = self._small
-        if not small.beyond and small.patterns[Pattern.MARGINAL] == small.patterns.total() >= 2 * _ENOUGH:
-            showing.append(small)  # as from truncating. A logic bug's error would not stop just there on all values
-        return showing
+        return [group for group in groups if self._is_erratic(group) or self._is_marginal(group)]
+
+    def _is_erratic(self, group: Group) -> bool:
+        """Whether most errors jump about, and not only on values near those that ruin the result.
+
+        An unstable formula gives such errors too, but no format would cover it.
+        """
+        space = self._space
+        by_recipe = {
+            sample.case[space.recipe_field]: sample for sample in group.examined if sample.pattern is Pattern.ERRATIC
+        }
+        if group.patterns[Pattern.ERRATIC] < max(_ENOUGH, group.patterns.total() / 2):
+            return False
+        if by_recipe.keys() & set(space.recipes(Trait.TYPICAL)):
+            return True
+        return sum(not self._is_ever_ruined(sample.case) for sample in by_recipe.values()) > 1
+
+    def _is_ever_ruined(self, case: Case) -> bool:
+        """Whether a case's shapes and recipe, with any dtype or seed, give an error that no rounding could."""
+        space = self._space
+        contents = product(space.seeds[: 2 * _ENOUGH], space.domains[space.dtype_field])
+        cases = (space.with_values({**case, space.dtype_field: dtype}, seed=seed) for seed, dtype in contents)
+        return Group.of(self._experiments, cases).beyond > 0
+
+    def _is_marginal(self, group: Group) -> bool:
+        """Whether errors stop near their bounds on all values, as those of a logic bug would not."""
+        slight = group.patterns[Pattern.MARGINAL] + group.patterns[Pattern.ERRATIC]
+        if group.finite_beyond or slight < group.patterns.total() or slight < _ENOUGH:
+            return False
+        return (group is self._small and slight >= 2 * _ENOUGH) or reference_fails_too(group.examined)
 
     def _is_logic_bug_present(self, sample: Sample) -> bool:
         """Whether other values in a sample's shapes give an error that no rounding could."""
@@ -112,20 +150,20 @@ class Explainer:
         """
         space = self._space
         steady = sorted(
-            (sample for sample in samples if sample.pattern is Pattern.STEADY),
+            (sample for sample in samples if sample.pattern is Pattern.STEADY and not sample.has_coarse_inputs),
             key=lambda sample: space.op.cost(sample.case),
         )
         recipe = next(iter(space.recipes(Trait.TYPICAL)), None)
         for sample in steady[:_ENOUGH]:
             cases = (space.with_values(sample.case, recipe, seed) for seed in space.seeds[: _ENOUGH + 1])
-            ordinary = Group.of(self._experiments.executor, cases).with_patterns()
+            ordinary = Group.of(self._experiments, cases).with_patterns()
             if ordinary.patterns[Pattern.STEADY] >= _ENOUGH:
                 return next(sample for sample in ordinary.examined if sample.pattern is Pattern.STEADY)
         return None
 
     def _must_be_covered(self, sample: Sample) -> bool:
         """Whether an error is to be put down to rounding, so that a change which does not cover it is too small."""
-        if sample.pattern is Pattern.STEADY:
+        if sample.pattern is Pattern.STEADY and not sample.has_coarse_inputs:
             if not self._has_long_sum(sample) or self._has_steady_short_sums:
                 return False
             if not any(slack_used(sample, {"accumulator": name}) <= 1 for name in ("float16", "bfloat16")):
@@ -134,8 +172,11 @@ class Explainer:
 
     def _least_change(self, shown: list[Sample], samples: list[Sample]) -> Explanation | None:
         """Tries changes from the least. One that covers the errors so far is tested on more cases like the closest."""
-        executor, deadline = self._experiments.executor, time.monotonic() + _SECONDS
-        examined, samples = [sample for sample in samples if sample.is_examined], list(dict.fromkeys(shown + samples))
+        deadline = time.monotonic() + _SECONDS
+        examined, samples = (
+            [sample for sample in samples if sample.is_examined],
+            list(dict.fromkeys([*self._refuting, *shown, *samples])),
+        )
         for change in all_changes(self._space, self.precision, shown):
             used: dict[Sample, float] = {}
             for round in range(_ROUNDS + 1):
@@ -148,7 +189,7 @@ class Explainer:
                 reseeded = (
                     self._space.with_values(case, seed=next(self._seeds)) for case in self._closest(used) * _SEEDS
                 )
-                samples += Group.of(executor, reseeded, _SECONDS / _ROUNDS).samples
+                samples += Group.of(self._experiments, reseeded, _SECONDS / _ROUNDS).samples
         return None
 
     def _covers(
@@ -156,7 +197,7 @@ class Explainer:
     ) -> bool:
         """Whether a change covers the samples. It notes the slack that each uses, and drops those of logic bugs."""
         for sample in [sample for sample in samples if sample not in used]:
-            if sample not in shown and time.monotonic() > deadline + _SECONDS:
+            if sample not in (*shown, *self._refuting) and time.monotonic() > deadline + _SECONDS:
                 continue  # the run will meet such an error again
             if (slack := slack_used(sample, change)) <= 1:
                 used[sample] = slack
@@ -164,6 +205,7 @@ class Explainer:
             samples.remove(sample)
             if self._must_be_covered(sample):
                 samples.insert(0, sample)  # it is likely to refute the next change too
+                self._refuting[sample] = None
                 return False
         return True
 
@@ -200,9 +242,9 @@ class Explainer:
         """
         small = self._small
         errors = np.array([sample.relative_error for sample in small.samples])
-        if small.beyond or len(errors) < _ENOUGH or not errors.min() < 0 < errors.max():
+        if small.finite_beyond or len(errors) < _ENOUGH or not errors.min() < 0 < errors.max():
             return None
-        own = [sample for sample in samples if sample in small.samples or not self._drawn.beyond]
+        own = [sample for sample in samples if sample in small.samples or not self._drawn.finite_beyond]
         for change in ulps_changes(self.precision):
             if all(slack_used(sample, change) <= 1 / 2 for sample in own):
                 return Explanation(change, replace(self.precision, **change), small.samples, None)

@@ -6,13 +6,13 @@ from dataclasses import replace
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
-from tilefuzz.core.ops import is_builtin
 from tilefuzz.core.precision import Precision, declaration_text, explicit_parts
 from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.execute.prepared import ZEROED
 from tilefuzz.fuzz.triage.experiments import PLAIN, Experiments, ReproSteps
 from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
 from tilefuzz.fuzz.triage.rounding.changes import slack_used
+from tilefuzz.fuzz.triage.rounding.evidence import reference_fails_too
 from tilefuzz.fuzz.triage.rounding.explain import Explanation
 from tilefuzz.fuzz.triage.rounding.pattern import Pattern, Sample
 from tilefuzz.fuzz.triage.shrink import shrink_case
@@ -21,7 +21,6 @@ from tilefuzz.fuzz.triage.shrink import shrink_case
 _SHRINK_SECONDS = 4.0
 _CAUSE = "rounding: the error jumps about as the inputs change slightly, or stays near its bound"
 _CAUSE_OF_ULPS = "a function such as exp is less exact than declared: the error stays slight on all values"
-_RUNS_OF_THE_REFERENCE = 8
 
 
 def smallest_case(experiments: Experiments, explanation: Explanation) -> FailingCase:
@@ -33,45 +32,33 @@ def smallest_case(experiments: Experiments, explanation: Explanation) -> Failing
     def fails(case: Case) -> bool:
         found = experiments.failures(case, ReproSteps(only=start.failure)) or ()
         own = [failure for failure in found if (failure.kind, failure.output) == (Kind.PRECISION, start.output)]
-        if own and (sample := sample_of(executor, case, own[0])) and slack_used(sample, explanation.change) <= 1:
+        if own and (sample := sample_of(experiments, case, own[0])) and slack_used(sample, explanation.change) <= 1:
             failures[case] = sample.failure
         return case in failures
 
     with experiments.for_at_most(_SHRINK_SECONDS):
         case, _ = shrink_case(space, start.case, fails, start.failure.index)
     cause = _CAUSE_OF_ULPS if explanation.change.keys() == {"ulps"} else _CAUSE
-    if _reference_fails_too(executor, explanation.samples):
+    if reference_fails_too(explanation.samples):
         cause += ". The reference fails too, when it is run as written in that dtype"
     calls = executor.times.calls - calls_before
     return FailingCase(case, replace(failures[case], cause=cause), stage=Stage.SHRUNK, shrink_calls=calls)
 
 
-def sample_of(executor: Executor, case: Case, failure: Failure) -> Sample | None:
+def sample_of(experiments: Experiments, case: Case, failure: Failure) -> Sample | None:
     """Runs a case, and returns its error in the failure's output if weak arithmetic could explain that."""
+    executor = experiments.executor
     with contextlib.suppress(Unsupported):
         result = executor.call(executor.prepare(case), ZEROED)
         if failure.output and (again := result.failure_of(failure.output)) and again.kind is Kind.PRECISION:
-            return Sample(executor, result, failure.output)
+            return Sample(experiments, result, failure.output)
     return None
 
 
-def is_logic_error(executor: Executor, failing: FailingCase) -> bool:
+def is_logic_error(experiments: Experiments, failing: FailingCase) -> bool:
     """Whether an error is steady, or too large for any rounding."""
-    sample = sample_of(executor, failing.case, failing.failure)
+    sample = sample_of(experiments, failing.case, failing.failure)
     return sample is None or sample.pattern is Pattern.STEADY
-
-
-def _reference_fails_too(executor: Executor, samples: list[Sample]) -> bool:
-    if is_builtin(executor.space.op):
-        return False
-    for sample in samples[:_RUNS_OF_THE_REFERENCE]:
-        judge = sample.result.prepared.judge
-        with contextlib.suppress(Unsupported):
-            got = judge.op.defined().run_as_written(judge.inputs).get(sample.output)
-            failure = None if got is None else judge.verdicts({sample.output: got})[sample.output].failure
-            if failure and failure.wrong_result:
-                return True
-    return False
 
 
 def to_accept(executor: Executor, weaker: Precision, others: list[FailingCase]) -> str:

@@ -14,9 +14,9 @@ import numpy as np
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure
-from tilefuzz.core.formats import FORMATS, INT8, decoded, format_of, stored_name
-from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.core.formats import FORMATS, decoded, format_of, stored_name
 from tilefuzz.fuzz.execute.prepared import ZEROED, CallResult
+from tilefuzz.fuzz.triage.experiments import Experiments
 from tilefuzz.oracles.selection import Selection
 
 # Shares of the reach, unevenly spaced so that they keep no step with any format's last place.
@@ -40,7 +40,7 @@ class Pattern(Enum):
 class Sample:
     """A call with an output whose error weak arithmetic could explain."""
 
-    executor: Executor
+    experiments: Experiments
     result: CallResult
     output: str
 
@@ -62,6 +62,12 @@ class Sample:
             return np.nan
         with np.errstate(all="ignore"):
             return float(self._error_and_bound(self.result)[0] / answer.value[self.failure.index])
+
+    @property
+    def has_coarse_inputs(self) -> bool:
+        """Whether any input is in an 8-bit format. That has so few values that a rounding error may look steady."""
+        arrays = (value for value in self.result.prepared.judge.inputs.values() if isinstance(value, np.ndarray))
+        return any(array.itemsize == 1 and stored_name(array.dtype) in FORMATS for array in arrays)
 
     @property
     def is_examined(self) -> bool:
@@ -102,7 +108,7 @@ class Sample:
         return float(errors[self.failure.index]), float(bounds[self.failure.index])
 
     def _scaled_calls(self) -> list[CallResult]:
-        executor, judge, results = self.executor, self.result.prepared.judge, []
+        executor, judge, results = self.experiments.executor, self.result.prepared.judge, []
         for step in _STEPS:
             with contextlib.suppress(Unsupported):
                 prepared = executor.prepare(self.case, _scaled(judge.inputs, step), judge.precision)
@@ -117,16 +123,14 @@ class Sample:
 
 
 def _scaled(inputs: Inputs, step: float) -> Inputs:
-    """Returns the inputs with their floats a little nearer to zero, so that none overflows."""
-    floats = {
-        name: value
-        for name, value in inputs.items()
-        if isinstance(value, np.ndarray) and stored_name(value.dtype) in FORMATS.keys() - {INT8.name}
-    }
-    wide = {name: value for name, value in floats.items() if value.itemsize > 1}
-    factor = 1 - step * (_REACH if wide else _REACH_IN_8_BITS)
-    with np.errstate(all="ignore"):
-        return inputs | {name: format_of(x.dtype).encode(decoded(x) * factor) for name, x in (wide or floats).items()}
+    """Returns the inputs with their numbers a little nearer to zero, so that none overflows. Indices stay."""
+    scaled = dict(inputs)
+    for name, value in inputs.items():
+        if isinstance(value, np.ndarray) and stored_name(value.dtype) in FORMATS:
+            factor = 1 - step * (_REACH if value.itemsize > 1 else _REACH_IN_8_BITS)
+            with np.errstate(all="ignore"):
+                scaled[name] = format_of(value.dtype).encode(decoded(value) * factor)
+    return scaled
 
 
 def _reversals(values: list[float], least_move: float) -> int:
