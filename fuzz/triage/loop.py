@@ -30,7 +30,7 @@ from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
 from tilefuzz.fuzz.triage.messages import Bucket, Send
 from tilefuzz.fuzz.triage.minimise import OnlySlow, add_neighbours_and_rule, minimise
 from tilefuzz.fuzz.triage.reproduce import Reproduced, as_wrong_value, reproduce, reproduce_rare
-from tilefuzz.fuzz.triage.rounding.evidence import beyond_rounding
+from tilefuzz.fuzz.triage.rounding.logic_bugs import beyond_rounding
 from tilefuzz.fuzz.triage.saved_findings import SavedOutcome, recheck_for_campaign
 from tilefuzz.fuzz.triage.weak_precision import WeakPrecision
 from tilefuzz.targets.worker.supervisor import History

@@ -15,7 +15,8 @@ from tilefuzz.fuzz.triage.experiments import Experiments
 from tilefuzz.fuzz.triage.failing_case import FailingCase
 from tilefuzz.fuzz.triage.messages import Bucket, Send
 from tilefuzz.fuzz.triage.rounding.explain import Explainer, Explanation
-from tilefuzz.fuzz.triage.rounding.finding import is_logic_error, smallest_case, to_accept
+from tilefuzz.fuzz.triage.rounding.finding import smallest_case, to_accept
+from tilefuzz.fuzz.triage.rounding.logic_bugs import steady_error
 
 
 class Findings(Protocol):
@@ -96,7 +97,9 @@ class WeakPrecision:
         if hidden:
             start = FailingCase(hidden.case, hidden.failure)
             ids.add(
-                findings.file_logic_bug(start, lambda failing: is_logic_error(self._experiments, failing), is_drawn)
+                findings.file_logic_bug(
+                    start, lambda failing: bool(steady_error(self._experiments, failing.case)), is_drawn
+                )
             )
         smallest = None if self._bucket else smallest_case(self._experiments, explanation)
         # Another job may file its own explanation meanwhile, which then stands.

@@ -15,8 +15,7 @@ from tilefuzz.core.recipes import Trait
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.execute.prepared import ZEROED
-from tilefuzz.fuzz.triage.experiments import Experiments, OutOfTime
-from tilefuzz.fuzz.triage.failing_case import FailingCase
+from tilefuzz.fuzz.triage.experiments import Experiments
 from tilefuzz.fuzz.triage.rounding.pattern import Pattern, Sample
 from tilefuzz.strategies.sampling.stream import stream
 
@@ -97,23 +96,6 @@ def drawn_cases(executor: Executor) -> Iterator[Case]:
     space = executor.space
     drawn = islice(stream(space, "precision", compiles=executor.runner.compiles), _DRAWN_CASES)
     return (case for case in drawn if space.op.cost(case) <= space.budget.experiment)
-
-
-def beyond_rounding(experiments: Experiments, failing: FailingCase) -> FailingCase | None:
-    """Returns the same shapes with values on which weak arithmetic cannot explain the error, if there are any.
-
-    With one dominant value an error is hardest to excuse, so such recipes get the most seeds.
-    """
-    space = experiments.space
-    tries = [*product(space.recipes(), space.seeds[:2]), *product(space.recipes(Trait.AMPLIFYING), space.seeds[2:12])]
-    with contextlib.suppress(OutOfTime), experiments.for_at_most(4 * _SECONDS):
-        for recipe, seed in tries:
-            case = space.with_values(failing.case, recipe, seed)
-            for failure in experiments.failures(case) or ():
-                is_beyond = failure.wrong_result and not failure.non_finite and failure.kind is not Kind.PRECISION
-                if case and is_beyond and failure.output == failing.failure.output:
-                    return FailingCase(case, failure)
-    return None
 
 
 def reference_fails_too(samples: list[Sample]) -> bool:

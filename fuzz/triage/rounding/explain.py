@@ -16,12 +16,12 @@ from tilefuzz.fuzz.triage.failing_case import FailingCase
 from tilefuzz.fuzz.triage.rounding.changes import SUMS, Change, all_changes, slack_used, ulps_changes
 from tilefuzz.fuzz.triage.rounding.evidence import (
     Group,
-    beyond_rounding,
     drawn_cases,
     reference_fails_too,
     small_cases,
     with_other_values,
 )
+from tilefuzz.fuzz.triage.rounding.logic_bugs import beyond_rounding, steady_error, with_short_sums
 from tilefuzz.fuzz.triage.rounding.pattern import Pattern, Sample
 
 # A change is tested in this many rounds, each on this many of the cases closest to refuting it, with this many seeds.
@@ -30,8 +30,7 @@ _ROUNDS, _CLOSEST, _SEEDS = 3, 4, 10
 _SECONDS = 3.0
 _ENOUGH = 3
 _MOST_KEPT = 64
-# A sum in a 16-bit format stops growing after a few hundred terms. Its error is then steady, though it is rounding.
-_LONG_SUM = 64
+_NARROW_SUMS = [{"accumulator": "float16"}, {"accumulator": "bfloat16"}]
 # Errors that use less of the slack than this are far smaller than that rounding would make them.
 _LEAST_SLACK_USED = 1 / 256
 _PLAINER = {"scores": "operands", "partials": "accumulator"}  # where an op has no scores, or no splits
@@ -63,9 +62,8 @@ class Explainer:
         self._experiments, self._space = experiments, experiments.space
         self.precision = experiments.executor.runner.precision
         self._shown: list[Sample] = []  # errors that are put down to rounding
-        self._refuting: dict[Sample, None] = {}  # those that have shown some change to be too small
         self._seeds = count(1000)
-        self._has_logic_bug: dict[Case, bool] = {}
+        self._is_rounding: dict[Sample, bool] = {}
 
     @cached_property
     def _small(self) -> Group:
@@ -120,63 +118,42 @@ class Explainer:
     def _is_marginal(self, group: Group) -> bool:
         """Whether errors stop near their bounds on all values, as those of a logic bug would not."""
         slight = group.patterns[Pattern.MARGINAL] + group.patterns[Pattern.ERRATIC]
-        if group.finite_beyond or slight < group.patterns.total() or slight < _ENOUGH:
+        if group.finite_beyond or 4 * slight < 3 * group.patterns.total() or slight < _ENOUGH:
             return False
         return (group is self._small and slight >= 2 * _ENOUGH) or reference_fails_too(group.examined)
 
-    def _is_logic_bug_present(self, sample: Sample) -> bool:
-        """Whether other values in a sample's shapes give an error that no rounding could."""
-        if sample.case not in self._has_logic_bug:
-            larger = beyond_rounding(self._experiments, FailingCase(sample.case, sample.failure))
-            self._has_logic_bug[sample.case] = larger is not None
-        return self._has_logic_bug[sample.case]
-
-    def _has_long_sum(self, sample: Sample) -> bool:
-        sizes = (self._space.size(sample.case, name) for name, field in self._space.fields.items() if field.usual)
-        return any(isinstance(size, int) and size >= _LONG_SUM for size in sizes)
-
-    @cached_property
-    def _has_steady_short_sums(self) -> bool:
-        samples = [sample for group in (self._small, self._drawn) for sample in group.examined]
-        return (
-            self._steady_on_ordinary_values([sample for sample in samples if not self._has_long_sum(sample)])
-            is not None
-        )
-
-    def _steady_on_ordinary_values(self, samples: list[Sample]) -> Sample | None:
-        """Returns an error that shows a logic bug, in the shapes of one of these samples.
-
-        Underflow and constants can make a rounding error steady too, but hardly on ordinary values.
-        """
-        space = self._space
-        steady = sorted(
-            (sample for sample in samples if sample.pattern is Pattern.STEADY and not sample.has_coarse_inputs),
-            key=lambda sample: space.op.cost(sample.case),
-        )
-        recipe = next(iter(space.recipes(Trait.TYPICAL)), None)
-        for sample in steady[:_ENOUGH]:
-            cases = (space.with_values(sample.case, recipe, seed) for seed in space.seeds[: _ENOUGH + 1])
-            ordinary = Group.of(self._experiments, cases).with_patterns()
-            if ordinary.patterns[Pattern.STEADY] >= _ENOUGH:
-                return next(sample for sample in ordinary.examined if sample.pattern is Pattern.STEADY)
-        return None
+    def _has_gross_errors(self, sample: Sample) -> bool:
+        return beyond_rounding(self._experiments, FailingCase(sample.case, sample.failure)) is not None
 
     def _must_be_covered(self, sample: Sample) -> bool:
         """Whether an error is to be put down to rounding, so that a change which does not cover it is too small."""
-        if sample.pattern is Pattern.STEADY and not sample.has_coarse_inputs:
-            if not self._has_long_sum(sample) or self._has_steady_short_sums:
-                return False
-            if not any(slack_used(sample, {"accumulator": name}) <= 1 for name in ("float16", "bfloat16")):
-                return False
-        return not self._is_logic_bug_present(sample)
+        if sample not in self._is_rounding:
+            short = with_short_sums(self._space, sample.case)
+            is_steady = sample.pattern is Pattern.STEADY and not sample.has_coarse_inputs
+            is_stalled_sum = short != sample.case and any(slack_used(sample, change) <= 1 for change in _NARROW_SUMS)
+            self._is_rounding[sample] = (
+                (not is_steady or is_stalled_sum)
+                and not steady_error(self._experiments, short)
+                and not self._has_gross_errors(sample)
+            )
+        return self._is_rounding[sample]
+
+    def _hidden(self, change: Change, suspects: list[Sample]) -> Sample | None:
+        """Returns the error of a logic bug that would pass under a change, in the shapes of one of these samples."""
+        space = self._space
+        steady = [sample for sample in dict.fromkeys(suspects) if sample.pattern is Pattern.STEADY]
+        for sample in sorted(steady, key=lambda sample: space.op.cost(sample.case))[: 2 * _ENOUGH]:
+            case = with_short_sums(space, sample.case) if change.keys() & set(SUMS) else sample.case
+            error = steady_error(self._experiments, case)
+            if error and slack_used(error, change) <= 1 and not self._has_gross_errors(error):
+                return error
+        return None
 
     def _least_change(self, shown: list[Sample], samples: list[Sample]) -> Explanation | None:
         """Tries changes from the least. One that covers the errors so far is tested on more cases like the closest."""
         deadline = time.monotonic() + _SECONDS
-        examined, samples = (
-            [sample for sample in samples if sample.is_examined],
-            list(dict.fromkeys([*self._refuting, *shown, *samples])),
-        )
+        examined = [sample for sample in samples if sample.is_examined]
+        samples = list(dict.fromkeys([*filter(self._is_rounding.get, self._is_rounding), *shown, *samples]))
         for change in all_changes(self._space, self.precision, shown):
             used: dict[Sample, float] = {}
             for round in range(_ROUNDS + 1):
@@ -197,7 +174,7 @@ class Explainer:
     ) -> bool:
         """Whether a change covers the samples. It notes the slack that each uses, and drops those of logic bugs."""
         for sample in [sample for sample in samples if sample not in used]:
-            if sample not in (*shown, *self._refuting) and time.monotonic() > deadline + _SECONDS:
+            if sample not in (*shown, *self._is_rounding) and time.monotonic() > deadline + _SECONDS:
                 continue  # the run will meet such an error again
             if (slack := slack_used(sample, change)) <= 1:
                 used[sample] = slack
@@ -205,7 +182,6 @@ class Explainer:
             samples.remove(sample)
             if self._must_be_covered(sample):
                 samples.insert(0, sample)  # it is likely to refute the next change too
-                self._refuting[sample] = None
                 return False
         return True
 
@@ -225,13 +201,7 @@ class Explainer:
         if plainer != change and all(slack_used(sample, plainer) == used[sample] for sample in list(used)[:8]):
             change = plainer
         # A logic bug's error comes on top of the rounding, so it is likeliest where the most slack is used.
-        suspects = dict.fromkeys([*examined, *sorted(used, key=used.__getitem__, reverse=True)[: _CLOSEST * 2]])
-        is_rounding = (
-            self._has_long_sum if change.keys() & set(SUMS) and not self._has_steady_short_sums else lambda _: False
-        )
-        hidden = self._steady_on_ordinary_values(
-            [sample for sample in suspects if not is_rounding(sample) and slack_used(sample, change) <= 1]
-        )
+        hidden = self._hidden(change, examined + sorted(used, key=used.__getitem__, reverse=True)[: 2 * _CLOSEST])
         return Explanation(change, replace(self.precision, **change), shown, hidden)
 
     def _crude_function(self, samples: list[Sample]) -> Explanation | None:

@@ -14,7 +14,7 @@ from tilefuzz.fuzz.triage.failing_case import FailingCase, Stage
 from tilefuzz.fuzz.triage.rounding.changes import slack_used
 from tilefuzz.fuzz.triage.rounding.evidence import reference_fails_too
 from tilefuzz.fuzz.triage.rounding.explain import Explanation
-from tilefuzz.fuzz.triage.rounding.pattern import Pattern, Sample
+from tilefuzz.fuzz.triage.rounding.pattern import Sample
 from tilefuzz.fuzz.triage.shrink import shrink_case
 
 # Its cause is known already, so a smaller case is worth little time.
@@ -32,7 +32,7 @@ def smallest_case(experiments: Experiments, explanation: Explanation) -> Failing
     def fails(case: Case) -> bool:
         found = experiments.failures(case, ReproSteps(only=start.failure)) or ()
         own = [failure for failure in found if (failure.kind, failure.output) == (Kind.PRECISION, start.output)]
-        if own and (sample := sample_of(experiments, case, own[0])) and slack_used(sample, explanation.change) <= 1:
+        if own and (sample := _sample_of(experiments, case, own[0])) and slack_used(sample, explanation.change) <= 1:
             failures[case] = sample.failure
         return case in failures
 
@@ -45,7 +45,7 @@ def smallest_case(experiments: Experiments, explanation: Explanation) -> Failing
     return FailingCase(case, replace(failures[case], cause=cause), stage=Stage.SHRUNK, shrink_calls=calls)
 
 
-def sample_of(experiments: Experiments, case: Case, failure: Failure) -> Sample | None:
+def _sample_of(experiments: Experiments, case: Case, failure: Failure) -> Sample | None:
     """Runs a case, and returns its error in the failure's output if weak arithmetic could explain that."""
     executor = experiments.executor
     with contextlib.suppress(Unsupported):
@@ -53,12 +53,6 @@ def sample_of(experiments: Experiments, case: Case, failure: Failure) -> Sample 
         if failure.output and (again := result.failure_of(failure.output)) and again.kind is Kind.PRECISION:
             return Sample(experiments, result, failure.output)
     return None
-
-
-def is_logic_error(experiments: Experiments, failing: FailingCase) -> bool:
-    """Whether an error is steady, or too large for any rounding."""
-    sample = sample_of(experiments, failing.case, failing.failure)
-    return sample is None or sample.pattern is Pattern.STEADY
 
 
 def to_accept(executor: Executor, weaker: Precision, others: list[FailingCase]) -> str:

@@ -32,7 +32,7 @@ _FAR = 4.0
 class Pattern(Enum):
     ERRATIC = auto()  # it jumps up and down by more than sound arithmetic could
     MARGINAL = auto()  # it stays near its bound
-    STEADY = auto()  # it stays well past its bound, on one side
+    STEADY = auto()  # it stays about as large, on one side
     ISOLATED = auto()  # only these very values show it
 
 
@@ -93,7 +93,10 @@ class Sample:
         errors, bounds, ratios = errors[usable], bounds[usable], ratios[usable]
         if len(errors) < len(_STEPS) // 2:
             return Pattern.ISOLATED
-        if _reversals(errors.tolist(), max(2 * float(np.median(bounds)), float(np.abs(errors).max()) / 4)) >= 2:
+        largest, spread = float(np.abs(errors).max()), float(np.ptp(errors))
+        if 0 < spread < largest / 2 and largest > self._last_place:
+            return Pattern.STEADY
+        if _reversals(errors.tolist(), max(2 * float(np.median(bounds)), largest / 4)) >= 2:
             return Pattern.ERRATIC
         if ratios.max() <= _MARGIN or (np.median(ratios) <= 1 and ratios.max() <= _FAR):
             return Pattern.MARGINAL
@@ -102,6 +105,13 @@ class Sample:
         # Rare errors turn up at other elements each time.
         elements = {failure.index for failure in failures if failure}
         return Pattern.ERRATIC if len(elements) > len(_STEPS) // 2 else Pattern.ISOLATED
+
+    @property
+    def _last_place(self) -> float:
+        """A unit in the last place of the worst element. Truncating a result can give a steady error up to that."""
+        judge, got = self.result.prepared.judge, self.result.outcome.outputs[self.output]
+        magnitude = np.abs(decoded(got)[self.failure.index]) * (1 + _REACH)
+        return float(judge.result_format(self.output, got.dtype).step(magnitude))
 
     def _error_and_bound(self, result: CallResult) -> tuple[float, float]:
         errors, bounds = result.prepared.judge.errors(self.output, result.outcome.outputs[self.output])
