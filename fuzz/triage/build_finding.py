@@ -1,6 +1,7 @@
 """Builds a finding from a failing case. For a shrunk one, that takes a few more calls and experiments."""
 
 import contextlib
+from dataclasses import asdict
 
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported
@@ -147,9 +148,9 @@ def _add_rule(executor: Executor, failing: FailingCase, finding: Finding, thresh
     else:
         return
     if checked:
-        held = "".join(f" {name}={value_text(value)}" for name, value in checked.held.items())
-        finding.report.fails_if = f"{text}  (on all {checked.cases} cases tried{' with' if held else ''}{held})"
-        finding.rule = record | {"cases": checked.cases, "held": checked.held}
+        scope, cases = checked
+        finding.report.fails_if = f"{text}  (on all {cases} cases tried{f' with {scope}' if str(scope) else ''})"
+        finding.rule = record | {"cases": cases, **asdict(scope)}
 
 
 def _shrink_value(

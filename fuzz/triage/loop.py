@@ -37,7 +37,7 @@ from tilefuzz.targets.worker.supervisor import History
 
 # Past this many findings with one symptom, a kernel is too broken for more of them to help.
 _MOST_ALIKE = 8
-_SMALL_ERRORS_CHECKED = (2, 32, 512)
+_SMALL_ERRORS_CHECKED = (2, 8, 32, 128, 512)
 _KINDS_OF_A_RACE = (Kind.NONDETERMINISTIC, Kind.CRASH, Kind.HANG)
 _SHARED_WORKER = "Its worker had run other targets of the same file, which may be the cause"
 

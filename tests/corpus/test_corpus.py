@@ -182,7 +182,7 @@ def test_the_frozen_recipes_cover_every_choice():
 def test_replay_gives_the_rate_of_a_fault_that_has_become_rare(project, finding):
     project.softmax('kernel.calls = getattr(kernel, "calls", 0) + 1\nif kernel.calls % 10 == 0: y[:, -1] = 0')
     result = project.cli("replay", "--target", "k.py")
-    assert status(result) == (1, ["flaky"]) and result.json["cases"][0]["rate"] == 0.1 and "4 of 40" in result.out
+    assert status(result) == (1, ["flaky"]) and result.json["cases"][0]["rate"] == 0.1 and "10 of 100" in result.out
 
 
 def test_a_known_finding_holds_outside_where_and_is_flagged_once_it_passes(project, finding):

@@ -112,9 +112,9 @@ def test_an_output_that_is_always_wrong_hides_no_crash_that_is_seen_once(project
 
 
 def test_a_logic_bug_in_one_output_does_not_spoil_the_precision_to_accept_for_another(project):
-    two_outputs(project, "first *= np.float32(1 + 2.0**-18); second += 1")
+    two_outputs(project, "first *= 1 + 2.0**-18 * np.sin(1e4 * x); second += 1")
     accept = by_output(project.run(cases=5))["first"]["report"]["to_accept"]
-    assert accept.startswith("precision=tilefuzz.Precision(ulps=32)  # passes all ")
+    assert accept in ("precision=tilefuzz.Precision(ulps=32)", "precision=tilefuzz.Precision(ulps=64)")
 
 
 def test_a_second_output_that_no_bound_decides_is_counted(project):

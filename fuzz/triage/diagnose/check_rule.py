@@ -6,31 +6,57 @@ A rule is fitted near the smallest case. Elsewhere other values may hide the bug
 import contextlib
 import random
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 from tilefuzz.core.case import Case
+from tilefuzz.core.domain import is_integer
+from tilefuzz.core.failure import Kind
 from tilefuzz.core.field import Role
 from tilefuzz.core.recipes import Trait
+from tilefuzz.core.space import Space
+from tilefuzz.fuzz.reporting.case_text import value_text
 from tilefuzz.fuzz.triage.dedup.symptoms import same_symptom
 from tilefuzz.fuzz.triage.experiments import Experiments, OutOfTime, ReproSteps
 from tilefuzz.fuzz.triage.failing_case import FailingCase
 from tilefuzz.strategies.sampling.stream import stream
 
-# The fields that are held at one value.
-Held = dict[str, Any]
-
-_DRAWN_CASES, _FEWEST_CASES, _FEWEST_FAILING = 400, 100, 10
+_DRAWN_CASES, _FEWEST_CASES, _FEWEST_FAILING = 256, 100, 10
 _SECONDS = 6.0
+# Larger cases take most of the time, and each crash takes a new worker. So only this many of either are run.
+_MOST_SLOW_CASES = 24
 # A rule that needs more fields held says too little to be worth reading.
 _MOST_HELD = 4
+_LEAST_LIMIT = 128
 
 
 @dataclass(frozen=True)
-class CheckedRule:
-    held: Held
-    cases: int  # that it predicted, with no miss
+class Scope:
+    """The cases of which a rule speaks.
+
+    Attributes:
+        held: the fields that have one value.
+        up_to: the most for a size. A fixed error can fade into the bound as sums grow.
+    """
+
+    held: dict[str, Any] = field(default_factory=dict)
+    up_to: dict[str, int] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        parts = [f"{name}={value_text(value)}" for name, value in self.held.items()]
+        return " ".join(parts + [f"{name}<={most}" for name, most in self.up_to.items()])
+
+    def nearest(self, space: Space, case: Case) -> Case | None:
+        """Returns a case with the held values, or None if that is invalid or too large."""
+        changed = space.nearest_valid({**case, **self.held})
+        if changed is None or any(changed[name] != value for name, value in self.held.items()):
+            return None
+        return None if any(_size(space, changed, name) > most for name, most in self.up_to.items()) else changed
+
+
+def _size(space: Space, case: Case, name: str) -> int:
+    return size if is_integer(size := space.size(case, name)) else 0
 
 
 class RuleChecker:
@@ -52,19 +78,19 @@ class RuleChecker:
         self._misses: list[Case] = []
         self._drawn = list(islice(stream(space, "rule", compiles=experiments.executor.runner.compiles), _DRAWN_CASES))
 
-    def check(self) -> CheckedRule | None:
-        """Returns what has to be held for the rule to be true, or None if it is not, or if time runs out."""
+    def check(self) -> tuple[Scope, int] | None:
+        """Returns where the rule is true, and on how many cases it was. None if it is not, or if time runs out."""
         space, own = self._space, dict(self._failing.case)
         recipes = [own[space.recipe_field], *space.recipes(Trait.TYPICAL), *space.recipes(Trait.AMPLIFYING)]
         with contextlib.suppress(OutOfTime), self._experiments.for_at_most(_SECONDS):
             for recipe in dict.fromkeys(recipes):
                 values = own | {space.recipe_field: recipe}
-                held: Held | None = {} if recipe == recipes[0] else {space.recipe_field: recipe}
-                while held is not None and len(held) <= _MOST_HELD:
-                    if isinstance(outcome := self._first_miss(held), int):
-                        return CheckedRule(held, outcome) if outcome >= _FEWEST_CASES else None
+                scope: Scope | None = Scope({} if recipe == recipes[0] else {space.recipe_field: recipe})
+                while scope is not None and len(scope.held) + len(scope.up_to) <= _MOST_HELD:
+                    if isinstance(outcome := self._first_miss(scope), int):
+                        return (scope, outcome) if outcome >= _FEWEST_CASES else None
                     self._misses.insert(0, outcome)
-                    held = self._held_to_predict(outcome, held, values)
+                    scope = self._with_more_held(scope, outcome, values) or self._with_a_limit(scope, outcome)
         return None
 
     def _fails(self, case: Case) -> bool | None:
@@ -77,61 +103,69 @@ class RuleChecker:
             return True
         return None if any(failure.output is None for failure in failures) else False
 
-    def _is_miss(self, case: Case) -> bool:
-        return self._fails(case) not in (None, self._predicts(case))
-
-    def _first_miss(self, held: Held) -> Case | int:
+    def _first_miss(self, scope: Scope) -> Case | int:
         """Returns a case that the rule gets wrong, or else how many it got right, if enough of those failed."""
-        passing = failing = 0
+        passing = failing = large = 0
+        space, is_crash = self._space, self._failing.failure.kind is Kind.CRASH
         with contextlib.suppress(OutOfTime):
-            for case in self._cases(held):
-                fails = self._fails(case)
-                if fails is not None and fails != self._predicts(case):
+            for case in self._cases(scope):
+                cost = space.op.cost(case)
+                if cost > space.budget.experiment / 8:
+                    large += 1
+                    if large > _MOST_SLOW_CASES or cost > space.budget.large:
+                        continue
+                predicted = self._predicts(case)
+                if is_crash and predicted and failing >= _MOST_SLOW_CASES:
+                    continue
+                if (fails := self._fails(case)) not in (None, predicted):
                     return case
                 passing, failing = passing + (fails is False), failing + (fails is True)
         return passing + failing if failing >= _FEWEST_FAILING else 0
 
-    def _cases(self, held: Held) -> Iterator[Case]:
+    def _cases(self, scope: Scope) -> Iterator[Case]:
         """Yields earlier misses, and then drawn cases. One outside the rule is now and then moved inside it."""
         space, rng, inside = self._space, random.Random(0), [self._failing.case]
         for drawn in (*self._misses, *self._drawn):
-            if (case := self._with(drawn, held)) is None:
+            if (case := scope.nearest(space, drawn)) is None:
                 continue
-            if not self._predicts(case) and rng.random() < 1 / 2:
-                # A recipe is held only so that the bug shows inside the rule. It must not hide the bug outside.
-                case = space.with_values(case, drawn[space.recipe_field]) or case
-            yield case
             if self._predicts(case):
                 inside.append(case)
-            elif self._names and rng.random() < 1 / 2:
+                yield case
+                continue
+            # A recipe is held only so that the bug shows inside the rule. It must not hide the bug outside.
+            yield (rng.random() < 1 / 2 and space.with_values(case, drawn[space.recipe_field])) or case
+            if self._names and rng.random() < 1 / 2:
                 model = rng.choice(inside)
-                changes = {name: model[name] for name in self._names}
-                if (moved := space.changed(case, changes)) and (moved := self._with(moved, held)):
+                moved = space.changed(case, {name: model[name] for name in self._names})
+                if moved and (moved := scope.nearest(space, moved)):
                     yield moved
 
-    def _with(self, case: Case, held: Held) -> Case | None:
-        changed = self._space.nearest_valid({**case, **held})
-        if changed is None or any(changed[name] != value for name, value in held.items()):
-            return None
-        return changed if self._space.op.cost(changed) <= self._space.budget.large else None
+    def _with_more_held(self, scope: Scope, miss: Case, values: dict[str, Any]) -> Scope | None:
+        """Holds the fewest more fields at these values under which a miss is none. None if there are no such."""
+        space = self._space
+        kept = {} if self._predicts(miss) else {space.recipe_field: miss[space.recipe_field]}
 
-    def _held_to_predict(self, miss: Case, held: Held, values: dict[str, Any]) -> Held | None:
-        """Returns the held fields with the fewest more under which a miss is none, or None if there are no such."""
+        def is_mended(more: dict[str, Any]) -> bool:
+            case = Scope(scope.held | more | kept).nearest(space, miss)
+            return case is not None and self._fails(case) in (None, self._predicts(case))
 
-        kept: Held = {}
-
-        def is_mended(more: Held) -> bool:
-            case = self._with(miss, held | more | kept)
-            return case is not None and not self._is_miss(case)
-
-        more = {name: values[name] for name in self._holdable if name not in held and miss[name] != values[name]}
-        if not self._predicts(miss):
-            recipe = self._space.recipe_field
-            more.pop(recipe, None)
-            kept = {recipe: miss[recipe]}
+        unheld = (name for name in self._holdable if name not in scope.held and name not in kept)
+        more = {name: values[name] for name in unheld if miss[name] != values[name]}
         if not more or not is_mended(more):
             return None
         for name in reversed(list(more)):
             if is_mended(fewer := {key: value for key, value in more.items() if key != name}):
                 more = fewer
-        return held | more if more else None
+        return replace(scope, held=scope.held | more) if more else None
+
+    def _with_a_limit(self, scope: Scope, miss: Case) -> Scope | None:
+        """Limits the largest size of a case that should have failed, if that leaves far more than the smallest case."""
+        space = self._space
+        sizes = {name: _size(space, miss, name) for name, field in space.fields.items() if field.usual}
+        if not (sizes and self._predicts(miss) and self._failing.failure.wrong_result):
+            return None
+        name = max(sizes, key=sizes.__getitem__)
+        most = 1 << max(sizes[name].bit_length() - 2, 0)
+        if most < max(_LEAST_LIMIT, 4 * _size(space, self._failing.case, name)):
+            return None
+        return replace(scope, up_to=scope.up_to | {name: most})

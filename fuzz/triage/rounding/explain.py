@@ -75,6 +75,9 @@ class Explainer:
 
     def explain(self, case: Case) -> Explanation | None:
         """Returns the weak arithmetic that the kernel shows, on this case or on others, if there is evidence of any."""
+        own = Group.of(self._experiments, [case]).samples
+        if own and all(sample.pattern is Pattern.STEADY and self._has_gross_errors(sample) for sample in own):
+            return None
         near = Group.of(self._experiments, with_other_values(self._space, case)).with_patterns()
         groups = [near, self._small, self._drawn]
         samples = [sample for group in groups for sample in group.samples]
@@ -130,13 +133,19 @@ class Explainer:
         if sample not in self._is_rounding:
             short = with_short_sums(self._space, sample.case)
             is_steady = sample.pattern is Pattern.STEADY and not sample.has_coarse_inputs
-            is_stalled_sum = short != sample.case and any(slack_used(sample, change) <= 1 for change in _NARROW_SUMS)
             self._is_rounding[sample] = (
-                (not is_steady or is_stalled_sum)
+                (not is_steady or self._is_stalled_sum(sample, short))
                 and not steady_error(self._experiments, short)
                 and not self._has_gross_errors(sample)
             )
         return self._is_rounding[sample]
+
+    def _is_stalled_sum(self, sample: Sample, short: Case) -> bool:
+        """Whether a steady error could be that of a narrow sum, and goes away once the sums are short."""
+        if short == sample.case or all(slack_used(sample, change) > 1 for change in _NARROW_SUMS):
+            return False
+        errors = (other.relative_error for other in Group.of(self._experiments, [short]).samples)
+        return not any(error / sample.relative_error > 1 / 2 for error in errors if sample.relative_error)
 
     def _hidden(self, change: Change, suspects: list[Sample]) -> Sample | None:
         """Returns the error of a logic bug that would pass under a change, in the shapes of one of these samples."""
