@@ -36,7 +36,10 @@ def test_a_kernel_with_one_of_each_reports_both():
 
 
 def test_no_line_is_offered_that_would_hide_a_logic_bug():
-    assert kinds_and_lines(NARROW_SCORES + "y[:, 20:] *= 0.99") == [("precision", ""), ("wrong-value", "")]
+    body = (
+        "y = softmax(np.where(abs(x) < 9, (x.astype('f') * 1.5).astype('e').astype('f') / 1.5, x))\ny[:, 20:] *= 0.997"
+    )
+    assert kinds_and_lines(body) == [("precision", ""), ("wrong-value", "")]
 
 
 def test_a_cast_by_way_of_a_narrow_format_may_round_twice_but_must_round_ties_to_even():

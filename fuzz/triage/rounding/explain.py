@@ -142,6 +142,9 @@ class Explainer:
 
     def _is_stalled_sum(self, sample: Sample, short: Case) -> bool:
         """Whether a steady error could be that of a narrow sum, and goes away once the sums are short."""
+        logic_errors = sum(not is_rounding for is_rounding in self._is_rounding.values())
+        if logic_errors >= _ENOUGH:  # then this is more likely to be one more of those
+            return False
         if short == sample.case or all(slack_used(sample, change) > 1 for change in _NARROW_SUMS):
             return False
         errors = (other.relative_error for other in Group.of(self._experiments, [short]).samples)
