@@ -103,14 +103,16 @@ class WeakPrecision:
             )
         smallest = None if self._bucket else smallest_case(self._experiments, explanation)
         # Another job may file its own explanation meanwhile, which then stands.
-        while executor.precision == judged_under:
+        is_filed = False
+        while not is_filed and executor.precision == judged_under:
             line = self._to_accept(explanation.precision)
             if bucket := self._bucket:
                 findings.send(messages.WidenPrecision(bucket.id, explanation.precision, line))
-            elif smallest:
+                is_filed = True
+            else:
+                assert smallest is not None
                 finding = replace(findings.finding_for(smallest, is_drawn), weaker=explanation.precision)
                 finding.report.to_accept = line
-                findings.send(messages.AddFinding(findings.revision, finding, [smallest]))
-            if not findings.refresh() and not self._bucket:
-                break
+                is_filed = findings.send(messages.AddFinding(findings.revision, finding, [smallest])) is not None
+            findings.refresh()
         return ids | {bucket.id for bucket in findings.buckets if bucket.entry.finding.kind is Kind.PRECISION}
