@@ -104,8 +104,8 @@ class Finding:
     neighbours: dict[str, Any] | None = None  # the nearest cases that passed, which spares finding them again
     # The target's, so that an export has the bounds by which the case was judged.
     precision: Precision = field(default_factory=Precision)
-    # For a `precision` finding, the arithmetic that explains it. For another, that under which the run had gone on.
-    weaker: Precision | None = None
+    weaker: Precision | None = None  # what it was judged by instead, after a `precision` finding
+    explained_by: Precision | None = None  # the arithmetic that covers a `precision` finding
     conventions: dict[str, str] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     device: str = "auto"  # as --device gave it
@@ -140,7 +140,7 @@ class Finding:
     @property
     def judged_under(self) -> Precision:
         """The arithmetic whose bounds its case exceeds."""
-        return self.weaker if self.weaker and self.kind is not Kind.PRECISION else self.precision
+        return self.weaker or self.precision
 
     @property
     def has_several_outputs(self) -> bool:
@@ -170,6 +170,7 @@ class Finding:
             "precision": precision_record(self.precision),
             "weaker": self.weaker and precision_record(self.weaker),
             "ran_on": asdict(self.ran_on),
+            "explained_by": self.explained_by and precision_record(self.explained_by),
             "rate": self.rate and asdict(self.rate),
             "against": self.against and asdict(self.against),
             "calling": self.calling and asdict(self.calling),
@@ -205,6 +206,7 @@ class Finding:
             forced={name: Domain.from_json(domain) for name, domain in record["forced"].items()},
             precision=precision_in_record(record.get("precision", {})),
             weaker=precision_in_record(record["weaker"]) if record.get("weaker") else None,
+            explained_by=precision_in_record(record["explained_by"]) if record.get("explained_by") else None,
             conventions=find_op(case.op).resolve_conventions(record.get("conventions")),
             metrics={name: float(value) for name, value in record.get("metrics", {}).items()},
             device=str(record.get("device", "auto")),

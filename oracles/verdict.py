@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
 from tilefuzz.core.case import Inputs
+from tilefuzz.core.element_counts import ElementCounts
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import FLOAT32, FORMATS, Array, Format, decoded, stored_name
 from tilefuzz.core.op import Conventions, Op
@@ -20,32 +20,6 @@ from tilefuzz.oracles.expected import Expected
 from tilefuzz.oracles.selection import Selection
 
 _PLAIN_AXIS = re.compile(r"[A-Za-z_]\w*|\w+\*\w+")
-
-
-class ElementCounts(NamedTuple):
-    """The elements of an output that passed.
-
-    Attributes:
-        undecided: those that passed only in that their bounds are too wide to refuse a plainly wrong answer.
-        overflowed: those that are not finite, and passed because their dtype may be too narrow for the truth.
-    """
-
-    total: int = 0
-    undecided: int = 0
-    overflowed: int = 0
-
-    def plus(self, other: "ElementCounts") -> "ElementCounts":
-        return ElementCounts(
-            self.total + other.total, self.undecided + other.undecided, self.overflowed + other.overflowed
-        )
-
-    @property
-    def undecided_share(self) -> float:
-        return self.undecided / self.total if self.total else 0.0
-
-    @property
-    def is_mostly_undecided(self) -> bool:
-        return 2 * self.undecided > self.total
 
 
 @dataclass(frozen=True)

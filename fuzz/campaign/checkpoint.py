@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+from tilefuzz.core.element_counts import ElementCounts
 from tilefuzz.core.errors import UsageError
 from tilefuzz.corpus.files import reading
 from tilefuzz.corpus.state import REMEDY, Record, State
@@ -14,7 +15,6 @@ from tilefuzz.fuzz.campaign.coordinator import Coordinator
 from tilefuzz.fuzz.campaign.progress import TaskProgress
 from tilefuzz.fuzz.reporting.events import AboutToSave, Event, Finished, Found, Progress
 from tilefuzz.fuzz.reporting.results import STATE_KEYS, FindingStats, TargetRun, snapshot
-from tilefuzz.oracles.verdict import ElementCounts
 
 _INTERVAL = 0.5  # seconds, and so the most finished work that kill -9 can undo
 _GAPS_KEPT, _POINTS_KEPT = 100, 128

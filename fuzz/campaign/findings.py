@@ -68,8 +68,8 @@ class FindingStore:
                 return self._add(job, message)
             case messages.ExtendFinding():
                 self._extend(message)
-            case messages.WidenPrecision():
-                self._widen(message)
+            case messages.RevisePrecision():
+                self._revise(message)
             case messages.Doing():
                 self._run.doing = message.activity
             case messages.Explain():
@@ -136,7 +136,7 @@ class FindingStore:
         if finding.id in self._buckets:  # another job has seen it fail
             return
         if checked.cases:
-            self._publish(Bucket(entry, checked.cases, self._is_new(entry), checked.weaker))
+            self._publish(Bucket(entry, checked.cases, self._is_new(entry), checked.explained_by))
         # A flaky finding that this campaign filed stays, even if its case passes this time.
         elif checked.passes and not (finding.flaky and self._is_new(entry)):
             self._run.findings.pop(finding.id, None)
@@ -209,8 +209,7 @@ class FindingStore:
             if entry.finding.id in self._buckets:  # two bugs that the corpus cannot tell apart share a finding
                 self._extend(messages.ExtendFinding(entry.finding.id, message.cases))
             else:
-                weaker = message.finding.weaker if message.finding.kind is Kind.PRECISION else None
-                self._publish(Bucket(entry, message.cases, self._is_new(entry), weaker))
+                self._publish(Bucket(entry, message.cases, self._is_new(entry), message.finding.explained_by))
         return entry.finding.id
 
     @contextlib.contextmanager
@@ -236,16 +235,20 @@ class FindingStore:
                 stats.entry = bucket.entry
         self._revision += 1
 
-    def _widen(self, message: messages.WidenPrecision) -> None:
+    def _revise(self, message: messages.RevisePrecision) -> None:
         bucket = self._buckets[message.id]
-        bucket.weaker = message.weaker
+        bucket.explained_by = message.explained_by
         self._revision += 1
-        if not bucket.entry.folder.is_relative_to(SHIPPED.root):
-            bucket.entry = self._run.findings[bucket.id].entry = _reread(bucket.entry) or bucket.entry
-            bucket.entry.finding.weaker, bucket.entry.finding.report.to_accept = message.weaker, message.to_accept
-            if bucket.entry.inputs_record:
-                with self._stopping_if_unwritable():
-                    bucket.entry.update()
+        if message.to_accept is None or bucket.entry.folder.is_relative_to(SHIPPED.root):
+            return
+        bucket.entry = self._run.findings[bucket.id].entry = _reread(bucket.entry) or bucket.entry
+        finding = bucket.entry.finding
+        finding.explained_by, finding.report.to_accept = message.explained_by, message.to_accept
+        if message.explained_by is None:
+            finding.kind, finding.report.cause = Kind.WRONG_VALUE, ""
+        if bucket.entry.inputs_record:
+            with self._stopping_if_unwritable():
+                bucket.entry.update()
 
     def finish(self) -> None:
         """Reads the marks that were set during the run, and writes how often each new finding was seen."""

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from tilefuzz.core.element_counts import ElementCounts
 from tilefuzz.core.ran_on import RanOn
 from tilefuzz.fuzz.triage.messages import Message, Reply
-from tilefuzz.oracles.verdict import ElementCounts
 
 
 @dataclass(frozen=True)

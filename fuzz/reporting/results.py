@@ -7,17 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tilefuzz.core.element_counts import ElementCounts
 from tilefuzz.core.failure import Failure
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Entry
 from tilefuzz.fuzz.reporting.terminal import count, share
-from tilefuzz.oracles.verdict import ElementCounts
 from tilefuzz.strategies.sampling.coverage import Coverage
 from tilefuzz.targets.spec import Spec
+from tilefuzz.targets.worker.processes import OutsideEvent
 
 # Fewer cases than this say too little of a kernel to call it ok.
 FEWEST_CASES = 10
+_MANY_KILLS = 10
 
 
 class Status(StrEnum):
@@ -94,10 +96,14 @@ class TargetRun:
             doubts = doubts_of_cases(self.undecided, self.cases)
         if 0 < self.cases < self.fewest_cases:
             doubts.append(f"only {count(self.cases, 'case')} ran. {self._remedy_for_few_cases}")
+        if (kills := self.notes[OutsideEvent.KILLED]) >= max(_MANY_KILLS, self.cases / 20):
+            doubts.append(f"its worker was killed {kills:,} times. Unless you did that, check its use of memory")
         return doubts
 
     @property
     def _remedy_for_few_cases(self) -> str:
+        if self.problems:
+            return "Mend the error that stopped it"
         if self.declined.total() + self.rejected > self.cases:
             return "Most were declined or rejected, so narrow the domains to what the kernel takes"
         return "Give it more time, or smaller sizes with --where"

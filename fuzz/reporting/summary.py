@@ -1,6 +1,5 @@
 """A target's summary: one line, and below it what needs action."""
 
-from tilefuzz.core.failure import Kind
 from tilefuzz.fuzz.reporting.results import Status, TargetRun
 from tilefuzz.fuzz.reporting.terminal import count, duration, lines, share
 from tilefuzz.fuzz.reporting.text import Rows, gaps_text, pair_name
@@ -58,7 +57,7 @@ def _untested_rows(run: TargetRun, least_share: float) -> Rows:
     if run.too_slow:
         rows.append(("too slow", f"{count(run.too_slow, 'large case')} left out; raise --timeout or --time"))
     for finding in (stats.entry.finding for stats in run.findings.values()):
-        if finding.kind is Kind.PRECISION and finding.weaker:
+        if finding.explained_by:
             rows.append(("bounds", f"widened to cover {finding.id}, so its repeats are not counted"))
     now_passing = [f"{name} (still marked known)" if mark else name for name, mark in run.now_passing.items()]
     rows.append(("now pass", ", ".join(now_passing)))

@@ -6,7 +6,6 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilefuzz.core.failure import Kind
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.fuzz.reporting.case_text import value_text
 from tilefuzz.fuzz.reporting.results import FindingStats, Replayed, ReplayStatus, TargetRun
@@ -78,7 +77,7 @@ def finding_text(finding: Finding, seen: int, cases: int, source: str, corpus: P
 def _heading(finding: Finding, seen: int, cases: int) -> str:
     name = pair_name(finding.target, finding.against.target if finding.against else None)
     heading = [f"{'KNOWN' if finding.known else 'FAIL'} {name}", finding.case.op, finding.kind, finding.id]
-    return " · ".join([*heading, seen_text(seen, cases)])
+    return " · ".join(heading if finding.explained_by else [*heading, seen_text(seen, cases)])
 
 
 def finding_rows(finding: Finding, source: str, corpus: Path | None) -> Rows:
@@ -101,7 +100,7 @@ def finding_rows(finding: Finding, source: str, corpus: Path | None) -> Rows:
         ("fails if", report.fails_if),
         neighbours,
         ("to accept", report.to_accept),
-        ("note", _HIDES_ANOTHER if finding.kind is Kind.PRECISION and finding.weaker and not report.to_accept else ""),
+        ("note", _HIDES_ANOTHER if finding.explained_by and not report.to_accept else ""),
         ("flaky", str(finding.rate or "does not fail the same way on every call") if finding.flaky else ""),
         ("memory", report.memory),
         ("stderr", _log_tail(report.log)),

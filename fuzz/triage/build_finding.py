@@ -1,6 +1,7 @@
 """Builds a finding from a failing case. For a shrunk one, that takes a few more calls and experiments."""
 
 import contextlib
+import math
 from dataclasses import asdict
 
 from tilefuzz.core.domain import Domain
@@ -29,8 +30,10 @@ def calling_of(spec: Spec) -> Calling:
     return Calling(spec.declared_as, spec.framework, spec.parameters, spec.layout, spec.inplace, spec.atomics)
 
 
-def build_finding(executor: Executor, failing: FailingCase, source: str, forced: dict[str, Domain]) -> Finding:
-    """Returns the finding without an id, which the corpus gives it."""
+def build_finding(
+    executor: Executor, failing: FailingCase, source: str, forced: dict[str, Domain], deadline: float = math.inf
+) -> Finding:
+    """Returns the finding without an id, which the corpus gives it. Past the deadline it gets no rule."""
     runner, space, other = executor.runner, executor.space, executor.other
     case, failure, neighbours = failing.case, failing.failure, failing.neighbours
     report = Report(
@@ -76,11 +79,11 @@ def build_finding(executor: Executor, failing: FailingCase, source: str, forced:
     )
     if finding.shrunk:
         with contextlib.suppress(Unsupported):
-            _add_experiments(executor, failing, finding)
+            _add_experiments(executor, failing, finding, deadline)
     return finding
 
 
-def _add_experiments(executor: Executor, failing: FailingCase, finding: Finding) -> None:
+def _add_experiments(executor: Executor, failing: FailingCase, finding: Finding, deadline: float) -> None:
     """Adds to a finding what more calls on its smallest case show."""
     failure, report, prepared = failing.failure, finding.report, executor.prepare(failing.case)
     if executor.other:
@@ -95,8 +98,10 @@ def _add_experiments(executor: Executor, failing: FailingCase, finding: Finding)
     if finding.compile_for:
         finding.listing = executor.collect(executor.submit(prepared, wants_listing=True)).outcome.listing
         finding.instructions = Listing(finding.listing).counts
-    threshold = _shrink_value(executor, prepared, failing, finding)
-    _add_rule(executor, failing, finding, threshold)
+    experiments = Experiments(executor)
+    experiments.deadline = deadline
+    threshold = None if experiments.is_out_of_time else _shrink_value(executor, prepared, failing, finding)
+    _add_rule(experiments, failing, finding, threshold)
     if threshold:
         prepared = executor.prepare(failing.case, threshold.inputs)
         calls = [executor.call(prepared)]
@@ -135,9 +140,9 @@ def _passing_text(failing: FailingCase) -> str:
     return ", or ".join(changes)
 
 
-def _add_rule(executor: Executor, failing: FailingCase, finding: Finding, threshold: Threshold | None) -> None:
+def _add_rule(experiments: Experiments, failing: FailingCase, finding: Finding, threshold: Threshold | None) -> None:
     """States the rule over the sizes, or else over the values, if it holds on new cases."""
-    rule, experiments = failing.neighbours.rule, Experiments(executor)
+    rule, executor = failing.neighbours.rule, experiments.executor
     if rule and (checked := RuleChecker(experiments, failing, rule.names, lambda case: bool(rule.holds(case))).check()):
         text, record = str(rule), rule.to_json()
     elif threshold:

@@ -79,6 +79,10 @@ class Experiments:
         finally:
             self.deadline = outer
 
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() > self.deadline
+
     def judge_under(self, precision: Precision) -> None:
         """Judges all cases from now on by the bounds of this arithmetic."""
         if precision != self.executor.precision:
@@ -104,7 +108,7 @@ class Experiments:
             return None
         if (case, steps) in self._cache:
             return self._cache[case, steps]
-        if time.monotonic() > self.deadline:
+        if self.is_out_of_time:
             raise OutOfTime
         executor = self.executor
         if self.space.op.cost(case) > self.space.budget.limit or not executor.accepts(case):

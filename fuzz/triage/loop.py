@@ -90,7 +90,7 @@ class Triage:
             return ids | self._rounding_behind_repeats(prepared.case, failures, is_drawn)
         seen = [self.finding_for(FailingCase(prepared.case, as_wrong_value(failure)), is_drawn) for failure in new]
         provisional = [self.send(messages.SaveProvisional(finding)) for finding in seen]
-        self.send(messages.Doing(f"shrinking ({new[0].kind})"))
+        self.send(messages.Doing(f"shrinking ({seen[0].kind})"))
         counted = [failure for failure in failures if failure not in new]
         try:
             ids |= self._investigate(prepared, new, counted, history, is_drawn)
@@ -271,7 +271,9 @@ class Triage:
         return cases
 
     def finding_for(self, failing: FailingCase, is_drawn: bool) -> Finding:
-        finding = build_finding(self.experiments.executor, failing, self._source, self._forced)
+        finding = build_finding(
+            self.experiments.executor, failing, self._source, self._forced, self.experiments.deadline
+        )
         return replace(finding, found_at_case=int(is_drawn))
 
     def _compare(self, bucket: Bucket, failing: FailingCase, *, tries_other_values: bool = True) -> Decision:
@@ -290,7 +292,7 @@ class Triage:
     @property
     def _logic_buckets(self) -> list[Bucket]:
         """The findings that a failure can repeat. What a `precision` finding explains no longer fails."""
-        return [bucket for bucket in self.buckets if not bucket.weaker]
+        return [bucket for bucket in self.buckets if not bucket.explained_by]
 
     def _match(self, failing: FailingCase) -> tuple[Bucket, str] | None:
         """Returns the finding that an unshrunk failure repeats, if any, and the reason."""
@@ -359,13 +361,15 @@ class Triage:
                     self.triage(prepared, failures, History(list(outcome.entry.finding.before)), is_drawn=False)
 
     def _report_recheck(self, outcome: SavedOutcome) -> None:
-        failing, weaker = outcome.still_fails, None
-        if failing and outcome.entry.finding.kind is Kind.PRECISION:
-            weaker = self._weak_precision.arithmetic_of(outcome.entry.finding, failing)
-            if weaker is None:  # the first release called some logic bugs that
-                failing.failure = as_wrong_value(failing.failure)
-        cases = [] if failing is None else [failing] if weaker else self._with_by_products(failing)
-        self.send(messages.Checked(outcome.entry, cases, outcome.passes, weaker))
+        finding, failing, explained_by = outcome.entry.finding, outcome.still_fails, None
+        if failing and finding.kind is Kind.PRECISION:
+            explained_by = self._weak_precision.arithmetic_of(finding, failing)
+            failing.failure = failing.failure if explained_by else as_wrong_value(failing.failure)
+        cases = [] if failing is None else [failing] if explained_by else self._with_by_products(failing)
+        self.send(messages.Checked(outcome.entry, cases, outcome.passes, explained_by))
+        is_unexplained = failing and finding.kind is Kind.PRECISION and not (explained_by or finding.explained_by)
+        if is_unexplained and not self.experiments.is_out_of_time:  # the first release called some logic bugs that
+            self.send(messages.RevisePrecision(finding.id, None, ""))
 
     def _finish(self, provisional: Entry, start: FailingCase) -> None:
         """Shrinks a failure that an interrupted run had only saved. It keeps its id, unless it is a repeat."""

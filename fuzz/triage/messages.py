@@ -29,7 +29,7 @@ class Bucket:
     entry: Entry
     cases: list[FailingCase]
     is_new: bool  # whether this campaign filed it
-    weaker: Precision | None = None  # the arithmetic that explains a `precision` finding
+    explained_by: Precision | None = None  # the arithmetic that explains a `precision` finding
 
     @property
     def id(self) -> str:
@@ -79,7 +79,7 @@ class Checked(Message[None]):
     entry: Entry
     cases: list[FailingCase]
     passes: bool = False
-    weaker: Precision | None = None  # as in `Bucket`
+    explained_by: Precision | None = None  # as in `Bucket`
 
 
 @dataclass(frozen=True)
@@ -119,12 +119,16 @@ class ExtendFinding(Message[None]):
 
 
 @dataclass(frozen=True)
-class WidenPrecision(Message[None]):
-    """Says that a `precision` finding takes weaker arithmetic to explain than was thought."""
+class RevisePrecision(Message[None]):
+    """Gives a `precision` finding another explanation. Without one, it becomes a `wrong-value`.
+
+    Attributes:
+        to_accept: its new line, or None to leave the saved finding as it is.
+    """
 
     id: str
-    weaker: Precision
-    to_accept: str
+    explained_by: Precision | None
+    to_accept: str | None
 
 
 @dataclass(frozen=True)

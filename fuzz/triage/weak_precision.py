@@ -1,4 +1,4 @@
-"""Files a target's one `precision` finding. Later cases are judged by the arithmetic that it names."""
+"""Files a target's `precision` finding. Later cases are judged by the arithmetic that it names."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,12 +11,15 @@ from tilefuzz.core.failure import Kind
 from tilefuzz.core.precision import Precision
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.fuzz.triage import messages
+from tilefuzz.fuzz.triage.dedup.saved import FAR_WORSE
 from tilefuzz.fuzz.triage.experiments import Experiments
 from tilefuzz.fuzz.triage.failing_case import FailingCase
 from tilefuzz.fuzz.triage.messages import Bucket, Send
+from tilefuzz.fuzz.triage.rounding.evidence import Group
 from tilefuzz.fuzz.triage.rounding.explain import Explainer, Explanation
 from tilefuzz.fuzz.triage.rounding.finding import smallest_case, to_accept
 from tilefuzz.fuzz.triage.rounding.logic_bugs import steady_error
+from tilefuzz.fuzz.triage.rounding.pattern import Sample
 
 
 class Findings(Protocol):
@@ -39,12 +42,14 @@ class WeakPrecision:
 
     @property
     def _bucket(self) -> Bucket | None:
-        return next((bucket for bucket in self._findings.buckets if bucket.weaker), None)
+        """The `precision` finding whose bounds apply. One that is not marked came after any that is."""
+        explained = (bucket for bucket in self._findings.buckets if bucket.explained_by)
+        return min(explained, key=lambda bucket: (bucket.is_marked, not bucket.entry.finding.weaker), default=None)
 
     def follow_findings(self) -> None:
         """Judges by the arithmetic that the target's `precision` finding names, if it has one."""
-        if (bucket := self._bucket) and bucket.weaker:
-            self._experiments.judge_under(bucket.weaker)
+        if (bucket := self._bucket) and bucket.explained_by:
+            self._experiments.judge_under(bucket.explained_by)
 
     def _explain(self, case: Case) -> Explanation | None:
         with self._experiments.judging_as_declared():
@@ -61,24 +66,30 @@ class WeakPrecision:
     def arithmetic_of(self, saved: Finding, failing: FailingCase) -> Precision | None:
         """Returns what explains a saved `precision` finding that still fails, or None if rounding does not."""
         executor = self._experiments.executor
-        if saved.weaker and saved.report.to_accept and saved.precision == executor.runner.precision:
-            return saved.weaker
+        if saved.explained_by and saved.report.to_accept and saved.precision == executor.runner.precision:
+            return saved.explained_by
         if self._bucket:
             return executor.precision
         explanation = self._explain(failing.case)
         return explanation.precision if explanation else None
 
+    def _far_past_bounds(self, case: Case) -> list[Sample]:
+        """Returns the small errors of a case that are too large for a mark on the present bounds to cover."""
+        samples = Group.of(self._experiments, [case]).samples
+        return [sample for sample in samples if sample.worst_ratio > FAR_WORSE]
+
     def _to_accept(self, weaker: Precision) -> str:
-        others = [bucket.cases[0] for bucket in self._findings.buckets if not bucket.weaker]
+        others = [bucket.cases[0] for bucket in self._findings.buckets if not bucket.explained_by]
         return to_accept(self._experiments.executor, weaker, others)
 
     def add_missing_advice(self) -> None:
         """Gives a saved finding its `to accept` line, once no other finding stands in the way."""
         bucket = self._bucket
-        if not bucket or not bucket.weaker or bucket.entry.finding.report.to_accept:
+        if not bucket or not bucket.explained_by:
             return
-        if line := self._to_accept(bucket.weaker):
-            self._findings.send(messages.WidenPrecision(bucket.id, bucket.weaker, line))
+        saved = bucket.entry.finding
+        if not (saved.report.to_accept and saved.explained_by) and (line := self._to_accept(bucket.explained_by)):
+            self._findings.send(messages.RevisePrecision(bucket.id, bucket.explained_by, line))
 
     def file(self, case: Case, is_drawn: bool) -> set[str]:
         """Looks for evidence of weak arithmetic, from a case with a small error. Returns the ids of what it filed.
@@ -102,16 +113,20 @@ class WeakPrecision:
                 )
             )
         smallest = None if self._bucket else smallest_case(self._experiments, explanation)
+        if self._bucket and self._bucket.is_marked and (worse := self._far_past_bounds(case)):
+            smallest = smallest_case(self._experiments, replace(explanation, samples=worse))
         # Another job may file its own explanation meanwhile, which then stands.
         is_filed = False
         while not is_filed and executor.precision == judged_under:
             line = self._to_accept(explanation.precision)
-            if bucket := self._bucket:
-                findings.send(messages.WidenPrecision(bucket.id, explanation.precision, line))
+            if (bucket := self._bucket) and not (bucket.is_marked and smallest):
+                # What a mark has accepted stays as it was saved, so that it cannot creep wider from run to run.
+                saved_line = None if bucket.is_marked else line
+                findings.send(messages.RevisePrecision(bucket.id, explanation.precision, saved_line))
                 is_filed = True
             else:
                 assert smallest is not None
-                finding = replace(findings.finding_for(smallest, is_drawn), weaker=explanation.precision)
+                finding = replace(findings.finding_for(smallest, is_drawn), explained_by=explanation.precision)
                 finding.report.to_accept = line
                 is_filed = findings.send(messages.AddFinding(findings.revision, finding, [smallest])) is not None
             findings.refresh()

@@ -3,10 +3,17 @@
 import contextlib
 import os
 import signal
+from enum import StrEnum
 from pathlib import Path
 
 # No fault in a kernel raises these. An operator, a scheduler or the system's out-of-memory killer sends them.
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+
+class OutsideEvent(StrEnum):
+    KILLED = "a worker was killed from outside, and its case was run again"
+    KILLED_AT_START = "a process was killed from outside as it started, and was started again"
+    STOPPED = "a worker was stopped from outside, and was continued"
 
 
 def is_outside_kill(status: int | None) -> bool:

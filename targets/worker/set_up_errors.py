@@ -43,9 +43,9 @@ def _only_passes_on(frame: traceback.FrameSummary) -> bool:
 
 
 def _is_wrong_whatever_the_inputs(error: BaseException) -> bool:
-    """Whether the line that raised could never have run. A variable that is unset, or None, depends on the path."""
+    """Whether the line that raised could never have run. What a variable holds may depend on the path."""
     if isinstance(error, NameError):
         return not isinstance(error, UnboundLocalError) and "is not defined" in str(error)
     if isinstance(error, AttributeError):
-        return error.obj is not None and not isinstance(error.obj, int | float)
+        return inspect.ismodule(error.obj) or hasattr(error.obj, "shape")
     return isinstance(error, TypeError) and bool(_WRONG_ARGUMENTS.search(str(error)))

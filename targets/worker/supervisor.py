@@ -23,7 +23,7 @@ from tilefuzz.targets.worker import wire
 from tilefuzz.targets.worker.arena import REGIONS, Arena
 from tilefuzz.targets.worker.host_process import START_TIMEOUT, HostProcess, KilledAtStart, ending, readable
 from tilefuzz.targets.worker.messages import Handshake, ServeKernel, ServeReferences, Stopped
-from tilefuzz.targets.worker.processes import is_outside_kill
+from tilefuzz.targets.worker.processes import OutsideEvent, is_outside_kill
 from tilefuzz.targets.worker.watchdog import Watchdog, private_memory
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ class Supervisor:
         self._unsent: list[object] = []  # the messages of the newest requests in the queue
         self._references: Supervisor | None = None
         self._notes: list[str] = []
-        self._kills: list[str] = []  # how each worker was killed from outside since the last reply
+        self._kills = 0  # of workers, from outside, since the last reply
 
     def take_notes(self) -> list[str]:
         """Returns the outside events, such as a worker that was killed, since this was last called."""
@@ -147,7 +147,7 @@ class Supervisor:
                 self._stop_host()
                 if not isinstance(error, KilledAtStart) or retries == _MOST_RETRIES:
                     raise
-                self._notes.append("a process was killed from outside as it started, and was started again")
+                self._notes.append(OutsideEvent.KILLED_AT_START)
         raise AssertionError
 
     def serve(self, spec: Spec, *, fresh: bool) -> None:
@@ -278,7 +278,7 @@ class Supervisor:
         if is_late or request.watched - request.checked > _SECONDS_BETWEEN_STOP_CHECKS:
             request.checked = request.watched
             if request.stops < _MOST_RETRIES and self._host.continue_stopped():
-                self._notes.append("a worker was stopped from outside, and was continued")
+                self._notes.append(OutsideEvent.STOPPED)
                 request.watched = request.compiling = request.checked = 0.0
                 request.stops += 1
                 return False
@@ -299,8 +299,8 @@ class Supervisor:
                 self._queue.popleft().reply = reply
                 watchdog.replies += 1
                 if self._kills:
-                    self._notes += [f"a worker {end} from outside, and its case was run again" for end in self._kills]
-                    self._kills.clear()
+                    self._notes += [OutsideEvent.KILLED] * self._kills
+                    self._kills = 0
                 if isinstance(reply, Stopped) and reply.fatal:
                     self.stop()
                     break
@@ -315,10 +315,10 @@ class Supervisor:
         request, (_, watchdog), log = self._queue[0], self._worker, self._host.log.tail()
         status = self._end_worker(grace=0.0 if is_hung else 5.0)
         end = ending(status)
-        if is_outside_kill(status) and not (is_hung or watchdog.has_killed) and len(self._kills) < _MOST_RETRIES:
-            self._kills.append(end)
+        if is_outside_kill(status) and not (is_hung or watchdog.has_killed) and self._kills < _MOST_RETRIES:
+            self._kills += 1
             return
-        self._kills.clear()
+        self._kills = 0
         if is_hung:
             cause = f"no result after {request.timeout:g} s"
             failure = Failure(Kind.HANG, limit=Limit.TIME, timeout=request.timeout, cause=cause, log=log)

@@ -137,8 +137,9 @@ def test_a_mistake_in_a_wrapper_is_a_set_up_error(project, body, phrase):
     assert not project.ids()
 
 
-def test_a_variable_that_only_some_sizes_leave_unset_is_a_finding(project):
-    project.softmax("if cols % 8: z = y\ny = z", f"where={QUICK_WHERE}")
+@pytest.mark.parametrize("body", ["if cols % 8: z = y\ny = z", "y = (y if cols % 8 else (y,)).copy()"])
+def test_a_variable_that_only_some_sizes_spoil_is_a_finding(project, body):
+    project.softmax(body, f"where={QUICK_WHERE}")
     assert project.run(cases=40).finding["kind"] == "exception"
 
 

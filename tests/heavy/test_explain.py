@@ -69,3 +69,41 @@ def test_the_suggested_precision_can_be_pasted_and_then_passes(project, body, su
     assert finding["kind"] == "precision" and line.startswith(f"precision=tilefuzz.Precision({suggested}")
     project.softmax(body, f"{where}, {line}")
     assert project.run(cases=200).status == 0
+
+
+CRUDE = "y = y * (1 + 2.0**-19 * np.sin(1000 * np.nan_to_num(x)))"
+FLOAT32 = 'where={"dtype": "float32", "rows": range(1, 5), "cols": range(1, 200)}'
+
+
+def test_a_known_precision_finding_does_not_cover_far_weaker_arithmetic(project):
+    project.softmax(CRUDE, FLOAT32)
+    marked = project.run(cases=30).finding["id"]
+    project.cli("known", marked, "by design")
+    files = project.files()
+    assert project.run(cases=100).status == 0
+    project.softmax(f"{CRUDE}\nif cols > 64: y = y.astype(__import__('ml_dtypes').bfloat16).astype('f')", FLOAT32)
+    result = project.run(cases=100)
+    assert result.status == 1 and [each["kind"] for each in result.target["findings"]] == ["precision"] * 2
+    project.softmax(CRUDE, FLOAT32)
+    assert project.run(cases=30).status == 0 and files.items() <= project.files().items()
+
+
+def test_a_logic_bug_that_the_first_release_called_precision_loses_its_advice(project):
+    project.softmax("y *= np.float32(0.9999)", FLOAT32)
+    path = project.folder / project.run(cases=5).finding["path"] / "case.json"
+    saved = json.loads(path.read_text())
+    saved["report"]["to_accept"] = "precision=tilefuzz.Precision(ulps=512)"
+    path.write_text(json.dumps(saved | {"kind": "precision"}))
+    finding = project.run(cases=5).finding
+    assert (finding["id"], finding["kind"], finding["report"]["to_accept"]) == (saved["id"], "wrong-value", "")
+
+
+def test_a_precision_finding_says_if_the_reference_fails_too(project):
+    project.write("""
+        @tilefuzz.op({"x": "m n", "y": "m n"}, where={"dtype": "bfloat16", "m": range(1, 5), "n": range(1, 40)})
+        def polynomial(x, y):
+            return (x * x + y) * x + y
+
+        tilefuzz.target(polynomial, framework="torch", name="eager", where={"values": "normal"})(polynomial)
+    """)
+    assert "The reference fails too" in project.run(cases=20).finding["report"]["cause"]

@@ -127,3 +127,11 @@ def test_a_slow_import_inside_the_kernels_is_paid_twice_and_not_by_each_target(p
             tilefuzz.target("softmax", name=f"kernel{{number}}", {WHERE})(lambda x: __import__("slow") and softmax(x))
     """)
     assert project.run(cases=2).status == 0 and (project.folder / "imports").read_text() == ".."
+
+
+def test_kills_that_keep_coming_are_not_ok(project):
+    project.softmax(
+        'open("calls", "a").write(".")\nif os.path.getsize("calls") % 4 == 0: os.kill(os.getpid(), 9)', WHERE
+    )
+    target = project.run(cases=40).target
+    assert target["status"] == "inconclusive" and "was killed" in target["inconclusive_because"][0]

@@ -86,3 +86,17 @@ def test_a_convention_keeps_scales_to_8_bit_caches():
     assert_correct("paged_attention", inputs, cache[0], conventions=conventions)
     narrow = {"k_cache": cache.astype(F8), "v_cache": cache.astype(F8)}
     assert_correct("paged_attention", inputs | narrow, cache[0] / 2, conventions=conventions)
+
+
+def test_a_bias_that_shows_only_beside_a_dominant_value_is_not_taken_for_rounding():
+    body = "w = np.exp(x.astype('f') - x.max(-1, keepdims=True)).astype('bfloat16').astype('f')\n"
+    body += "y = w / (w.sum(-1, keepdims=True) + np.float32(0.01 * (cols > 20)))"
+    assert [kind for kind, _ in kinds_and_lines(body)] == ["precision", "wrong-value"]
+
+
+def test_an_error_that_grows_smoothly_is_not_shrunk_to_the_edge_of_its_bound():
+    def kernel(x):
+        return np.tanh(x) * (1 - np.clip(abs(x) - 1, 0, 9) / 10).astype("f")
+
+    (finding,) = findings_of(kernel, "tanh", 20, {"dtype": "float32", "rows": 1, "cols": 1})
+    assert "shrunk to" not in finding.report.smallest

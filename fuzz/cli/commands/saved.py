@@ -171,7 +171,7 @@ def shrink(corpus: Corpus, default: Corpus, name: str, kernels: Kernels, seconds
         if explanation:
             others = [FailingCase.of(Entry.read(folder).finding) for folder in corpus.folders(finding.target)]
             logic_bugs = [other for other in others if other.failure.kind is Kind.WRONG_VALUE]
-            result.weaker = explanation.precision
+            result.explained_by = explanation.precision
             result.report.to_accept = to_accept(executor, explanation.precision, logic_bugs)
     is_same_place = result.target == finding.target and finding.output in (None, result.output)
     # Shrinking may show that what looked like rounding is a logic bug.

@@ -8,7 +8,7 @@ from tilefuzz.fuzz.triage.dedup.symptoms import difference
 from tilefuzz.fuzz.triage.failing_case import FailingCase
 
 # Another machine, or a harmless edit, changes a bug's errors a little. This many times more is another bug.
-_FAR_WORSE = 16
+FAR_WORSE = 16
 
 
 def compare(known: FailingCase, new: FailingCase, *, is_marked: bool) -> Decision:
@@ -27,6 +27,6 @@ def compare(known: FailingCase, new: FailingCase, *, is_marked: bool) -> Decisio
     if now.kind in (Kind.WRONG_VALUE, Kind.PRECISION) and not is_flaky:
         if then.non_finite != now.non_finite:
             return different("only one of the two has a NaN or an infinity")
-        if not now.non_finite and now.metrics.get("RMSE", 0.0) > _FAR_WORSE * then.metrics.get("RMSE", math.inf):
-            return different(f"its errors have grown more than {_FAR_WORSE} times")
+        if not now.non_finite and now.metrics.get("RMSE", 0.0) > FAR_WORSE * then.metrics.get("RMSE", math.inf):
+            return different(f"its errors have grown more than {FAR_WORSE} times")
     return same("the same case fails in the same way")

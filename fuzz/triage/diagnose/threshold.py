@@ -1,4 +1,4 @@
-"""Shrinks the value that sets a wrong result off, in an op that works element by element."""
+"""Shrinks the value that sets a wrong result off, in an argument that has the shape of the result."""
 
 import math
 from dataclasses import dataclass
@@ -92,7 +92,7 @@ class _Search:
     def _failure(self, bits: int, sign: int) -> Failure | None:
         prepared = self._executor.prepare(self._prepared.case, self._with(bits, sign))
         failure = self._executor.call(prepared, ZEROED).failure_of(str(self._sought.output))
-        return failure if failure and failure.wrong_result and failure.non_finite == self._sought.non_finite else None
+        return failure if failure and failure.wrong_result else None
 
     def _fails_between(self, first: int, last: int, sign: int) -> list[bool]:
         return [self._failure(int(bits), sign) is not None for bits in np.linspace(first, last, _PROBES).round()]
@@ -116,6 +116,9 @@ class _Search:
         with np.errstate(over="ignore"):
             shown = sorted([failing, self._bits(limit) + (1 if is_upper else -1), start])[1]
         failure = self._failure(shown, sign)
+        # An error that grows smoothly has no threshold. Where it just passes its bound, it would look like noise.
+        if failure and not (failure.non_finite or failure.is_gross):
+            return None
         if (
             not failure
             or any(self._fails_between(one, passing, sign))

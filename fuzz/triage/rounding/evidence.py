@@ -45,6 +45,7 @@ class Group:
     @staticmethod
     def of(experiments: Experiments, cases: Iterable[Case | None], seconds: float = _SECONDS) -> "Group":
         executor, group, deadline = experiments.executor, Group(), time.monotonic() + seconds
+        deadline = min(deadline, experiments.deadline)
         for case in dict.fromkeys(filter(None, cases)):
             with contextlib.suppress(Unsupported):
                 if executor.accepts(case):
@@ -62,9 +63,9 @@ class Group:
     def with_patterns(self) -> "Group":
         deadline = time.monotonic() + _SECONDS
         for sample in self.samples[:_MOST_PATTERNS]:
-            self.patterns[sample.pattern] += 1
-            if time.monotonic() > deadline:
+            if time.monotonic() > min(deadline, sample.experiments.deadline):
                 break
+            self.patterns[sample.pattern] += 1
         return self
 
     @property

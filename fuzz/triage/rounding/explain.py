@@ -75,6 +75,8 @@ class Explainer:
 
     def explain(self, case: Case) -> Explanation | None:
         """Returns the weak arithmetic that the kernel shows, on this case or on others, if there is evidence of any."""
+        if self._experiments.is_out_of_time:
+            return None
         own = Group.of(self._experiments, [case]).samples
         if own and all(sample.pattern is Pattern.STEADY and self._has_gross_errors(sample) for sample in own):
             return None
@@ -130,6 +132,8 @@ class Explainer:
 
     def _must_be_covered(self, sample: Sample) -> bool:
         """Whether an error is to be put down to rounding, so that a change which does not cover it is too small."""
+        if sample not in self._is_rounding and self._experiments.is_out_of_time:
+            return sample in self._shown
         if sample not in self._is_rounding:
             short = with_short_sums(self._space, sample.case)
             is_steady = sample.pattern is Pattern.STEADY and not sample.has_coarse_inputs
@@ -153,7 +157,8 @@ class Explainer:
     def _hidden(self, change: Change, suspects: list[Sample]) -> Sample | None:
         """Returns the error of a logic bug that would pass under a change, in the shapes of one of these samples."""
         space = self._space
-        steady = [sample for sample in dict.fromkeys(suspects) if sample.pattern is Pattern.STEADY]
+        in_time = (sample for sample in dict.fromkeys(suspects) if not self._experiments.is_out_of_time)
+        steady = [sample for sample in in_time if sample.pattern is Pattern.STEADY]
         for sample in sorted(steady, key=lambda sample: space.op.cost(sample.case))[: 2 * _ENOUGH]:
             case = with_short_sums(space, sample.case) if change.keys() & set(SUMS) else sample.case
             error = steady_error(self._experiments, case)
@@ -163,7 +168,7 @@ class Explainer:
 
     def _least_change(self, shown: list[Sample], samples: list[Sample]) -> Explanation | None:
         """Tries changes from the least. One that covers the errors so far is tested on more cases like the closest."""
-        deadline = time.monotonic() + _SECONDS
+        deadline = min(time.monotonic() + _SECONDS, self._experiments.deadline)
         examined = [sample for sample in samples if sample.is_examined]
         samples = list(dict.fromkeys([*filter(self._is_rounding.get, self._is_rounding), *shown, *samples]))
         for change in all_changes(self._space, self.precision, shown):

@@ -36,19 +36,23 @@ def beyond_rounding(experiments: Experiments, failing: FailingCase) -> FailingCa
 
 
 def steady_error(experiments: Experiments, case: Case) -> Sample | None:
-    """Returns an error in a case's shapes, if those give a steady one on nearly all ordinary values.
+    """Returns an error in a case's shapes, if those give a steady one on nearly all ordinary or dominant values.
 
     Chance, underflow and constants can make a rounding error steady too, but not so often on such values.
     """
-    space, steady, others = experiments.space, list[Sample](), 0
-    recipe = next(iter(space.recipes(Trait.TYPICAL)), None)
-    for seed in space.seeds[:_SEEDS]:
-        samples = Group.of(experiments, [space.with_values(case, recipe, seed)]).samples
-        found = [sample for sample in samples if not sample.has_coarse_inputs and sample.pattern is Pattern.STEADY]
-        steady, others = steady + found[:1], others + (not found)
-        if others > _MOST_NOT_STEADY:
-            return None
-    return next(iter(steady), None)
+    space = experiments.space
+    for recipe in space.recipes(Trait.TYPICAL, Trait.AMPLIFYING) or [case[space.recipe_field]]:
+        steady, others = list[Sample](), 0
+        for seed in space.seeds[:_SEEDS]:
+            if others <= _MOST_NOT_STEADY and not experiments.is_out_of_time:
+                samples = Group.of(experiments, [space.with_values(case, recipe, seed)]).samples
+                found = [
+                    sample for sample in samples if not sample.has_coarse_inputs and sample.pattern is Pattern.STEADY
+                ]
+                steady, others = steady + found[:1], others + (not found)
+        if steady and others <= _MOST_NOT_STEADY and not experiments.is_out_of_time:
+            return steady[0]
+    return None
 
 
 def with_short_sums(space: Space, case: Case) -> Case:

@@ -64,6 +64,12 @@ class Sample:
             return float(self._error_and_bound(self.result)[0] / answer.value[self.failure.index])
 
     @property
+    def worst_ratio(self) -> float:
+        """The largest error over its bound. It is infinite for a selection."""
+        ratio = self.result.prepared.judge.ratio(self.output, self.result.outcome.outputs[self.output])
+        return np.inf if ratio is None else float(ratio.max())
+
+    @property
     def has_coarse_inputs(self) -> bool:
         """Whether any input is in an 8-bit format. That has so few values that a rounding error may look steady."""
         arrays = (value for value in self.result.prepared.judge.inputs.values() if isinstance(value, np.ndarray))

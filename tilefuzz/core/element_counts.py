@@ -1,0 +1,29 @@
+"""How much of an output was really judged."""
+
+from typing import NamedTuple
+
+
+class ElementCounts(NamedTuple):
+    """The elements of an output that passed.
+
+    Attributes:
+        undecided: those that passed only in that their bounds are too wide to refuse a plainly wrong answer.
+        overflowed: those that are not finite, and passed because their dtype may be too narrow for the truth.
+    """
+
+    total: int = 0
+    undecided: int = 0
+    overflowed: int = 0
+
+    def plus(self, other: "ElementCounts") -> "ElementCounts":
+        return ElementCounts(
+            self.total + other.total, self.undecided + other.undecided, self.overflowed + other.overflowed
+        )
+
+    @property
+    def undecided_share(self) -> float:
+        return self.undecided / self.total if self.total else 0.0
+
+    @property
+    def is_mostly_undecided(self) -> bool:
+        return 2 * self.undecided > self.total
