@@ -39,9 +39,10 @@ def _declining(who: str, function: Callable[..., Any]) -> Iterator[None]:
     except Exception as error:
         user_file = getattr(getattr(function, "__code__", None), "co_filename", "")
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == user_file]
-        on_line = f" on line {frames[-1].lineno} of {Path(user_file).name}" if frames else ""
+        on_line = f" on line {frames[-1].lineno}" if frames else ""
         if isinstance(error, UsageError):
-            raise UsageError(f"in {who}{on_line}: {error}") from None
+            place = f" ({Path(user_file).name}, line {frames[-1].lineno})" if frames else ""
+            raise UsageError(f"{error}{place}") from None
         # Numbers are masked, so that the same cause at different sizes is counted as one.
         message = re.sub(r"\b\d+\b", "N", str(error).partition("\n")[0])[:200]
         raise Unsupported(f"{who} raised {type(error).__name__}{on_line}: {message}") from None

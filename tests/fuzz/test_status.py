@@ -153,6 +153,6 @@ def test_an_op_that_cannot_be_built_is_named_at_its_line_and_stops_no_other(proj
         tilefuzz.target("softmax", name="second", where={"dtype": "float32", "rows": 1})(softmax)
     """)
     result = project.run(cases=10)
-    result.assert_refused("first cannot run", "IndexError on line 12 of k.py")
+    result.assert_refused("first cannot run", "IndexError on line 12")
     assert (result.target["name"], result.target["status"]) == ("second", "ok")
     assert project.run(target="k.py::second", cases=1).status == 0

@@ -79,7 +79,7 @@ def test_a_reference_declines_what_it_raises_on_and_names_what_it_cannot_bound(p
         tilefuzz.target(softmax, name="tall", where={"m": 51, "n": 2})(lambda x: x[0])
     """)
     result = project.run(cases=20)
-    result.assert_refused("op user.softmax: cannot bound aten.lgamma")
+    result.assert_refused("op user.softmax: cannot bound aten.lgamma", "(k.py, line 13)")
     short = result.json["targets"][0]
     assert list(short["declined_because"]) == ["the reference raised AssertionError on line 12: n is odd"]
     assert [(each["kind"], each["case"]["n"]) for each in short["findings"]] == [("wrong-shape", 2)]

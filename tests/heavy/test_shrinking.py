@@ -64,7 +64,7 @@ smallest    dtype=float16 rows=1 cols=17 values=ones
 where       out[row=0, col=16]: 1 of 17 elements
 worst       got 0.0, expected 0.05882, allowed ±1.6e-05 (3,740×)
 errors      MERE 0.0588, MARE 1, RMSE 0.0143
-fails if    cols > 16 and cols % 16 != 0  (on all {finding["report"]["fails_if"].split()[-3]} cases tried)
+fails if    cols > 16 and cols % 16 != 0  (on all {finding["rule"]["cases"]} cases tried with values=ones)
 passes if   cols=16 or 32;  no effect: dtype, rows
 memory      guards intact, inputs unchanged, same result 3 of 3 times
 ran on      cpu, {result.target["framework"]}
