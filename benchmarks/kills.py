@@ -138,8 +138,9 @@ with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as mounts:
         if process.poll() is None:
             continue
         process = None
-        time.sleep(0.3)
-        assert not any(map(descendants, family)), "a process was left"
+        deadline = time.monotonic() + 5
+        while any(map(descendants, family)):
+            assert time.monotonic() < deadline, "a process was left"
         findings = [Entry.read(each) for each in corpus.folders()]  # raises if one is half written
         for each in findings:
             each.inputs(RECIPES)

@@ -33,7 +33,9 @@ def fork_host(fuzzer: int, descriptors: Sequence[int]) -> None:
     for number in _STOPPING:
         signal.signal(number, lambda *_: kill_others_in_session(guardian))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPPING)
-    when_parent_dies(fuzzer, signal.SIGHUP)
+    # This signal also wakes a guardian that someone has stopped.
+    signal.signal(signal.SIGCONT, lambda *_: None if os.getppid() == fuzzer else kill_others_in_session(guardian))
+    when_parent_dies(fuzzer, signal.SIGCONT)
     status = os.waitstatus_to_exitcode(os.waitpid(host, 0)[1])
     kill_others_in_session(guardian)
     shutil.rmtree(os.environ[SCRATCH], ignore_errors=True)

@@ -37,7 +37,7 @@ class KilledAtStart(UsageError):
 
 
 class HostProcess:
-    """Create it in a long-lived thread, since the host dies with the thread that started it."""
+    """The process that it starts is the host's guardian, which leads the session of all the others."""
 
     def __init__(self, source: str, device: Device, environment: Mapping[str, str], regions: Sequence[int]) -> None:
         """Starts the import. `regions` are the descriptors of the arena."""

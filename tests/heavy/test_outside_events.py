@@ -75,6 +75,7 @@ def test_kill_9_leaves_no_process_and_no_folder_even_if_the_host_is_the_worker(p
     fuzzer, _, _, guardian = started(project, env=ENVIRONMENT | {"TMPDIR": str(temporary)})
     family = [guardian, *others_in_session(guardian)]
     assert len(family) == 7 and any(temporary.iterdir())
+    os.kill(guardian, signal.SIGSTOP)
     fuzzer.kill()
     wait_for(lambda: not any(map(alive, family)))
     assert not any(temporary.iterdir())
