@@ -7,7 +7,7 @@ import contextlib
 import random
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from tilefuzz.core.case import Case
@@ -29,6 +29,8 @@ _MOST_SLOW_CASES = 24
 # A rule that needs more fields held says too little to be worth reading.
 _MOST_HELD = 4
 _LEAST_LIMIT = 128
+# Multiples of every common tile, so that a size keeps its remainder.
+_FAR_STEPS = (768, 3072, 12288, 24576, 196608)
 
 
 @dataclass(frozen=True)
@@ -107,10 +109,11 @@ class RuleChecker:
         """Returns a case that the rule gets wrong, or else how many it got right, if enough of those failed."""
         passing = failing = large = 0
         space, is_crash = self._space, self._failing.failure.kind is Kind.CRASH
+        far = [case for far_case in self._far_cases() if (case := scope.nearest(space, far_case))]
         with contextlib.suppress(OutOfTime):
-            for case in self._cases(scope):
+            for case in chain(far, self._cases(scope)):
                 cost = space.op.cost(case)
-                if cost > space.budget.experiment / 8:
+                if cost > space.budget.experiment / 8 and case not in far:
                     large += 1
                     if large > _MOST_SLOW_CASES or cost > space.budget.large:
                         continue
@@ -121,6 +124,18 @@ class RuleChecker:
                     return case
                 passing, failing = passing + (fails is False), failing + (fails is True)
         return passing + failing if failing >= _FEWEST_FAILING else 0
+
+    def _far_cases(self) -> Iterator[Case]:
+        """Yields the smallest case with each size in the rule made far larger, where an error is likeliest to fade."""
+        space, smallest = self._space, self._failing.case
+        for name in sorted(self._names):
+            domain, own = space.domains[name], _size(space, smallest, name)
+            if space.fields[name].usual and own:
+                for step in _FAR_STEPS:
+                    size = space.with_size(smallest, name, domain.clamp(own + step))
+                    case = space.changed(smallest, {name: size})
+                    if case and space.op.cost(case) <= space.budget.ceiling / 2:
+                        yield case
 
     def _cases(self, scope: Scope) -> Iterator[Case]:
         """Yields earlier misses, and then drawn cases. One outside the rule is now and then moved inside it."""

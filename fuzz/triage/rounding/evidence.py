@@ -20,7 +20,7 @@ from tilefuzz.fuzz.triage.rounding.pattern import Pattern, Sample
 from tilefuzz.strategies.sampling.stream import stream
 
 _DRAWN_CASES = 160
-_SMALL_SIZE = 4
+_SMALL_SIZE, _LONG_SIZE = 4, 4096
 # For one group, running its cases and finding their patterns may each take this long.
 _SECONDS = 1.5
 _MOST_PATTERNS = 12
@@ -91,6 +91,16 @@ def small_cases(space: Space) -> Iterator[Case | None]:
     values = {name: [size] if space.fields[name].per else size for name, size in sizes.items()}
     if case := space.changed(space.simplest(), values):
         yield from with_other_values(space, case)
+
+
+def with_long_sums(space: Space, case: Case) -> Iterator[Case | None]:
+    """Yields a case with each of its sizes made long in turn. Only such cases tell a narrow sum from narrow terms."""
+    for recipe in space.recipes():
+        for name, size_field in space.fields.items():
+            if size_field.usual and not size_field.feature:
+                size = space.with_size(case, name, space.domains[name].clamp(_LONG_SIZE))
+                longer = space.changed(case, {name: size, space.recipe_field: recipe})
+                yield longer if longer and space.op.cost(longer) <= space.budget.experiment else None
 
 
 def drawn_cases(executor: Executor) -> Iterator[Case]:

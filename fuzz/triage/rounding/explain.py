@@ -19,6 +19,7 @@ from tilefuzz.fuzz.triage.rounding.evidence import (
     drawn_cases,
     reference_fails_too,
     small_cases,
+    with_long_sums,
     with_other_values,
 )
 from tilefuzz.fuzz.triage.rounding.logic_bugs import beyond_rounding, steady_error, with_short_sums
@@ -86,6 +87,9 @@ class Explainer:
         shown = [sample for group in self._showing_rounding(groups) for sample in group.examined]
         shown = self._shown + [sample for sample in shown if sample.pattern in (Pattern.ERRATIC, Pattern.MARGINAL)]
         if shown:
+            if not self._shown:
+                cheapest = min((sample.case for sample in shown), key=self._space.op.cost)
+                samples += Group.of(self._experiments, with_long_sums(self._space, cheapest)).samples
             self._shown = list(dict.fromkeys(shown))[:_MOST_KEPT]
             return self._least_change(self._shown, near.samples[:1] + samples)
         return self._crude_function(samples)
