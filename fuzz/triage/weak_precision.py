@@ -18,7 +18,7 @@ from tilefuzz.fuzz.triage.messages import Bucket, Send
 from tilefuzz.fuzz.triage.rounding.evidence import Group
 from tilefuzz.fuzz.triage.rounding.explain import Explainer, Explanation
 from tilefuzz.fuzz.triage.rounding.finding import smallest_case, to_accept
-from tilefuzz.fuzz.triage.rounding.logic_bugs import steady_error
+from tilefuzz.fuzz.triage.rounding.logic_bugs import steady_error, with_short_sums
 from tilefuzz.fuzz.triage.rounding.pattern import Sample
 
 
@@ -54,6 +54,11 @@ class WeakPrecision:
     def _explain(self, case: Case) -> Explanation | None:
         with self._experiments.judging_as_declared():
             return self._explainer.explain(case)
+
+    def _shows_logic_bug(self, case: Case) -> bool:
+        """A quick test that spares most failures the search for a wider explanation."""
+        with self._experiments.judging_as_declared():
+            return steady_error(self._experiments, with_short_sums(self._experiments.space, case)) is not None
 
     def _passes(self, case: Case, precision: Precision) -> bool:
         """Whether this arithmetic leaves a case no small error."""
@@ -98,6 +103,8 @@ class WeakPrecision:
         """
         findings, executor = self._findings, self._experiments.executor
         judged_under = executor.precision
+        if self._bucket and self._shows_logic_bug(case):
+            return set()
         if (explanation := self._explain(case)) is None:
             return set()
         if self._bucket and (explanation.precision == judged_under or not self._passes(case, explanation.precision)):
