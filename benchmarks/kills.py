@@ -131,7 +131,6 @@ with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as mounts:
         if process is None:
             process = tilefuzz(folder, "run", *arguments, "--resume")
             threading.Thread(target=process.stdout.read, daemon=True).start()
-            time.sleep(rng.choice([0, 2, 2, 2]))  # so that most events come after the start-up
         time.sleep(rng.uniform(0.1, 1.0))
         assert process.poll() in (None, 2), "the campaign ended before its last event"
         family = descendants(process.pid)

@@ -7,7 +7,7 @@ import contextlib
 import random
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain, cycle, islice, product
 from typing import Any
 
 from tilefuzz.core.case import Case
@@ -29,6 +29,7 @@ _MOST_SLOW_CASES = 24
 # A rule that needs more fields held says too little to be worth reading.
 _MOST_HELD = 4
 _LEAST_LIMIT = 128
+_OTHER_VALUES = 48
 # Multiples of every common tile, so that a size keeps its remainder.
 _FAR_STEPS = (768, 3072, 12288, 24576, 196608)
 
@@ -109,11 +110,13 @@ class RuleChecker:
         """Returns a case that the rule gets wrong, or else how many it got right, if enough of those failed."""
         passing = failing = large = 0
         space, is_crash = self._space, self._failing.failure.kind is Kind.CRASH
-        far = [case for far_case in self._far_cases() if (case := scope.nearest(space, far_case))]
+        aimed = [
+            case for other in chain(self._other_values(), self._far_cases()) if (case := scope.nearest(space, other))
+        ]
         with contextlib.suppress(OutOfTime):
-            for case in chain(far, self._cases(scope)):
+            for case in chain(dict.fromkeys(aimed), self._cases(scope)):
                 cost = space.op.cost(case)
-                if cost > space.budget.experiment / 8 and case not in far:
+                if cost > space.budget.experiment / 8 and case not in aimed:
                     large += 1
                     if large > _MOST_SLOW_CASES or cost > space.budget.large:
                         continue
@@ -124,6 +127,15 @@ class RuleChecker:
                     return case
                 passing, failing = passing + (fails is False), failing + (fails is True)
         return passing + failing if failing >= _FEWEST_FAILING else 0
+
+    def _other_values(self) -> Iterator[Case]:
+        """Yields the smallest case with other contents. It has the fewest wrong elements, which values easily hide."""
+        space, smallest = self._space, self._failing.case
+        dtypes = [smallest[space.dtype_field]] if space.dtype_field in self._names else space.domains[space.dtype_field]
+        contents = cycle(product(space.recipes(), dtypes))
+        for seed, (recipe, dtype) in zip(space.seeds[:_OTHER_VALUES], contents, strict=False):
+            if case := space.with_values({**smallest, space.dtype_field: dtype}, recipe, seed):
+                yield case
 
     def _far_cases(self) -> Iterator[Case]:
         """Yields the smallest case with each size in the rule made far larger, where an error is likeliest to fade."""
@@ -180,7 +192,7 @@ class RuleChecker:
         if not (sizes and self._predicts(miss) and self._failing.failure.wrong_result):
             return None
         name = max(sizes, key=sizes.__getitem__)
-        most = 1 << max(sizes[name].bit_length() - 2, 0)
+        most = 1 << max(sizes[name].bit_length() - 3, 0)
         if most < max(_LEAST_LIMIT, 4 * _size(space, self._failing.case, name)):
             return None
         return replace(scope, up_to=scope.up_to | {name: most})

@@ -14,7 +14,7 @@ import numpy as np
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure
-from tilefuzz.core.formats import FORMATS, decoded, format_of, stored_name
+from tilefuzz.core.formats import BFLOAT16, FORMATS, decoded, format_of, stored_name
 from tilefuzz.fuzz.execute.prepared import ZEROED, CallResult
 from tilefuzz.fuzz.triage.experiments import Experiments
 from tilefuzz.oracles.selection import Selection
@@ -82,7 +82,26 @@ class Sample:
 
     @cached_property
     def pattern(self) -> Pattern:
-        scaled = self._scaled_calls()
+        pattern = self._pattern_under_scaling()
+        # Truncated operands all err to one side, so their sum is steady. But it needs the bits that they lose.
+        if pattern is Pattern.STEADY and _FAR < self.worst_ratio < np.inf and self._passes_on_short_inputs():
+            return Pattern.ISOLATED
+        return pattern
+
+    def _passes_on_short_inputs(self) -> bool:
+        """Whether the error goes away on the nearest inputs that every format in use holds exactly."""
+        inputs = dict(self.result.prepared.judge.inputs)
+        wide = {
+            name: x for name, x in inputs.items() if isinstance(x, np.ndarray) and x.dtype in (np.float16, np.float32)
+        }
+        with np.errstate(all="ignore"):
+            inputs |= {name: format_of(x.dtype).encode(BFLOAT16.round(decoded(x))) for name, x in wide.items()}
+        result = self._call(inputs) if wide else None
+        return result is not None and not result.failure_of(self.output)
+
+    def _pattern_under_scaling(self) -> Pattern:
+        inputs = self.result.prepared.judge.inputs
+        scaled = [result for step in _STEPS if (result := self._call(_scaled(inputs, step)))]
         failures = [result.failure_of(self.output) for result in scaled]
         if isinstance(self.result.prepared.judge.answers[self.output], Selection):
             # Scaling changes which scores round to one value, but not their order.
@@ -123,19 +142,20 @@ class Sample:
         errors, bounds = result.prepared.judge.errors(self.output, result.outcome.outputs[self.output])
         return float(errors[self.failure.index]), float(bounds[self.failure.index])
 
-    def _scaled_calls(self) -> list[CallResult]:
-        executor, judge, results = self.experiments.executor, self.result.prepared.judge, []
-        for step in _STEPS:
-            with contextlib.suppress(Unsupported):
-                prepared = executor.prepare(self.case, _scaled(judge.inputs, step), judge.precision)
-                result = executor.call(prepared, ZEROED)
-                got = result.outcome.outputs.get(self.output)
-                if (
-                    got is not None
-                    and got.shape == judge.buffers[self.output][0] == prepared.judge.buffers[self.output][0]
-                ):
-                    results.append(result)
-        return results
+    def _call(self, inputs: Inputs) -> CallResult | None:
+        """Runs the case on other inputs. Returns None unless that gives an output of the same shape."""
+        executor, judge = self.experiments.executor, self.result.prepared.judge
+        with contextlib.suppress(Unsupported):
+            prepared = executor.prepare(self.case, inputs, judge.precision)
+            result = executor.call(prepared, ZEROED)
+            got = result.outcome.outputs.get(self.output)
+            if (
+                got is not None
+                and prepared.judge.buffers == judge.buffers
+                and not judge.shape_problem(self.output, got)
+            ):
+                return result
+        return None
 
 
 def _scaled(inputs: Inputs, step: float) -> Inputs:
