@@ -4,8 +4,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 LIBTPU := .venv/libtpu
 WHEELS := .venv/wheels
+WORKFLOWS := $(patsubst %,tests/fuzz/test_%.py,against campaign several_outputs smoke) tests/corpus/test_reproducer.py
 
-.PHONY: fuzz test test-detection test-builtin test-browser test-cluster test-npu test-libtpu test-package lint bench docs
+.PHONY: fuzz test test-workflows test-detection test-builtin test-browser test-cluster test-npu test-libtpu test-package lint bench docs
 
 # Fuzzes the default set of real kernels for a minute.
 fuzz: $(READY)
@@ -13,7 +14,11 @@ fuzz: $(READY)
 
 # Many tests wait for a timeout or a slow kernel, so there is one more process than there are cores.
 test: $(READY)
-	$(BIN)/pytest -n $$(($$(nproc) + 1)) --dist worksteal
+	$(BIN)/pytest -n $$(($$(nproc) + 1)) --dist worksteal $(addprefix --ignore=,$(WORKFLOWS))
+
+# Campaigns, pairs, smoke tests and reproducers, each of which starts many processes.
+test-workflows: $(READY)
+	$(BIN)/pytest -n $$(($$(nproc) + 1)) --dist worksteal $(WORKFLOWS)
 
 # Whole runs on faulty kernels: is each fault found, shrunk to its minimum, explained, and told apart from others?
 test-detection: $(READY)
