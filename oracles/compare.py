@@ -93,6 +93,7 @@ def describe_mismatch(name: str, axes: Sequence[str], got: Array, expected: Expe
         non_finite=non_finite,
         is_gross=is_gross,
         index=index,
+        ratio=float(ratio[index]),
         metrics=ascend_metrics(numbers, expected),
         where=where,
         worst=worst,

@@ -81,7 +81,7 @@ class WeakPrecision:
     def _far_past_bounds(self, case: Case) -> list[Sample]:
         """Returns the small errors of a case that are too large for a mark on the present bounds to cover."""
         samples = Group.of(self._experiments, [case]).samples
-        return [sample for sample in samples if sample.worst_ratio > FAR_WORSE]
+        return [sample for sample in samples if sample.failure.ratio > FAR_WORSE]
 
     def _to_accept(self, weaker: Precision) -> str:
         others = [bucket.cases[0] for bucket in self._findings.buckets if not bucket.explained_by]

@@ -1,5 +1,6 @@
 """One way in which a kernel went wrong on one case."""
 
+import math
 from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 
@@ -44,6 +45,7 @@ class Failure:
         non_finite: whether a wrong element, or its true value, is NaN or infinite.
         is_gross: whether some error is about as large as the results themselves.
         index: the position of the worst element.
+        ratio: its error over its bound, if it has one.
         limit: the limit that the call exceeded, if any.
         timeout: for a hang, the seconds that the call was given.
     """
@@ -57,6 +59,7 @@ class Failure:
     non_finite: bool = False
     is_gross: bool = False
     index: tuple[int, ...] = ()
+    ratio: float = field(default=math.inf, compare=False)
     metrics: dict[str, float] = field(default_factory=dict, compare=False)
     limit: Limit | None = None
     timeout: float | None = None

@@ -30,6 +30,7 @@ _MOST_SLOW_CASES = 24
 _MOST_HELD = 4
 _LEAST_LIMIT = 128
 _OTHER_VALUES = 48
+_CLEAR_RATIO = 3.0
 # Multiples of every common tile, so that a size keeps its remainder.
 _FAR_STEPS = (768, 3072, 12288, 24576, 196608)
 
@@ -97,13 +98,16 @@ class RuleChecker:
         return None
 
     def _fails(self, case: Case) -> bool | None:
-        """Returns None if the case cannot run, or if another bug stops the call."""
+        """Returns None if the case cannot run, or if another bug stops the call.
+
+        A case that should fail has to do so clearly. If one only just does, others like it will pass.
+        """
         sought = self._failing.failure
         failures = self._experiments.failures(case, ReproSteps(only=sought))
         if failures is None:
             return None
-        if any(same_symptom(sought, failure) for failure in failures):
-            return True
+        if ratios := [failure.ratio for failure in failures if same_symptom(sought, failure)]:
+            return max(ratios) > _CLEAR_RATIO or not sought.wrong_result or not self._predicts(case)
         return None if any(failure.output is None for failure in failures) else False
 
     def _first_miss(self, scope: Scope) -> Case | int:
@@ -192,7 +196,7 @@ class RuleChecker:
         if not (sizes and self._predicts(miss) and self._failing.failure.wrong_result):
             return None
         name = max(sizes, key=sizes.__getitem__)
-        most = 1 << max(sizes[name].bit_length() - 3, 0)
+        most = 1 << max(sizes[name].bit_length() - 2, 0)
         if most < max(_LEAST_LIMIT, 4 * _size(space, self._failing.case, name)):
             return None
         return replace(scope, up_to=scope.up_to | {name: most})

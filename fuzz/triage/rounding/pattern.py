@@ -64,12 +64,6 @@ class Sample:
             return float(self._error_and_bound(self.result)[0] / answer.value[self.failure.index])
 
     @property
-    def worst_ratio(self) -> float:
-        """The largest error over its bound. It is infinite for a selection."""
-        ratio = self.result.prepared.judge.ratio(self.output, self.result.outcome.outputs[self.output])
-        return np.inf if ratio is None else float(ratio.max())
-
-    @property
     def has_coarse_inputs(self) -> bool:
         """Whether any input is in an 8-bit format. That has so few values that a rounding error may look steady."""
         arrays = (value for value in self.result.prepared.judge.inputs.values() if isinstance(value, np.ndarray))
@@ -84,7 +78,7 @@ class Sample:
     def pattern(self) -> Pattern:
         pattern = self._pattern_under_scaling()
         # Truncated operands all err to one side, so their sum is steady. But it needs the bits that they lose.
-        if pattern is Pattern.STEADY and _FAR < self.worst_ratio < np.inf and self._passes_on_short_inputs():
+        if pattern is Pattern.STEADY and _FAR < self.failure.ratio < np.inf and self._passes_on_short_inputs():
             return Pattern.ISOLATED
         return pattern
 
