@@ -7,6 +7,7 @@ from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.formats import WIDE_FLOATS
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import find_op, op_in_record, op_record
 from tilefuzz.core.precision import Precision, precision_in_record, precision_record
@@ -36,6 +37,7 @@ class Report:
     fails_if: str = ""
     passes_if: str = ""
     no_effect: str = ""
+    example: str = ""
     to_accept: str = ""
     memory: str = ""
     ran_on: str = ""
@@ -59,8 +61,9 @@ class Calling:
     framework: str
     parameters: list[str]
     layout: dict[str, Layout]
-    inplace: str | None
+    inplace: str | list[str] | None
     atomics: bool
+    result_dtype: str | None = None
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "Calling":
@@ -70,9 +73,14 @@ class Calling:
             if sorted(order) != list(range(len(order))):
                 raise ValueError(f"{order} is no order of axes")
             layout[name] = Layout(order, bool(saved["nz"]))
-        inplace = record["inplace"] and str(record["inplace"])
+        inplace = record["inplace"]
+        inplace = list(map(str, inplace)) if isinstance(inplace, list) else inplace and str(inplace)
+        if (result_dtype := record.get("result_dtype")) not in (None, "input", *WIDE_FLOATS):
+            raise ValueError(f"{result_dtype!r} is no dtype of a result")
         names = list(map(str, record["parameters"]))
-        return Calling(str(record["name"]), str(record["framework"]), names, layout, inplace, bool(record["atomics"]))
+        return Calling(
+            str(record["name"]), str(record["framework"]), names, layout, inplace, bool(record["atomics"]), result_dtype
+        )
 
 
 @dataclass(kw_only=True)
@@ -118,6 +126,7 @@ class Finding:
     heat: Heat | None = None
     leaks: dict[str, list[list[int]]] = field(default_factory=dict)  # dead slots on which the result depends
     rule: dict[str, Any] | None = None  # what `fails if` says, for programs. docs/corpus.md has the keys
+    needs_other_shape: bool | None = None  # than that of the example, if its op has one and that was tried
     report: Report = field(default_factory=Report)
     # The inputs, until the finding is written, if its case alone does not give them.
     inputs: Inputs | None = field(default=None, compare=False)
@@ -218,6 +227,7 @@ class Finding:
             calling=Calling.from_json(record["calling"]) if record.get("calling") else None,
             instructions={name: int(count) for name, count in record.get("instructions", {}).items()},
             rule=dict(record["rule"]) if record.get("rule") else None,
+            needs_other_shape=None if record.get("needs_other_shape") is None else bool(record["needs_other_shape"]),
             heat=Heat.from_json(record["heat"]) if record.get("heat") else None,
             leaks={name: [list(map(int, slot)) for slot in slots] for name, slots in record.get("leaks", {}).items()},
             report=Report(**{line.name: str(record["report"].get(line.name, "")) for line in fields(Report)}),
@@ -239,6 +249,7 @@ _AS_THEY_ARE = (
     "instructions",
     "leaks",
     "rule",
+    "needs_other_shape",
 )
 
 

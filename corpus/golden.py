@@ -45,9 +45,10 @@ class Golden:
         files: dict[str, Array] = {}
 
         def describe(stem: str, array: Array, *, with_nz: bool = False) -> Record:
-            name = f"{self.stems.get(stem, stem)}.bin"
-            files[name] = array = np.ascontiguousarray(array)
-            record: Record = {"file": name, "dtype": stored_name(array.dtype), "shape": list(array.shape)}
+            name, spec = f"{self.stems.get(stem, stem)}.bin", op.tensors.get(stem.removesuffix("_expected"))
+            files[name] = array = np.asarray(array, order="C")
+            dtype = array.dtype.name if spec and spec.is_integer else stored_name(array.dtype)
+            record: Record = {"file": name, "dtype": dtype, "shape": list(array.shape)}
             if with_nz and self.nz and array.ndim > 1 and record["dtype"] in FORMATS:
                 record["nz"] = describe(f"{self.stems.get(stem, stem)}_nz", to_nz(array))
             return record | {"sha256": _digest(array)}
@@ -66,7 +67,8 @@ class Golden:
         for name, parts in self.outputs.items():
             records = {key: describe(f"{name}_{key}", array, with_nz=key == "expected") for key, array in parts.items()}
             wanted = {key: records["expected"][key] for key in ("dtype", "shape")}
-            outputs[name] = {"file": f"{name}.bin", **wanted, "axes": op.axes(name, optional), **records}
+            file_name = f"{name}_updated.bin" if name in inputs else f"{name}.bin"
+            outputs[name] = {"file": file_name, **wanted, "axes": op.axes(name, optional), **records}
         for name, file in self.wanted.items():
             asked = {"file": file.path.name, "dtype": file.dtype, "shape": list(file.shape)}
             outputs[name] = outputs.get(name, {}) | asked | {"axes": axes(name, len(file.shape))}

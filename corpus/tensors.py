@@ -14,14 +14,14 @@ from tilefuzz.core.formats import Array, numpy_dtype
 DTYPES = {
     "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu", "U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64",
+    "F8_E8M0": "float8_e8m0fnu", "U8": "uint8", "I8": "int8", "I16": "int16", "U32": "uint32", "I32": "int32", "I64": "int64",
     "F64": "float64", "BOOL": "bool",
 }  # fmt: skip
 
 
 def split(inputs: Inputs) -> tuple[dict[str, Array], Inputs]:
     """Returns the tensors and the scalars. Makes the tensors contiguous, since safetensors misreads views."""
-    tensors = {name: np.ascontiguousarray(value) for name, value in inputs.items() if isinstance(value, np.ndarray)}
+    tensors = {name: np.asarray(value, order="C") for name, value in inputs.items() if isinstance(value, np.ndarray)}
     return tensors, {name: value for name, value in inputs.items() if name not in tensors}
 
 

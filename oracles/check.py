@@ -35,7 +35,8 @@ def assert_correct(
         op: the name of the operation, or a function under `@tilefuzz.op`.
         inputs: its arguments by name, as numpy, torch or jax arrays and Python scalars.
             An optional buffer among them, such as `lse`, is checked as well.
-        result: what the kernel returned: a tuple or a dict, if the op has several results.
+        result: what the kernel returned: a tuple or a dict, if the op has several results. An argument
+            that is updated in place is such a result, and `inputs` has it as it was before.
         precision: the kernel's arithmetic, if weaker than the default.
         conventions: pins points on which correct kernels differ.
     """
@@ -47,13 +48,15 @@ def assert_correct(
     given = {
         name: value
         for name, value in inputs.items()
-        if name not in signature.results and (value is not None or name in required)
+        if name in required or (name not in signature.results and value is not None)
     }
     optional = [name for name in signature.optional if name in given]
     outputs = by_name(result, signature.results)
     if outputs is None:
         raise AssertionError(f"{signature.name}: wrong-shape: expected the results {', '.join(signature.results)}")
-    outputs |= {output.name: given.pop(output.name) for output in signature.outputs if output.name in given}
+    outputs |= {
+        output.name: given.pop(output.name) for output in signature.outputs if output.name in given.keys() - required
+    }
     pinned = signature.resolve_conventions(conventions)
     try:
         judge = Judge(signature, read_inputs(signature, given), optional, precision or Precision(), pinned)
@@ -92,7 +95,7 @@ def read_inputs(op: Op, given: Mapping[str, Any]) -> Inputs:
 
 def _read_tensor(op: Op, spec: TensorSpec, value: object) -> Array:
     array = to_numpy(value)
-    if not array.ndim:
+    if spec.axes and not array.ndim:
         raise UsageError(f"{spec.name} must be a tensor [{spec.axes}], not a scalar.")
     if spec.is_integer:
         if array.dtype.kind not in "iub":

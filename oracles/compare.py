@@ -77,6 +77,8 @@ def describe_mismatch(name: str, axes: Sequence[str], got: Array, expected: Expe
         worst += f" (bits {int(raw(got)[index]):#x} for {int(raw(expected.bits)[index]):#x})"
     elif np.isfinite(wanted) and (allowed := _allowed(numbers, expected)[index]):
         worst += f", allowed ±{allowed:.2g}"
+        if expected.is_statistical is not None and expected.is_statistical[index]:
+            worst += " by the statistical bound"
     if np.isfinite(ratio[index]):
         worst += f" ({float(f'{ratio[index]:.3g}'):,g}×)"
     worst += "".join(f", {key}={operand[index]:.9g}" for key, operand in expected.operands.items())

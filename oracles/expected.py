@@ -23,6 +23,7 @@ class Expected:
         bits: the very array that a result of the same dtype must equal.
         either_sign: whether an infinite value may come with the other sign.
         final: whether the rounding of the result is already accounted for.
+        is_statistical: a mask of the elements whose bound is statistical, and not the worst case.
     """
 
     value: Array
@@ -35,6 +36,7 @@ class Expected:
     either_sign: bool = False
     only_nan: bool = False
     final: bool = False
+    is_statistical: Array | None = None
 
     @staticmethod
     def zeros(shape: tuple[int, ...]) -> "Expected":
@@ -69,11 +71,10 @@ class Expected:
         others = [other.rounded_to(format) for other in self.others]
         return replace(self, bound=self.bound + room, under=under, others=others)
 
-    def count_undecided(self, format: Format) -> int:
-        """Returns how many elements have a bound so wide that a plainly wrong answer would pass."""
+    def undecided(self, format: Format) -> Array:
+        """Returns a mask of the elements whose bound is so wide that a plainly wrong answer would pass."""
         with np.errstate(invalid="ignore"):  # a signalling NaN
             is_decided = self.bound <= np.maximum(self.size / 4, 16 * format.underflow)
-            if is_decided.all():
-                return 0
-            is_decided |= np.isnan(self.value) & (self.bound < np.inf)
-        return is_decided.size - int(np.count_nonzero(is_decided))
+            if not is_decided.all():
+                is_decided |= np.isnan(self.value) & (self.bound < np.inf)
+        return np.asarray(~is_decided)

@@ -1,7 +1,7 @@
 """Selections, which are judged by whether they are valid and not against one right answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class Selection:
         return (*self.scores.shape[:-1], self.k)
 
     @property
-    def _range(self) -> tuple[Array, Array]:
+    def score_range(self) -> tuple[Array, Array]:
         """The least and the most that each score may be. Kernels differ on where NaN ranks."""
         unknown = np.isnan(self.scores) | np.isnan(self.error)
         with np.errstate(invalid="ignore"):
@@ -60,7 +60,7 @@ class Selection:
 
     def certain_and_possible(self) -> tuple[Array, Array]:
         """Returns masks of the candidates that every valid answer has, and of those that some valid answer has."""
-        least, most = self._range
+        least, most = self.score_range
         free = self.available & ~self.forced
         slots = self.k - self.forced.sum(-1, keepdims=True)
 
@@ -76,8 +76,10 @@ class Selection:
 
     def count_undecided(self) -> int:
         """Returns how many picks lie in rows where errors in the scores leave every choice open."""
-        certain, possible = self.certain_and_possible()
         is_vague = self.available & ~(self.error <= np.maximum(np.abs(self.scores) / 4, FLUSH))
+        if not is_vague.any():
+            return 0
+        certain, possible = self.certain_and_possible()
         is_open = (certain == self.forced).all(-1) & (possible == self.available).all(-1)
         has_choice = self.available.sum(-1) > self.k
         return self.k * int(np.count_nonzero(is_open & has_choice & (2 * is_vague.sum(-1) > self.available.sum(-1))))
@@ -97,7 +99,7 @@ class Selection:
         order = np.argsort(columns, kind="stable")
         repeated = np.zeros_like(is_candidate)
         np.put_along_axis(repeated, order, np.diff(np.take_along_axis(columns, order, -1), prepend=-1) == 0, -1)
-        least, most = self._range
+        least, most = self.score_range
         left_out_scores = np.where(left_out, np.where(self.forced, np.inf, least), -np.inf)
         unforced = is_candidate & ~at_picks(self.forced, False)
         lacks_forced = (left_out & self.forced).any(-1, keepdims=True)
@@ -120,3 +122,49 @@ class Selection:
             worst = f"took index {pick} with score {score:.9g}, but left out {best_left_out} with {better_score:.9g}"
         where = describe_elements(name, axes, out_of_range | is_candidate & repeated | outscored)
         return Failure(Kind.WRONG_VALUE, output=name, wrong_result=True, index=index, where=where, worst=worst)
+
+
+@dataclass(frozen=True)
+class Ranking(Selection):
+    """A selection from scores [row candidate], in a result of any shape.
+
+    Attributes:
+        positions: for each element of the result, its flat position in [row k].
+        is_ordered: whether the best must come first.
+    """
+
+    positions: Array
+    is_ordered: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.positions.shape)
+
+    @property
+    def order(self) -> Array:
+        """The flat position in the result of each element of [row k]."""
+        return np.argsort(self.positions, None).reshape(-1, self.k)
+
+    def example(self) -> Array:
+        return np.asarray(np.argsort(-self.scores, kind="stable")[:, : self.k].take(self.positions))
+
+    def mismatch(self, name: str, axes: Sequence[str], got: Array) -> Failure | None:
+        picks = got.take(self.order)
+        failure = super().mismatch(name, ("row", "place"), picks) or self._out_of_order(name, picks.astype(np.int64))
+        if failure is None:
+            return None
+        is_wrong = self.positions == np.ravel_multi_index(failure.index, picks.shape)
+        index = tuple(map(int, np.argwhere(is_wrong)[0]))
+        where = f"{name}[{', '.join(f'{axis}={at}' for axis, at in zip(axes, index, strict=True))}]"
+        return replace(failure, index=index, where=where)
+
+    def _out_of_order(self, name: str, picks: Array) -> Failure | None:
+        least, most = (np.take_along_axis(scores, picks, -1) for scores in self.score_range)
+        is_too_late = least > np.minimum.accumulate(most, -1)
+        if not (self.is_ordered and is_too_late.any()):
+            return None
+        index = tuple(map(int, np.argwhere(is_too_late)[0]))
+        worst = (
+            f"got index {picks[index]} after index {picks[index[0], most[index[0], : index[1]].argmin()]}, out of order"
+        )
+        return Failure(Kind.WRONG_VALUE, output=name, wrong_result=True, index=index, worst=worst)

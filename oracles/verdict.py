@@ -9,6 +9,7 @@ import numpy as np
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.element_counts import ElementCounts
+from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import FLOAT32, FORMATS, Array, Format, decoded, stored_name
 from tilefuzz.core.op import Conventions, Op
@@ -76,7 +77,7 @@ class Judge:
     def _verdict(self, name: str, got: Array) -> Verdict:
         if problem := self.shape_problem(name, got):
             return Verdict(Failure(Kind.WRONG_SHAPE, output=name, cause=problem))
-        answer = self.answers[name]
+        answer, got = self.answers[name], self._numbers(name, got)
         if isinstance(answer, Selection):
             if (failure := answer.mismatch(name, self.axes(name), got)) is None:
                 return Verdict(elements=self.count_elements(name, got))
@@ -88,6 +89,10 @@ class Judge:
         if not failure.non_finite and any(self._passes_under(weak, name, got) for weak in WEAK):
             failure = replace(failure, kind=Kind.PRECISION)
         return Verdict(failure)
+
+    def _numbers(self, name: str, got: Array) -> Array:
+        """Widens an output of integers in uint8, which would otherwise be read as HiFloat8."""
+        return got.astype(np.int16) if got.dtype == np.uint8 and self.op.tensors[name].is_integer else got
 
     def axes(self, name: str) -> list[str]:
         """Returns a label for each axis of an output. One whose size is a number or a formula gets its position."""
@@ -110,16 +115,23 @@ class Judge:
 
         A float32 result may have been rounded to the input dtype on the way, so it gets the same room.
         """
+        if self.op.tensors[name].is_integer:
+            return FLOAT32
         usual, given = (FORMATS.get(stored_name(held), FLOAT32) for held in (self.buffers[name][1], dtype))
         return given if given.bits < usual.bits else usual
 
     def ratio(self, name: str, got: Array) -> Array | None:
         """Returns each element's error over its bound, or None for a selection."""
         with np.errstate(all="ignore"):
-            return self._error_ratio(name, got)[1] if isinstance(self.answers[name], Expected) else None
+            return (
+                self._error_ratio(name, self._numbers(name, got))[1]
+                if isinstance(self.answers[name], Expected)
+                else None
+            )
 
     def errors(self, name: str, got: Array) -> tuple[Array, Array]:
         """Returns each element's error, with its sign, and its bound. The output must not be a selection."""
+        got = self._numbers(name, got)
         with np.errstate(all="ignore"):
             expected, ratio = self._error_ratio(name, got)
             errors = decoded(got) - expected.value
@@ -134,7 +146,9 @@ class Judge:
         overflowed = 0
         if got is not None and not (is_finite := np.isfinite(got)).all():
             overflowed = int(np.count_nonzero(~is_finite & np.isfinite(answer.value) & (answer.bound < np.inf)))
-        return ElementCounts(answer.value.size, answer.count_undecided(self.result_format(name, dtype)), overflowed)
+        is_undecided = answer.undecided(self.result_format(name, dtype))
+        statistical = 0 if answer.is_statistical is None else np.count_nonzero(answer.is_statistical & ~is_undecided)
+        return ElementCounts(answer.value.size, int(np.count_nonzero(is_undecided)), overflowed, int(statistical))
 
     def share_that_zeros_pass(self, name: str) -> float:
         """Returns the share of an output's nonzero elements at which 0 would be accepted, or 1 if there are none."""
@@ -161,7 +175,10 @@ class Judge:
 
     def _passes_under(self, precision: Precision, name: str, got: Array) -> bool:
         if precision not in self._weak_answers:
-            self._weak_answers[precision] = compute_answers(self.op, self.inputs, precision, self.conventions)
+            try:
+                self._weak_answers[precision] = compute_answers(self.op, self.inputs, precision, self.conventions)
+            except Unsupported:  # such arithmetic could change an index, after which there is no bound
+                self._weak_answers[precision] = self.answers
         weak, declared = self._weak_answers[precision][name], self.answers[name]
         if isinstance(weak, Selection):
             return weak.mismatch(name, self.axes(name), got) is None

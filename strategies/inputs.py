@@ -16,6 +16,7 @@ from tilefuzz.core.op import Op
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.space import Space
 from tilefuzz.core.strides import place, style_for
+from tilefuzz.core.tensor_spec import ScalarSpec
 from tilefuzz.strategies.values.noise import Noise
 
 # Large findings are saved as a case and a digest, so the bits that a case gives are part of the corpus
@@ -52,7 +53,7 @@ def materialise(case: Case) -> Inputs:
             shape, dtype = op.buffers(inputs, case.optional)[output.name]
             inputs[output.name] = np.full(shape, np.nan, dtype)
     for name, value in inputs.items():
-        if isinstance(value, np.ndarray) and (style := style_for(case, name)) != "contiguous":
+        if isinstance(value, np.ndarray) and (style := style_for(op, case, name)) != "contiguous":
             placement = place(value.shape, style)
             gaps = np.full(placement.span * value.itemsize, 0xFF, np.uint8)
             inputs[name] = placement.view(gaps, 0, value.dtype)
@@ -63,13 +64,19 @@ def materialise(case: Case) -> Inputs:
 def build_inputs(op: Op, case: Case, budget: Budget = DEFAULT_BUDGET) -> Inputs:
     """Returns the arguments of a case, contiguous and in the op's own axis order, with poison in dead memory."""
     budget.check(op.cost(case), "this case")
+    inputs = live_inputs(op, case)
+    for name, mask in op.dead(inputs).items():
+        _fill_dead(inputs[name], mask, case["poison"])
+    return inputs
+
+
+def live_inputs(op: Op, case: Case) -> Inputs:
+    """Returns the arguments of a case, before their dead memory is poisoned."""
     inputs: Inputs = _family(op.family).inputs_for(op, case)
     # A scalar that is also a field, and that the family did not translate, is passed as it is.
     for argument in op.arguments:
-        if not argument.axes and argument.name in case:
+        if isinstance(argument, ScalarSpec) and argument.name in case:
             inputs.setdefault(argument.name, case[argument.name])
-    for name, mask in op.dead(inputs).items():
-        _fill_dead(inputs[name], mask, case["poison"])
     return inputs
 
 

@@ -4,7 +4,7 @@ import inspect
 import json
 import numbers
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -12,12 +12,15 @@ from typing import Any, TypeVar
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.formats import WIDE_FLOATS, dtype_name
 from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops import find_op
+from tilefuzz.core.ops.backward import COTANGENT_STRIDES, backward_op, differentiable_inputs
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
+from tilefuzz.targets.adapters import differentiated
 from tilefuzz.targets.devices import device_kind, is_in_worker
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.spec import Spec
@@ -34,6 +37,7 @@ class Target:
     # A case holds a JSON label for each knob's value. This leads from the label back to the value.
     knob_values: dict[str, dict[str, Any]]
     home: str  # the file whose import declared it, if any
+    declared_on: Callable[..., Any]  # the user's function, which `function` may differentiate
 
     def with_knob_values(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -57,7 +61,9 @@ def target(
     where: Mapping[str, Any] | None = None,
     requires: Callable[[Case], object] | None = None,
     layout: Mapping[str, str] | None = None,
-    inplace: str | None = None,
+    inplace: str | Sequence[str] | None = None,
+    backward: bool | Sequence[str] = False,
+    result_dtype: Any = None,
     knobs: Mapping[str, Any] | None = None,
     precision: Precision | None = None,
     conventions: Mapping[str, str] | None = None,
@@ -81,7 +87,10 @@ def target(
         requires: a rule across fields. Cases for which it is false are not run.
         layout: a new order for the named axes of an argument, or of "out". Ending it with "nz", or
             giving only that, tiles the last two axes as Ascend's FRACTAL_NZ.
-        inplace: the argument that the function overwrites with the result.
+        inplace: the argument that the function overwrites with the result, or a list of them for several results.
+        backward: whether to differentiate the function too, and judge d_NAME for each floating input, or for those in
+            a list.
+        result_dtype: the dtype that the result must have, or "input". Otherwise it may be the input dtype or float32.
         knobs: the kernel's own settings, each with its values. They must not change the right answer.
         precision: the kernel's arithmetic, if weaker than the default.
         conventions: pins points on which correct kernels differ.
@@ -91,8 +100,11 @@ def target(
         runs_as: what really runs if it is not the kernel on its hardware, such as "interpreter".
             A function is called in the worker, and may return None.
     """
+    updated = inplace if inplace is None or isinstance(inplace, str) else _names("inplace", inplace)
     try:
         signature = find_op(op)
+        if isinstance(updated, list) and hasattr(op, "tilefuzz_op"):
+            signature = op.tilefuzz_op(tuple(updated))
     except UsageError as error:
         if not (is_in_worker() and hasattr(op, "tilefuzz_op")):
             raise
@@ -100,7 +112,7 @@ def target(
     if not isinstance(framework, str) or framework not in FRAMEWORKS:
         raise unknown("framework", framework, FRAMEWORKS)
     for label, value, wanted in (
-        ("name", name, str), ("inplace", inplace, str), ("compiles", compiles, bool),
+        ("name", name, str), ("compiles", compiles, bool),
         ("where", where, Mapping), ("layout", layout, Mapping), ("knobs", knobs, Mapping),
         ("conventions", conventions, Mapping), ("precision", precision, Precision),
     ):  # fmt: skip
@@ -121,23 +133,31 @@ def target(
             domains, knob_values = _knobs(signature, knobs or {})
             parameters, left_at_default = _parameters(function, signature, list(domains))
             space = Space.of(signature, [name for name in signature.optional if name in parameters], domains)
-            narrowed = space.where(where)
-            _check_omissions(narrowed, parameters, framework)
-            _check_inplace(signature, parameters, inplace, layout or {})
+            _check_inplace(signature, parameters, updated, layout or {})
+            called, narrowed = function, dict(where or {})
+            if backward is not False:
+                called, space = _with_backward(function, space, domains, parameters, framework, updated, backward)
+                parameters += [argument.name for argument in space.op.arguments[len(signature.arguments) :]]
+                if framework != "jax":  # autograd hands a kernel whatever the next operation made
+                    narrowed.setdefault(COTANGENT_STRIDES.name, [*COTANGENT_STRIDES.default, *COTANGENT_STRIDES.opt_in])
+            space = space.where(narrowed)
+            _check_omissions(space, parameters, framework)
             spec = Spec(
                 name=title,
                 declared_as=title,
-                op=signature.name,
+                op=space.op.name,
                 framework=framework,
                 devices=devices,
                 needs=modules,
                 about=(inspect.getdoc(function) or "").partition("\n")[0],
                 parameters=parameters,
                 left_at_default=left_at_default,
-                where={field: narrowed.domains[field] for field in where or ()},
+                where={field: space.domains[field] for field in narrowed},
                 knobs=domains,
                 layout={key: _layout(space, parameters, key, axes) for key, axes in (layout or {}).items()},
-                inplace=inplace,
+                inplace=updated,
+                result_dtype=_result_dtype(result_dtype),
+                expects_launch=framework == "triton",
                 precision=precision or Precision(),
                 conventions=signature.resolve_conventions(conventions),
                 atomics=bool(atomics),
@@ -147,10 +167,49 @@ def target(
         except UsageError as error:
             raise UsageError(f"target {title}: {error}") from None
         describe = runs_as if callable(runs_as) else lambda: runs_as
-        DECLARED.append(Target(spec, function, requires, describe, knob_values, _importing_file()))
+        DECLARED.append(Target(spec, called, requires, describe, knob_values, importing_file(), function))
         return function
 
     return declare
+
+
+def _names(option: str, given: object) -> list[str]:
+    if not (isinstance(given, list | tuple) and all(isinstance(name, str) for name in given)):
+        raise UsageError(f"{option} must be a list of the names of arguments, not {given!r}.")
+    return list(given)
+
+
+def _result_dtype(given: object) -> str | None:
+    if given is not None and dtype_name(given) not in (valid := (*WIDE_FLOATS, "input")):
+        raise unknown("result_dtype", given, valid)
+    return None if given is None else dtype_name(given)
+
+
+def _with_backward(
+    function: Callable[..., Any], space: Space, knobs: Mapping[str, Domain], parameters: list[str], framework: str,
+    inplace: str | list[str] | None, backward: object,
+) -> tuple[Callable[..., Any], Space]:  # fmt: skip
+    """Returns a function that also runs the backward pass, and the space of the op with its gradients."""
+    forward = space.op
+    if framework not in ("torch", "triton", "jax"):
+        raise UsageError(
+            f"{framework} cannot differentiate it. For a backward kernel, use the op tilefuzz.backward(OP)."
+        )
+    in_place = forward.results_in_place(inplace)
+    if (
+        buffers := [
+            output.name for output in forward.outputs if output.name in parameters and output.name not in in_place
+        ]
+        or in_place.keys() - in_place.values()
+    ):
+        raise UsageError(f"to be differentiated it must return its results, and {', '.join(buffers)} is not returned.")
+    inputs = differentiable_inputs(forward, space.optional) if backward is True else _names("backward", backward)
+    op = backward_op(forward, with_forward=True, inputs=inputs)
+    assert op.gradients is not None
+    returned = [name for name in forward.results if name not in in_place]
+    return differentiated(function, framework, returned, op.gradients.cotangents, inputs), Space.of(
+        op, space.optional, knobs
+    )
 
 
 def _declare_broken(name: str | None, problem: str, function: Kernel) -> Kernel:
@@ -158,7 +217,7 @@ def _declare_broken(name: str | None, problem: str, function: Kernel) -> Kernel:
     return function
 
 
-def _importing_file() -> str:
+def importing_file() -> str:
     """Returns the file whose top level is declaring a target, or "" if there is none."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "<module>":
@@ -250,14 +309,18 @@ def _check_omissions(space: Space, parameters: list[str], framework: str) -> Non
         raise UsageError(f"{framework} arrays have no strides, so where cannot ask for them.")
 
 
-def _check_inplace(op: Op, parameters: list[str], name: str | None, layout: Mapping[str, str]) -> None:
-    if name is None:
-        return
-    if not (held := op.results_in_place(name)):
-        valid = [tensor for tensor in op.tensors if op.results_in_place(tensor)]
-        raise unknown(f"argument of {op.name} for inplace", name, valid)
-    for result in held:
-        if result in parameters or result in layout:
+def _check_inplace(op: Op, parameters: list[str], inplace: str | list[str] | None, layout: Mapping[str, str]) -> None:
+    holders = op.results_in_place(inplace)
+    for name in _listed(inplace or []):
+        if name not in holders.values():
+            valid = [
+                argument.name
+                for argument in op.arguments
+                if argument.name in op.results_in_place(argument.name).values()
+            ]
+            raise unknown(f"argument of {op.name} for inplace", name, [other for other in valid if other != name])
+    for result, name in holders.items():
+        if result != name and (result in parameters or result in layout):
             raise UsageError(f"with inplace={name!r} the result is {name}, so there is no `{result}`.")
 
 

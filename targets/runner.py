@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
-from tilefuzz.core.errors import Unsupported, UsageError
+from tilefuzz.core.errors import Refused, Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind, Limit
 from tilefuzz.core.formats import Array, numpy_dtype, stored_name
 from tilefuzz.core.layout import Layout
@@ -70,6 +70,7 @@ class Outcome:
         unreadable: a failure for each output whose shape does not fit its layout.
         stop: why there are no outputs, if the call as a whole failed.
         damage: writes to guards and to inputs.
+        launches: the Triton kernels that it launched.
     """
 
     outputs: dict[str, Array] = field(default_factory=dict)
@@ -78,6 +79,7 @@ class Outcome:
     damage: list[Failure] = field(default_factory=list)
     seconds: float = 0.0
     listing: str = ""
+    launches: int = 0
 
 
 @dataclass(eq=False)
@@ -118,7 +120,7 @@ class Runner:
         self.supervisor, self.spec, self.limits = supervisor, spec, limits
         supervisor.discard_requests()
         supervisor.serve(spec, fresh=False)
-        self.op = op_with_code(spec, supervisor)
+        self.op = op_with_code(spec, supervisor).with_result_dtype(spec.result_dtype)
         handshake, precision = supervisor.handshake, spec.precision
         self.device, self.ran_on = supervisor.device, handshake.ran_on
         self.compiles = handshake.compiles if spec.compiles is None else spec.compiles
@@ -258,7 +260,7 @@ class Runner:
         if isinstance(reply, SetUpError):
             raise reply.error
         if isinstance(reply, Declined):
-            raise Unsupported(reply.reason)
+            raise (Refused if reply.is_own_limit else Unsupported)(reply.reason)
         damage = ticket.staged.damage()
         if isinstance(reply, WorkerLost):
             failure = reply.failure
@@ -271,6 +273,7 @@ class Runner:
         if isinstance(reply, Stopped):
             outcome.stop = reply.failure
         else:
+            outcome.launches = reply.launches
             self._read_outputs(ticket, reply, outcome)
         return outcome
 
@@ -283,12 +286,12 @@ class Runner:
             if isinstance(value, np.ndarray):
                 data = self._layout(name).apply(value)
                 guard = fill.integer_guard if value.dtype.kind == "i" else fill.float_guard
-                style, is_output = style_for(case, name), name == self.spec.inplace
+                style, is_output = style_for(self.op, case, name), name in self.spec.updated_arguments.values()
                 tensors[name] = TensorToStage(data.shape, data.dtype, style, guard, data, is_output)
         for name, (shape, dtype) in buffers.items():
-            if name in self.spec.parameters:
+            if name in self.spec.parameters and name not in inputs:
                 laid_out = self._layout(name).shape(shape, dtype.itemsize)
-                tensors[name] = TensorToStage(laid_out, dtype, style_for(case, name), 0)
+                tensors[name] = TensorToStage(laid_out, dtype, style_for(self.op, case, name), 0)
         return tensors
 
     def _read_outputs(self, ticket: Ticket, reply: Returned, outcome: Outcome) -> None:
@@ -301,7 +304,7 @@ class Runner:
             arrays[name] = array
         for name, (shape, _) in ticket.buffers.items():
             holder = self.spec.updated_arguments.get(name, name)
-            array, layout = arrays[holder], self._layout(holder)
+            array, layout = np.atleast_1d(arrays[holder]), self._layout(holder)
             laid_out = layout.shape(shape, array.itemsize)
             if layout.order and array.shape != laid_out:
                 cause = f"{name} has shape {array.shape}, expected {laid_out} for its layout"

@@ -26,12 +26,14 @@ class Spec:
     where: dict[str, Domain]
     knobs: dict[str, Domain]
     layout: dict[str, Layout]
-    inplace: str | None  # the argument that receives the result
+    inplace: str | list[str] | None  # the arguments that receive results
     precision: Precision
     conventions: dict[str, str]
     atomics: bool
     compiles: bool | None  # None leaves it to the framework
     filters: bool  # has a `requires`
+    result_dtype: str | None = None
+    expects_launch: bool = False  # whether a call that launches no Triton kernel has tested nothing
 
     @cached_property
     def space(self) -> Space:

@@ -7,24 +7,27 @@ if TYPE_CHECKING:
     from tilefuzz import oracles, pallas, strategies
     from tilefuzz.core.errors import Unsupported, UsageError
     from tilefuzz.core.precision import Precision
-    from tilefuzz.core.tensor import Tensor
+    from tilefuzz.core.tensor import BlockTable, Lengths, Offsets, Size, Tensor
     from tilefuzz.fuzz.api import run
     from tilefuzz.fuzz.smoke import smoke
-    from tilefuzz.fuzz.user_ops import custom_op, op
+    from tilefuzz.fuzz.user_ops import backward, custom_op, op
+    from tilefuzz.fuzz.user_ops.examples import from_example
     from tilefuzz.fuzz.user_ops.programs import command
     from tilefuzz.targets import target
 
 __version__ = "0.1.0"
 __all__ = [
-    "Precision", "Tensor", "Unsupported", "UsageError", "command", "custom_op", "op", "oracles", "pallas", "run",
-    "smoke", "strategies", "target",
+    "BlockTable", "Lengths", "Offsets", "Precision", "Size", "Tensor", "Unsupported", "UsageError", "backward", "command",
+    "custom_op", "from_example", "op", "oracles", "pallas", "run", "smoke", "strategies", "target",
 ]  # fmt: skip
 
 # Loaded on first use. A kernel file then does not pay for Hypothesis, nor every run of pytest for numpy.
 _HOMES = {
     "Precision": "core.precision", "Unsupported": "core.errors", "UsageError": "core.errors",
     "command": "fuzz.user_ops.programs", "run": "fuzz.api", "smoke": "fuzz.smoke", "target": "targets",
-    "Tensor": "core.tensor", "op": "fuzz.user_ops", "custom_op": "fuzz.user_ops",
+    "from_example": "fuzz.user_ops.examples",
+    **dict.fromkeys(("BlockTable", "Lengths", "Offsets", "Size", "Tensor"), "core.tensor"),
+    **dict.fromkeys(("backward", "custom_op", "op"), "fuzz.user_ops"),
 }  # fmt: skip
 
 

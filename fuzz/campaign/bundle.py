@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilefuzz.core.errors import UsageError
-from tilefuzz.targets.worker.loader import import_root, is_file
+from tilefuzz.targets.worker.loader import import_root
+from tilefuzz.targets.worker.sources import is_file, parts_of
 
 # Code, and what it compiles or loads. Data and other files beside a kernel are not sent.
 _SUFFIXES = {".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".so", ".ptx", ".cubin"}
@@ -24,7 +25,7 @@ class SourceBundle:
     @staticmethod
     def of(sources: list[str]) -> "SourceBundle":
         """Bundles each source with the code in and below its folder. A module from elsewhere must be installed."""
-        paths = {source: path for source in sources if (path := _file_of(source))}
+        paths = {part: path for source in sources for part in parts_of(source) if (path := _file_of(part))}
         roots = list(dict.fromkeys(import_root(path) for path in paths.values()))
         files, size = {}, 0
         for number, root in enumerate(roots):
@@ -37,6 +38,7 @@ class SourceBundle:
         for source, path in paths.items():
             root = import_root(path)
             bundled_paths[source] = f"{roots.index(root)}/{path.relative_to(root)}"
+            files.setdefault(bundled_paths[source], (path.read_bytes(), False))  # a problem may be JSON
         return SourceBundle(files, bundled_paths)
 
     def unpack(self, parent: str) -> dict[str, str]:

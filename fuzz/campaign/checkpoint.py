@@ -108,6 +108,7 @@ def _restore(run: TargetRun, record: Record, corpus: Corpus) -> None:
         setattr(run, attribute, type(getattr(run, attribute))(record[key]))
     run.declined, run.notes = Counter(record["declined"]), Counter(record.get("notes", {}))
     run.elements = {name: ElementCounts(*map(int, counts)) for name, counts in record.get("elements", {}).items()}
+    run.without_launch = int(record.get("without_launch", 0))
     run.now_passing = dict(record["now_passing"])
     run.margins = list(map(int, record.get("margins", run.margins)))
     if run.cases and record["coverage"]["of"] == _fingerprint(run):

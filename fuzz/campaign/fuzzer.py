@@ -5,8 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tilefuzz.core.case import Case
-from tilefuzz.core.errors import Unsupported, UsageError
+from tilefuzz.core.errors import Refused, Unsupported, UsageError
 from tilefuzz.core.failure import Failure
+from tilefuzz.core.op import EXAMPLE
 from tilefuzz.fuzz.campaign.plan import Side
 from tilefuzz.fuzz.campaign.protocol import CaseResult, CaseStatus
 from tilefuzz.fuzz.campaign.speed import Speed
@@ -24,6 +25,8 @@ from tilefuzz.targets.worker.supervisor import History
 _HANGS_BEFORE_AVOIDING = 4
 # One in this many of them is still run, in case the pattern has gaps.
 _RUN_DESPITE_HANGS = 16
+# One in this many slow cases is still run, since the domain may have no smaller ones.
+_RUN_DESPITE_COST = 256
 
 
 @dataclass(eq=False)
@@ -84,7 +87,8 @@ class Fuzzer:
         return attempt
 
     def _reason_to_skip(self, attempt: Attempt) -> CaseResult | None:
-        if attempt.cost >= self._most_cost or self._speed.is_too_slow(attempt.cost, self.call_seconds):
+        is_slow = self._speed.is_too_slow(attempt.cost, self.call_seconds) and attempt.position % _RUN_DESPITE_COST != 0
+        if attempt.cost >= self._most_cost or is_slow:
             return CaseResult(CaseStatus.TOO_SLOW)
         for bucket in self.triage.buckets:
             hangs = (failing for failing in bucket.cases if failing.failure.slow_to_repeat)
@@ -154,7 +158,9 @@ class Fuzzer:
             failures = run_all_checks(calls, rerun_if_passing=self._is_rerun(attempt))
         except Unsupported as reason:
             calls.discard_pending()
-            return CaseResult(CaseStatus.DECLINED, str(reason))
+            return CaseResult(
+                CaseStatus.DECLINED, str(reason), case=dict(attempt.case) if isinstance(reason, Refused) else None
+            )
         calls.discard_pending()
         self._speed.record(attempt.cost, calls.seconds, compiles=self.executor.runner.compiles)
         if attempt.likely_hang and not any(failure.slow_to_repeat for failure in failures):
@@ -167,6 +173,8 @@ class Fuzzer:
             elements=tuple((name, verdict.elements) for name, verdict in verdicts.items()),
             closest=max(verdict.closest for verdict in verdicts.values()),
             cells=self._cells_of(attempt.case),
+            has_launched=bool(calls.result(POISONED).outcome.launches) or not self.executor.spec.expects_launch,
+            case=dict(attempt.case) if EXAMPLE in self._space.op.presets else None,
         )
 
     def _cells_of(self, case: Case) -> int:

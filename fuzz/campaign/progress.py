@@ -12,6 +12,7 @@ _MOST_REFUSALS = 5000
 # The second of a pair is given up sooner, since each of its refusals costs a whole case on the first.
 _MOST_CASES_ALONE = 200
 _MOST_REASONS = 100
+_MOST_KEPT_CASES = 300
 # The cases after which a target's record starts to count for its share of the time.
 _FEW_CASES = 8
 
@@ -102,6 +103,9 @@ def _count(run: TargetRun, result: CaseResult) -> None:
     match result.status:
         case CaseStatus.PASSED:
             run.cases += 1
+            run.without_launch += not result.has_launched
+            if result.case and len(run.accepted) < _MOST_KEPT_CASES:
+                run.accepted.append(result.case)
             run.closest = max(run.closest, result.closest)
             for name, counts in result.elements:
                 run.elements[name] = counts.plus(run.elements[name]) if name in run.elements else counts
@@ -117,6 +121,12 @@ def _count(run: TargetRun, result: CaseResult) -> None:
         case CaseStatus.DECLINED:
             is_listed = result.reason in run.declined or len(run.declined) < _MOST_REASONS
             run.declined[result.reason if is_listed else "other reasons"] += 1
+            if (
+                result.case
+                and is_listed
+                and len(refused := run.refused.setdefault(result.reason, [])) < _MOST_KEPT_CASES
+            ):
+                refused.append(result.case)
         case CaseStatus.AVOIDED:
             run.avoided += 1
         case CaseStatus.TOO_SLOW:

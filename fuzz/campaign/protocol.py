@@ -1,8 +1,9 @@
 """The messages between the coordinator and its jobs. A job sends one, and waits for the reply."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilefuzz.core.element_counts import ElementCounts
 from tilefuzz.core.ran_on import RanOn
@@ -42,6 +43,9 @@ class CaseResult(NamedTuple):
     closest: float = 0.0
     findings: tuple[str, ...] = ()
     cells: int = 0
+    has_launched: bool = True  # a Triton kernel, if it passed and one was expected
+    # For a kernel that comes with an example, a case that it took or refused. Those show what it asserts.
+    case: Mapping[str, Any] | None = None
 
     @property
     def ran(self) -> bool:

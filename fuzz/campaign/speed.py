@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-_MOST_LEFT_OUT = 64
-
 
 @dataclass
 class Speed:
@@ -14,7 +12,6 @@ class Speed:
     cost: float = 0.0
     seconds: float = 0.0
     fastest: float = math.inf
-    left_out: int = 0  # in a row
 
     def record(self, cost: float, seconds: list[float], *, compiles: bool) -> None:
         """Counts the calls of one case. A first call may have gone on imports, or on compiling."""
@@ -23,7 +20,5 @@ class Speed:
             self.fastest = min(self.fastest, *seconds)
 
     def is_too_slow(self, cost: float, most_seconds: float) -> bool:
-        """Whether to leave a case out. Now and then one is run anyway, since the domain may have no smaller ones."""
-        is_slow = self.cost > 0 and cost * (self.seconds - self.cases * self.fastest) / self.cost > most_seconds
-        self.left_out = (self.left_out + 1) % _MOST_LEFT_OUT if is_slow else 0
-        return self.left_out > 0
+        """Whether a case is expected to take longer than this."""
+        return self.cost > 0 and cost * (self.seconds - self.cases * self.fastest) / self.cost > most_seconds

@@ -10,7 +10,7 @@ from tilefuzz.corpus.state import Campaign, State
 from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz.execute.hosts import BUILTINS
 from tilefuzz.fuzz.settings import Settings
-from tilefuzz.targets.worker.loader import is_file
+from tilefuzz.targets.worker.sources import is_file, parts_of, with_files_changed
 
 
 def began_here(state: State, campaign: Campaign) -> bool:
@@ -45,7 +45,7 @@ def _code_in(settings: Settings) -> list[str]:
 
 def _source(argument: str) -> str:
     source = argument.partition("::")[0]
-    return os.path.abspath(source) if is_file(source) else source
+    return with_files_changed(source, os.path.abspath)
 
 
 def _is_builtin(argument: str) -> bool:
@@ -53,5 +53,7 @@ def _is_builtin(argument: str) -> bool:
 
 
 def _is_in_project(source: str, corpus: Path) -> bool:
+    if len(parts_of(source)) > 1:  # which the first release did not have
+        return False
     path = (Path(source) if is_file(source) else Path(source.replace(".", "/") + ".py")).resolve()
     return path.is_file() and path.is_relative_to(Path.cwd().resolve()) and not path.is_relative_to(corpus.resolve())

@@ -26,11 +26,13 @@ from tilefuzz.fuzz.cli.options import (
     Memory,
     OneTarget,
     PrecisionOption,
+    Reference,
     Targets,
     Timeout,
     Verbose,
     corpus_of,
     kernels_of,
+    with_reference,
 )
 from tilefuzz.fuzz.reporting.terminal import complain
 from tilefuzz.fuzz.settings import MOST_JOBS, Settings, read_settings
@@ -69,6 +71,7 @@ def run(
             "[default: targets in pyproject.toml, else a few built-in real kernels]",
         ),
     ] = None,
+    reference: Reference = None,
     time: Annotated[
         str | None,
         typer.Option(metavar="T", help="For the whole run, such as 90, 10m or 1h30m. [default: 60s without --cases]"),
@@ -122,13 +125,14 @@ def run(
       tilefuzz run kernels.py --time 48h --jobs 8
       tilefuzz run torch.sdpa --cases 500 --where dtype=bfloat16 --where seq_len=100..300
       tilefuzz run new.py --against old.py --exact
+      tilefuzz run solution.py --reference problem.py
     """
     from tilefuzz.fuzz.cli.commands import run as command
 
     if against and not targets and not resume:
         raise UsageError("--against needs a first kernel, as in `tilefuzz run new.py --against old.py`.")
     typed = Settings(
-        targets=targets or [], corpus=str(corpus) if corpus else None, time=time, cases=cases, seed=seed, jobs=jobs,
+        targets=with_reference(targets, reference), corpus=str(corpus) if corpus else None, time=time, cases=cases, seed=seed, jobs=jobs,
         cluster=cluster, device=device, timeout=timeout, memory=memory, where=where or [],
         force_where=force_where or [], compile_for=compile_for, against=against, against_device=against_device,
         exact=exact or None, strict=strict or None,
@@ -155,6 +159,7 @@ def replay(
         typer.Argument(metavar="[ID or PATH]...", help="The findings to rerun. [default: all in the corpus]"),
     ] = None,
     target: Targets = None,
+    reference: Reference = None,
     device: DeviceOption = None,
     compile_for: CompileFor = None,
     against: Against = None,
@@ -171,7 +176,7 @@ def replay(
     """
     from tilefuzz.fuzz.cli.commands import saved
 
-    kernels = kernels_of(target, Settings(
+    kernels = kernels_of(with_reference(target, reference), Settings(
         device=device, compile_for=compile_for, against=against, against_device=against_device, timeout=timeout,
         memory=memory,
     ))  # fmt: skip
@@ -227,6 +232,7 @@ def show(finding: Id, corpus: CorpusDir = None) -> None:
 def shrink(
     finding: Id,
     target: Targets = None,
+    reference: Reference = None,
     time: Annotated[str, typer.Option(metavar="T", help="The most to spend.")] = "10m",
     device: DeviceOption = None,
     compile_for: CompileFor = None,
@@ -239,7 +245,7 @@ def shrink(
     """Shrink a saved finding further. It keeps its id."""
     from tilefuzz.fuzz.cli.commands import saved
 
-    kernels = kernels_of(target, Settings(
+    kernels = kernels_of(with_reference(target, reference), Settings(
         device=device, compile_for=compile_for, against=against, against_device=against_device, timeout=timeout,
         memory=memory,
     ))  # fmt: skip
@@ -279,6 +285,7 @@ def prune(
     fixed: Annotated[bool, typer.Option("--fixed", help="Also remove those that pass where they once failed.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     target: Targets = None,
+    reference: Reference = None,
     device: DeviceOption = None,
     timeout: Timeout = None,
     memory: Memory = None,
@@ -288,7 +295,7 @@ def prune(
     """Remove findings that show the same bug as another."""
     from tilefuzz.fuzz.cli.commands import merge_and_prune
 
-    kernels = kernels_of(target, Settings(device=device, timeout=timeout, memory=memory))
+    kernels = kernels_of(with_reference(target, reference), Settings(device=device, timeout=timeout, memory=memory))
     raise typer.Exit(merge_and_prune.prune(corpus_of(corpus), kernels, fixed=fixed, dry_run=dry_run, verbose=verbose))
 
 
@@ -315,6 +322,7 @@ def export(
     precision: PrecisionOption = None,
     convention: Convention = None,
     target: OneTarget = None,
+    reference: Reference = None,
     corpus: CorpusDir = None,
 ) -> None:
     """Write a case as raw .bin inputs, expected outputs and bounds, and a finding also as a standalone script.
@@ -330,7 +338,7 @@ def export(
     overrides = golden.Overrides(
         parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention")
     )
-    with golden.KernelSources(target) as sources:
+    with golden.KernelSources(*with_reference([target] if target else [], reference)) as sources:
         raise typer.Exit(golden.export(what, corpus_of(corpus), new_case, overrides, out, names, nz, sources))
 
 
@@ -344,6 +352,7 @@ def check(
     precision: PrecisionOption = None,
     convention: Convention = None,
     target: OneTarget = None,
+    reference: Reference = None,
     json: JsonFile = None,
 ) -> None:
     """Judge .bin outputs that another program computed from exported inputs."""
@@ -352,7 +361,7 @@ def check(
     overrides = golden.Overrides(
         parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention")
     )
-    with golden.KernelSources(target) as sources:
+    with golden.KernelSources(*with_reference([target] if target else [], reference)) as sources:
         raise typer.Exit(golden.check(folder, result, dtype, overrides, sources, json))
 
 

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tilefuzz.core.errors import UsageError
 from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz.settings import DEFAULT_CORPUS, Settings, read_settings
+from tilefuzz.targets.worker.sources import paired
 
 if TYPE_CHECKING:
     from tilefuzz.fuzz.cli.commands.kernels import Kernels
@@ -43,6 +45,10 @@ Targets = Annotated[
         help="Kernels to use, named as for `run`. [default: the built-ins, and targets in pyproject.toml]",
     ),
 ]  # fmt: skip
+Reference = Annotated[
+    str | None,
+    typer.Option(metavar="PROBLEM", help="The KernelBench problem or flashinfer-bench definition that TARGET solves."),
+]
 PrecisionOption = Annotated[
     list[str] | None,
     typer.Option("--precision", metavar="PART=VALUE", help="As in tilefuzz.Precision, such as scores=bfloat16."),
@@ -69,6 +75,17 @@ AgainstDevice = Annotated[str | None, typer.Option(metavar="D", help="The second
 
 def corpus_of(option: Path | None) -> Corpus:
     return Corpus(option or Path(read_settings().corpus or DEFAULT_CORPUS))
+
+
+def with_reference(targets: list[str] | None, reference: str | None) -> list[str]:
+    """Returns the TARGET arguments, each paired with the problem that --reference names, if it is given."""
+    if reference is None:
+        return targets or []
+    if not targets:
+        raise UsageError(
+            "--reference needs a solution's file, as in `tilefuzz run solution.py --reference problem.py`."
+        )
+    return [paired(target, reference) for target in targets]
 
 
 def kernels_of(targets: list[str] | None, typed: Settings) -> "Kernels":

@@ -13,14 +13,15 @@ from tilefuzz.targets.declare import DECLARED, Target
 from tilefuzz.targets.devices import Device, has_accelerator, installed
 from tilefuzz.targets.frameworks import install_hint
 from tilefuzz.targets.spec import Spec
-from tilefuzz.targets.worker.loader import NoSuchModule, is_file
+from tilefuzz.targets.worker.loader import NoSuchModule
+from tilefuzz.targets.worker.sources import is_file, parts_of, with_files_changed
 from tilefuzz.targets.worker.supervisor import Supervisor
 
 # An idle host keeps its framework in memory, which takes a few hundred megabytes.
 _MOST_HOSTS = 3
 # What `run` fuzzes when nothing is named: real kernels, and few enough for each to get a share of a minute.
 DEFAULT_TARGETS: tuple[str, ...] = (
-    "torch.sdpa*", "torch.grouped_mm", "torch.scaled_mm", "torch.layer_norm", "torch.gelu",
+    "torch.sdpa", "torch.sdpa_masked", "torch.grouped_mm", "torch.scaled_mm", "torch.layer_norm", "torch.gelu",
     "pallas.[gt]pu_paged_attention",
 )  # fmt: skip
 if installed("torch_npu"):
@@ -41,6 +42,8 @@ class Selected:
 
     @property
     def address(self) -> str:
+        if len(parts_of(self.source)) > 1:
+            return self.source
         return self.spec.declared_as if self.builtin else f"{self.source}::{self.spec.declared_as}"
 
     @property
@@ -85,7 +88,7 @@ class Hosts:
         return self._supervisor_for(selected.source, selected.device)
 
     def _supervisor_for(self, source: str, device: Device) -> Supervisor:
-        key = self.copies.get(source, source), device
+        key = self._copy_of(source), device
         supervisor = self._supervisors.pop(key, None) or Supervisor(*key, self.environment)
         if len(self._supervisors) >= _MOST_HOSTS:
             self._supervisors.pop(next(iter(self._supervisors))).close()
@@ -94,6 +97,9 @@ class Hosts:
                 idle.release_device()
         self._supervisors[key] = supervisor
         return supervisor
+
+    def _copy_of(self, source: str) -> str:
+        return self.copies.get(source) or with_files_changed(source, lambda file: self.copies.get(file, file))
 
     def specs(self, source: str) -> list[Spec]:
         supervisor = self._supervisor_for(source, self.device)
@@ -128,13 +134,16 @@ class Hosts:
         return found
 
     def _load(self, source: str) -> list[Selected]:
-        path = Path(self.copies.get(source, source))
-        if is_file(source) and not path.is_file():
-            problem = "is a folder; name a Python file in it" if path.is_dir() else "does not exist"
-            raise UsageError(f"{source} {problem}.")
+        parts = parts_of(source)
+        for part in parts:
+            if (is_file(part) or len(parts) > 1) and not (path := Path(self.copies.get(part, part))).is_file():
+                problem = "is a folder; name a Python file in it" if path.is_dir() else "does not exist"
+                raise UsageError(f"{part} {problem}.")
+        if source.endswith(".json") and len(parts) == 1:
+            raise UsageError(f"{source} is no Python file. If it is a solution, name its definition with --reference.")
         if not is_file(source) and not all(part.isidentifier() for part in source.split(".")):
             raise _unknown_target(source)
-        key = str(path.resolve()) if is_file(source) else source
+        key = with_files_changed(self._copy_of(source), os.path.realpath)
         if key not in self._declared:
             try:
                 self._declared[key] = [Selected(source, spec, self.device) for spec in self.specs(source)]
@@ -190,7 +199,7 @@ def distinct(targets: list[Selected]) -> list[Selected]:
 
 def declared_targets(kernel: object) -> list[Target]:
     """Returns the targets that were declared on a function in this process. Raises UsageError if there are none."""
-    declared = list({target.spec.name: target for target in DECLARED if target.function is kernel}.values())
+    declared = list({target.spec.name: target for target in DECLARED if target.declared_on is kernel}.values())
     if not declared:
         raise UsageError(f'expected a function under @tilefuzz.target("OP"), or a TARGET in quotes, not {kernel!r}.')
     if not all(target.home and os.path.isfile(target.home) for target in declared):

@@ -30,7 +30,7 @@ def golden_outputs(judge: Judge, result_dtype: str | None) -> dict[str, dict[str
         if isinstance(answer, Selection):
             outputs[name] = {"expected": answer.example().astype(dtype)}
             continue
-        if dtype.kind in "ib" and stored_name(dtype) not in FORMATS:
+        if judge.op.tensors[name].is_integer or stored_name(dtype) not in FORMATS:
             whole = np.nan_to_num(answer.value).astype(dtype)
             outputs[name] = {"expected": whole, "exact": answer.value, "bound": answer.bound}
             continue

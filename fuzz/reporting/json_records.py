@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.corpus.finding import with_structured_fields
+from tilefuzz.fuzz.reporting.declaration_text import inferred_text
+from tilefuzz.fuzz.reporting.refusals import suggested_where
 
 if TYPE_CHECKING:  # `list` has no use for Hypothesis, which these import and which is slow to load
     from tilefuzz.fuzz.reporting.results import CampaignResult, Replayed, TargetRun
@@ -57,6 +59,7 @@ def finding_record(saved: Record, folder: str) -> Record:
         "path": folder,
         "rate": saved.get("rate"),
         "rule": saved.get("rule"),
+        "needs_other_shape": saved.get("needs_other_shape"),
         "metrics": saved.get("metrics", {}),
         "against": (saved.get("against") or {}).get("target"),
         "instructions": saved.get("instructions", {}),
@@ -85,6 +88,8 @@ def run_record(run: "TargetRun") -> Record:
         "inconclusive_because": run.doubts if run.status == "inconclusive" else [],
         "outputs": [_output_record(run, name) for name in run.space.op.output_names(run.space.optional)],
         "notes": dict(run.notes),
+        "inferred": inferred_text(run.space.op) or None,
+        "without_launch": run.without_launch,
         "ran_on": run.ran_on,
         "framework": run.version,
         "against": run.against or None,
@@ -95,6 +100,7 @@ def run_record(run: "TargetRun") -> Record:
         "rejected": run.rejected,
         "declined": run.declined.total(),
         "declined_because": dict(run.declined),
+        "suggested_where": {line: where for line in run.refused if (where := suggested_where(run, line))},
         "avoided": run.avoided,
         "too_slow": run.too_slow,
         "closest_to_bound": run.closest,
@@ -115,6 +121,7 @@ def _output_record(run: "TargetRun", name: str) -> Record:
         "name": name,
         "undecided": counts.undecided_share if counts else 0.0,
         "overflowed": counts.overflowed if counts else 0,
+        "statistical": counts.statistical / counts.total if counts and counts.total else 0.0,
     }
 
 

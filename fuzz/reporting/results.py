@@ -1,6 +1,7 @@
 """The records of a run and of a replay."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -64,6 +65,10 @@ class TargetRun:
     elements: dict[str, ElementCounts] = field(default_factory=dict)  # of each output, over the passing cases
     rejected: int = 0
     declined: Counter[str] = field(default_factory=Counter)  # by reason
+    # Some cases that the kernel took, and for each of its own assertions some that it refused.
+    accepted: list[Mapping[str, Any]] = field(default_factory=list)
+    refused: dict[str, list[Mapping[str, Any]]] = field(default_factory=dict)
+    without_launch: int = 0  # passing cases on which a Triton target launched no kernel
     avoided: int = 0  # likely repeats of a hang
     too_slow: int = 0
     closest: float = 0.0  # the largest error over bound that passed
@@ -94,6 +99,8 @@ class TargetRun:
         ]
         if not self.elements:  # as in a campaign that the first release began
             doubts = doubts_of_cases(self.undecided, self.cases)
+        if 0 < self.without_launch == self.cases - self.failing:
+            doubts.append("it never launched a Triton kernel, so only its Python code was tested. Check its wrapper")
         if 0 < self.cases < self.fewest_cases:
             doubts.append(f"only {count(self.cases, 'case')} ran. {self._remedy_for_few_cases}")
         if (kills := self.notes[OutsideEvent.KILLED]) >= max(_MANY_KILLS, self.cases / 20):
@@ -162,6 +169,7 @@ def snapshot(run: TargetRun) -> dict[str, Any]:
         "doubts": run.doubts,
         "elements": {name: list(counts) for name, counts in run.elements.items()},
         "notes": dict(run.notes),
+        "without_launch": run.without_launch,
         "declined": dict(run.declined),
         "findings": findings,
         "now_passing": dict(run.now_passing),

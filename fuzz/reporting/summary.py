@@ -1,5 +1,9 @@
 """A target's summary: one line, and below it what needs action."""
 
+from collections import Counter
+
+from tilefuzz.fuzz.reporting.declaration_text import inferred_text
+from tilefuzz.fuzz.reporting.refusals import refusal_advice
 from tilefuzz.fuzz.reporting.results import Status, TargetRun
 from tilefuzz.fuzz.reporting.terminal import count, duration, lines, share
 from tilefuzz.fuzz.reporting.text import Rows, gaps_text, pair_name
@@ -14,7 +18,8 @@ def summary_text(run: TargetRun, jobs: int = 1, *, verbose: bool = False) -> str
     """Returns one target's summary. With `verbose`, it also says what was covered and what was never tried."""
     if run.skipped:
         return f"SKIPPED {run.spec.name} · {run.skipped}"
-    rows = _untested_rows(run, 0.0 if verbose else _NOTABLE_SHARE) + (_coverage_rows(run) if verbose else [])
+    rows = [("inferred", inferred_text(run.space.op)), *_untested_rows(run, 0.0 if verbose else _NOTABLE_SHARE)]
+    rows += _coverage_rows(run) if verbose else []
     return lines(_heading(run, jobs), [(f"  {label}", text) for label, text in rows])
 
 
@@ -47,11 +52,22 @@ def _untested_rows(run: TargetRun, least_share: float) -> Rows:
     ]
     if undecided:
         rows.append(("undecided", f"{' and '.join(undecided)}, where the bound is too wide to judge"))
+    statistical = [
+        f"{share(counts.statistical, counts.total)} of {name}"
+        for name, counts in run.elements.items()
+        if counts.statistical > counts.total / 200
+    ]
+    if statistical:
+        rows.append(("statistical", f"{' and '.join(statistical)}, where the worst-case bound decides nothing"))
+    if 0 < run.without_launch < run.cases - run.failing:
+        rows.append(("no launch", f"{count(run.without_launch, 'case')} passed without launching a Triton kernel"))
     if run.rejected > least_share * drawn and (not least_share or run.status is not Status.OK):
         rows.append(("rejected", f"{run.rejected:,} of {count(drawn, 'case')}, by `requires`"))
-    if run.declined:
-        reasons = "; ".join(f"{reason} ({times:,})" for reason, times in run.declined.most_common(_REASONS_SHOWN))
-        rows.append(("declined", f"{count(run.declined.total(), 'case')}: {reasons}"))
+    for line in run.refused:
+        rows.append(("refused", f"{count(run.declined[line], 'case')} by {line}\n{refusal_advice(run, line)}"))
+    if declined := Counter({reason: times for reason, times in run.declined.items() if reason not in run.refused}):
+        reasons = "; ".join(f"{reason} ({times:,})" for reason, times in declined.most_common(_REASONS_SHOWN))
+        rows.append(("declined", f"{count(declined.total(), 'case')}: {reasons}"))
     if run.avoided:
         rows.append(("avoided", f"{count(run.avoided, 'case')} likely to repeat a hang or a runaway"))
     if run.too_slow:

@@ -10,6 +10,7 @@ from tilefuzz.corpus.finding import Finding
 from tilefuzz.fuzz.reporting.case_text import value_text
 from tilefuzz.fuzz.reporting.results import FindingStats, Replayed, ReplayStatus, TargetRun
 from tilefuzz.fuzz.reporting.terminal import count, lines
+from tilefuzz.targets.worker.sources import parts_of
 
 # Labelled lines. Those without text are left out when they are printed.
 Rows = list[tuple[str, str]]
@@ -24,6 +25,12 @@ def _corpus_words(corpus: Path | None) -> list[str]:
     return ["--corpus", str(corpus)] if corpus else []
 
 
+def target_words(source: str) -> list[str]:
+    """Returns the options that name a target."""
+    target, *problem = parts_of(source)
+    return ["--target", target, *(["--reference", *problem] if problem else [])]
+
+
 def resume_command(corpus: Path | None, targets: Sequence[str] = ()) -> str:
     return shlex.join(["tilefuzz", "run", *targets, "--resume", *_corpus_words(corpus)])
 
@@ -32,7 +39,7 @@ def finding_command(command: str, finding: Finding, source: str, corpus: Path | 
     """Returns the command line that runs a command, such as replay, on a finding in the set-up it was found in."""
     words = ["tilefuzz", command, finding.id]
     if source:
-        words += ["--target", source]
+        words += target_words(source)
     words += _corpus_words(corpus)
     if finding.device != "auto" and not finding.compile_for:
         words += ["--device", finding.device]
@@ -99,6 +106,7 @@ def finding_rows(finding: Finding, source: str, corpus: Path | None) -> Rows:
         ("errors", metrics_text(finding.metrics)),
         ("fails if", report.fails_if),
         neighbours,
+        ("example", report.example),
         ("to accept", report.to_accept),
         ("note", _HIDES_ANOTHER if finding.explained_by and not report.to_accept else ""),
         ("flaky", str(finding.rate or "does not fail the same way on every call") if finding.flaky else ""),

@@ -14,7 +14,7 @@ from tilefuzz.core.formats import dtype_name
 from tilefuzz.fuzz.settings.parsing import parse_memory, parse_time, parse_where
 from tilefuzz.targets.devices import Device
 from tilefuzz.targets.runner import Limits
-from tilefuzz.targets.worker.loader import is_file
+from tilefuzz.targets.worker.sources import is_file, paired, parts_of, with_files_changed
 
 DEFAULT_CORPUS = "tilefuzz-corpus"
 MOST_JOBS = 1024
@@ -74,7 +74,7 @@ class Settings:
     def with_paths(self, change: Callable[[str], str]) -> "Settings":
         def changed(target: str) -> str:
             source, separator, name = target.partition("::")
-            return change(source) + separator + name if is_file(source) else target
+            return with_files_changed(source, change) + separator + name
 
         targets, against = [changed(target) for target in self.targets], self.against and changed(self.against)
         return replace(self, targets=targets, against=against, corpus=self.corpus and change(self.corpus))

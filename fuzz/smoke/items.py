@@ -31,7 +31,7 @@ from tilefuzz.fuzz.settings.parsing import parse_where
 from tilefuzz.fuzz.smoke.session import Session, current_session
 from tilefuzz.fuzz.triage.recheck import replay, space_for
 from tilefuzz.targets.devices import Unavailable
-from tilefuzz.targets.worker.loader import is_file
+from tilefuzz.targets.worker.sources import is_file
 
 # Each item has a stream of its own, so how a budget is cut up must not depend on the number of workers.
 _FEWEST_PARTS, _MOST_PARTS, _CASES_IN_A_PART = 4, 16, 100

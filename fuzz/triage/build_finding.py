@@ -8,12 +8,14 @@ from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import decoded
+from tilefuzz.core.op import EXAMPLE
 from tilefuzz.corpus.finding import Against, Calling, Finding, Report
 from tilefuzz.fuzz.execute import pair
 from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.execute.prepared import CallResult, PreparedCase
 from tilefuzz.fuzz.reporting.case_text import case_text, value_text
 from tilefuzz.fuzz.triage.diagnose.check_rule import RuleChecker
+from tilefuzz.fuzz.triage.diagnose.example import at_example
 from tilefuzz.fuzz.triage.diagnose.heat import heat_of
 from tilefuzz.fuzz.triage.diagnose.leak import find_leaks, leak_text
 from tilefuzz.fuzz.triage.diagnose.threshold import Threshold, find_threshold, is_past
@@ -27,7 +29,9 @@ _RERUNS, _FLAKY_RERUNS = 3, 20
 
 
 def calling_of(spec: Spec) -> Calling:
-    return Calling(spec.declared_as, spec.framework, spec.parameters, spec.layout, spec.inplace, spec.atomics)
+    return Calling(
+        spec.declared_as, spec.framework, spec.parameters, spec.layout, spec.inplace, spec.atomics, spec.result_dtype
+    )
 
 
 def build_finding(
@@ -98,6 +102,8 @@ def _add_experiments(executor: Executor, failing: FailingCase, finding: Finding,
     if finding.compile_for:
         finding.listing = executor.collect(executor.submit(prepared, wants_listing=True)).outcome.listing
         finding.instructions = Listing(finding.listing).counts
+    if EXAMPLE in executor.space.op.presets and not finding.flaky:
+        finding.needs_other_shape, report.example = at_example(executor, failing.case, failure)
     experiments = Experiments(executor)
     experiments.deadline = deadline
     threshold = None if experiments.is_out_of_time else _shrink_value(executor, prepared, failing, finding)

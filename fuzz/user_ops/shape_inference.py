@@ -5,29 +5,32 @@ The sizes change one at a time, which shows the axes of each result and how the 
 
 import contextlib
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from tilefuzz.core.axes import Sizes, axis_size
 from tilefuzz.core.case import Case
 from tilefuzz.core.declaration import Declaration
+from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported, UsageError, unknown
-from tilefuzz.core.formats import FLOAT32
+from tilefuzz.core.formats import FLOAT32, WIDE_FLOATS
+from tilefuzz.core.op import Op
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.ops.declared import declared_op
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
-from tilefuzz.core.tensor import Tensor, axis_size
-from tilefuzz.fuzz.user_ops.definitions import TracedReference, UserDefinition
+from tilefuzz.core.tensor import Tensor
+from tilefuzz.fuzz.user_ops.definitions import TracedReference, UserDefinition, named_results, returned_besides
+from tilefuzz.fuzz.user_ops.frameworks import likely_frameworks
+from tilefuzz.oracles.tracing.reference import Trace
 from tilefuzz.strategies.inputs import build_inputs
 
-if TYPE_CHECKING:
-    from tilefuzz.oracles.tracing.reference import Derivation
-
 T = TypeVar("T")
-Runs = dict[Case, "Derivation"]
+Runs = dict[Case, Trace]
 Cost = tuple[tuple[float, Mapping[str, int]], ...]
 
 # A reference that splits an axis into pairs, heads or groups takes one of these.
@@ -37,33 +40,85 @@ _COST_PER_ELEMENT = 8
 _HIGHEST_POWER = 3  # beyond it, the values decided the size of a step
 
 
-def with_inferred_results(draft: Declaration, definition: UserDefinition) -> Declaration:
-    """Returns the declaration with the results and the cost that running its definition shows."""
+def resolved_op(
+    draft: Declaration, definition: UserDefinition, updated: Collection[str] = (), start: Sizes | None = None
+) -> Op:
+    """Returns the op, with the results, the cost and the dead memory that running its definition shows.
+
+    Args:
+        updated: the arguments that are results if the reference changes them, besides those that are anyway.
+        start: sizes that the reference is known to take.
+    """
     space = Space.of(declared_op(draft, definition))
-    sizes = draft.sizes
     if not isinstance(definition, TracedReference):
-        for name in {name for tensor in draft.results.values() for name in tensor.names} - set(sizes):
-            raise unknown("axis of a result", name, sizes)
-        _first_run(space, draft, lambda case: definition.bounds(build_inputs(space.op, case), Precision()))
+        for name in {name for tensor in draft.results.values() for name in tensor.names} - set(draft.sizes):
+            raise unknown("axis of a result", name, draft.sizes)
+        _first_run(
+            space, draft, lambda case: definition.answers(build_inputs(space.op, case), Precision(), None), start
+        )
         tensors = [*draft.tensors.values(), *draft.results.values()]
-        return replace(draft, cost=tuple(_elements(tensor) for tensor in tensors))
-    runs = _first_run(space, draft, partial(_run, definition))
+        declaration = replace(draft, cost=tuple(_elements(tensor) for tensor in tensors))
+        return declared_op(declaration, replace(definition, declaration=declaration))
+    definition, runs = _in_its_framework(space, definition, start)
     (base,) = runs
     resized = {}
-    for name in sizes:
+    for name in draft.sizes:
         for case in _resized(space, base, name):
             with contextlib.suppress(Unsupported):
                 runs[case], resized[name] = _run(definition, case), case
                 break
     # Every branch that a scalar opens is tried now, so that an operation without a bound is named at once.
     for name in space.structure:
-        if name in sizes:
+        if name in draft.sizes:
             continue
         for value in list(space.domains[name].named)[:8]:
             if (other := space.nearest_valid({**base, name: value})) and other not in runs:
                 with contextlib.suppress(Unsupported):
                     runs[other] = _run(definition, other)
-    return replace(draft, results=_results(draft, runs), cost=_cost(runs, base, resized, sizes))
+    indexes = any(tensor.below or isinstance(tensor.high, str) for tensor in draft.tensors.values())
+    declaration = replace(
+        draft,
+        where={**_whole_multiples(space, definition, base), **draft.where},
+        results=_results(draft, runs, draft.arguments if definition.is_example else updated),
+        cost=_cost(runs, base, resized, draft.sizes),
+        has_dead_memory=indexes
+        or any(
+            run.dead_memory([*run.updated.values(), *(result for _, result in run.returned)]) for run in runs.values()
+        ),
+    )
+    definition = replace(definition, declaration=declaration)
+    if any(isinstance(assumption.error, UsageError) for assumption in runs[base].graph.assumptions):
+        with contextlib.suppress(Unsupported):
+            definition.answers(build_inputs(space.op, base), Precision(), None)
+    return declared_op(declaration, definition)
+
+
+def _in_its_framework(space: Space, definition: TracedReference, start: Sizes | None) -> tuple[TracedReference, Runs]:
+    """Returns the definition in the first framework in which it runs, and that run."""
+    errors = []
+    for framework in [definition.framework] if definition.is_example else likely_frameworks(definition.function):
+        candidate = replace(definition, framework=framework)
+        try:
+            return candidate, _first_run(space, definition.declaration, partial(_run, candidate), start)
+        except _NeverRan as error:
+            errors.append(error)
+        except UsageError:
+            if not errors:
+                raise
+    raise errors[0]
+
+
+def _whole_multiples(space: Space, definition: TracedReference, base: Case) -> dict[str, Domain]:
+    """Returns the domain of each axis that is divided, as in "k//2", if the reference takes no remainder."""
+    domains = {}
+    for name, divisor in re.findall(r"\b([A-Za-z_]\w*)//(\d+)", " ".join(definition.declaration.formulas)):
+        if (uneven := space.nearest_valid({**base, name: base[name] + 1})) and uneven[name] % int(divisor):
+            try:
+                _run(definition, uneven)
+            except Unsupported:
+                step = math.lcm(int(divisor), domains.get(name, Domain((), [1])).numbers[0])
+                domains[name] = Domain.of(range(step, space.domains[name].numbers[-1] + 1, step))
+    return domains
 
 
 def _elements(tensor: Tensor) -> tuple[float, dict[str, int]]:
@@ -71,15 +126,21 @@ def _elements(tensor: Tensor) -> tuple[float, dict[str, int]]:
     return _COST_PER_ELEMENT * at_one, dict(Counter(Tensor(tensor.axes).names))
 
 
-def _run(definition: TracedReference, case: Case) -> "Derivation":
-    return definition.derivation(build_inputs(find_op(case.op), case), Precision())
+def _run(definition: TracedReference, case: Case) -> Trace:
+    return definition.trace(build_inputs(find_op(case.op), case))
 
 
-def _first_run(space: Space, declaration: Declaration, run: Callable[[Case], T]) -> dict[Case, T]:
+class _NeverRan(UsageError):
+    """The reference raised at every size that was tried."""
+
+
+def _first_run(space: Space, declaration: Declaration, run: Callable[[Case], T], start: Sizes | None) -> dict[Case, T]:
     domains, reasons = space.domains, list[str]()
-    for start in _STARTS:
-        sizes = {name: domains[name].ceil(start) or domains[name].floor(start) for name in declaration.sizes}
-        case = space.nearest_valid(sizes | {"values": domains["values"].clamp("normal")})
+    uniform = (
+        {name: domains[name].ceil(size) or domains[name].floor(size) for name in declaration.sizes} for size in _STARTS
+    )
+    for sizes in [start] if start else uniform:
+        case = space.nearest_valid({**sizes, "values": domains["values"].clamp("normal")})
         assert case is not None
         if reasons and max(math.prod(tensor.shape(case)) for tensor in declaration.tensors.values()) > _MOST_ELEMENTS:
             continue
@@ -87,53 +148,70 @@ def _first_run(space: Space, declaration: Declaration, run: Callable[[Case], T])
             return {case: run(case)}
         except Unsupported as reason:
             reasons.append(f"with {' '.join(f'{name}={size}' for name, size in sizes.items())}, {reason}")
-    raise UsageError(f"{reasons[0].rstrip('.')}. If it needs certain sizes, give them in the op's where.")
+    hint = "" if start else " If it needs certain sizes, give them in the op's where."
+    raise _NeverRan(f"{reasons[0].rstrip('.')}.{hint}")
 
 
 def _resized(space: Space, base: Case, name: str) -> Iterator[Case]:
     domain = space.domains[name]
     sizes = domain.ceil(2 * base[name]), domain.floor(base[name] // 2), domain.ceil(base[name] + 1)
     for size in dict.fromkeys(sizes):
-        if size and (case := space.nearest_valid({**base, name: size})):
+        if size and (case := space.nearest_valid({**base, name: size})) and case[name] != base[name]:
             yield case
 
 
-def _results(draft: Declaration, runs: Runs) -> dict[str, Tensor]:
-    first = next(iter(runs.values())).results
-    names = [result.name or ("out" if at == 0 else f"out{at + 1}") for at, result in enumerate(first)]
-    if draft.results and not any(result.name for result in first):
-        names = list(draft.results)
-    if (draft.results and set(names) != set(draft.results)) or len(names) != len(first):
-        raise UsageError(f"results names {', '.join(draft.results)}, but the reference returns {len(first)}.")
+def _result_names(draft: Declaration, runs: Runs, updated: Collection[str]) -> tuple[list[str], list[str]]:
+    """Returns the names of all results, and of those that are arguments, updated in place."""
+    first = next(iter(runs.values()))
+    changed = {name for run in runs.values() for name in run.updated}
+    named = {*draft.results, *(name for name, _ in first.returned)}
+    # A reference that returns something may have used an argument as scratch.
+    in_place = [
+        name for name in draft.tensors if name in named or (name in changed and (name in updated or not first.returned))
+    ]
+    returned = returned_besides(first, in_place)
+    unused = (name for name in ("out", *(f"out{at}" for at in range(2, 1000))) if name not in draft.arguments)
+    names = [name or default for (name, _), default in zip(returned, unused, strict=False)]
+    declared = [name for name in draft.results if name not in in_place]
+    if declared and not any(name for name, _ in returned):
+        names = declared
+    if (draft.results and set(names) != set(declared)) or len(names) != len(returned):
+        raise UsageError(f"results names {', '.join(draft.results)}, but the reference returns {len(first.returned)}.")
     for name in names:
         if not (isinstance(name, str) and name.isidentifier()) or name in draft.arguments:
             raise UsageError(f"{name!r} cannot name a result, since a kernel could not take a buffer of that name.")
-    if len({tuple(result.value.ndim for result in run.results) for run in runs.values()}) > 1:
-        raise UsageError("the reference's results must have the same number and ranks in every case.")
+    return (declared or names) + in_place, in_place
+
+
+def _results(draft: Declaration, runs: Runs, updated: Collection[str]) -> dict[str, Tensor]:
+    names, in_place = _result_names(draft, runs, updated)
+    found = {case: named_results(run, names, in_place) for case, run in runs.items()}
+    first = next(iter(found.values()))
     # A lone float32 result may only be where the reference stopped. Beside a narrower one it is deliberate.
-    casts_its_results = any(result.dtype not in (FLOAT32.name, "float64") for result in first)
+    casts_its_results = any(result.dtype not in (FLOAT32.name, "float64") for result in first.values())
     results = {}
-    for at, name in enumerate(names):
-        shapes = {case: run.results[at].value.shape for case, run in runs.items()}
-        dtypes = {run.results[at].dtype for case, run in runs.items()}
-        follows_input = all(
-            run.results[at].dtype in (case["dtype"], FLOAT32.name, "float64") for case, run in runs.items()
-        )
-        dtype = (
-            None if follows_input and first[at].dtype != "int8" and "float8" not in first[at].dtype else first[at].dtype
-        )
-        if casts_its_results and dtypes == {FLOAT32.name}:
+    for name in names:
+        shapes = {case: own[name].traced.shape for case, own in found.items()}
+        dtypes = {case: own[name].dtype for case, own in found.items()}
+        if name in in_place:
+            results[name] = Tensor(draft.tensors[name].axes, dtype=draft.tensors[name].dtype)
+            continue
+        if len(set(map(len, shapes.values()))) > 1:
+            raise UsageError("the reference's results must have the same number and ranks in every case.")
+        follows_input = all(dtype in (case["dtype"], FLOAT32.name, "float64") for case, dtype in dtypes.items())
+        dtype = None if follows_input and first[name].dtype in (*WIDE_FLOATS, "float64") else first[name].dtype
+        if casts_its_results and set(dtypes.values()) == {FLOAT32.name}:
             dtype = FLOAT32.name
-        if dtype and len(dtypes) > 1:
+        if dtype and len(set(dtypes.values())) > 1:
             raise UsageError(f"the dtype of {name} must be the inputs', or the same in every case.")
         given = draft.results.get(name) or Tensor(_axes(draft, shapes))
         is_known = set(given.names) <= set(draft.sizes)  # or else its names are only labels
-        if len(given.axes.split()) != first[at].value.ndim or (
-            is_known and any(given.shape(case) != shape for case, shape in shapes.items())
+        if max(len(given.axes.split()), 1) != max(first[name].traced.ndim, 1) or (
+            is_known and any((given.shape(case) or (1,)) != (shape or (1,)) for case, shape in shapes.items())
         ):
             raise UsageError(f"results gives {name} the axes [{given.axes}], but it has [{_axes(draft, shapes)}].")
-        results[name] = Tensor(given.axes, dtype=given.dtype or dtype)
-    return {name: results[name] for name in draft.results or results}
+        results[name] = Tensor(given.axes if first[name].traced.ndim else "", dtype=given.dtype or dtype)
+    return results
 
 
 def _axes(draft: Declaration, shapes: Mapping[Case, tuple[int, ...]]) -> str:
@@ -148,14 +226,14 @@ def _axes(draft: Declaration, shapes: Mapping[Case, tuple[int, ...]]) -> str:
 
 
 def _cost(runs: Runs, base: Case, resized: Mapping[str, Case], sizes: list[str]) -> Cost:
-    steps, terms = runs[base].work, defaultdict[tuple[int, ...], float](float)
+    steps, terms = runs[base].graph.work, defaultdict[tuple[int, ...], float](float)
     for at, work in enumerate(steps):
         powers = []
         for name in sizes:
             if name not in resized:
                 powers.append(1)
                 continue
-            changed = runs[resized[name]].work
+            changed = runs[resized[name]].graph.work
             # Where a loop runs over the axis, the steps no longer line up.
             ratio = changed[at] / work if len(changed) == len(steps) else sum(changed) / sum(steps)
             power = math.ceil(math.log(ratio, resized[name][name] / base[name]) - 0.25)

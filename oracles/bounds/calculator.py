@@ -13,6 +13,7 @@ from tilefuzz.oracles.bounds.arithmetic import Arithmetic, extra_roundoff
 from tilefuzz.oracles.bounds.attention import FAST_EXP_ERROR
 from tilefuzz.oracles.bounds.dot import product
 from tilefuzz.oracles.bounds.interval import Bounded, magnitude
+from tilefuzz.oracles.bounds.softmax import HOPELESS
 from tilefuzz.oracles.expected import EPSILON
 from tilefuzz.oracles.ops.elementwise import FUNCTIONS, Function
 from tilefuzz.oracles.ops.rows import row_weights
@@ -22,9 +23,20 @@ Reduction = Callable[[Array], Array]
 
 @dataclass
 class Calculator:
+    """The rules for the errors of one kernel's arithmetic.
+
+    Attributes:
+        largest: the largest magnitude in each input of floats.
+        recomputes: whether a softmax may be taken again from its saved log-sum-exp, as in a backward pass.
+        is_typical: whether a sum has the error of independent roundings, and not the worst. The rounding of a product's
+            operands is then left to the caller.
+    """
+
     precision: Precision
     input: Format
-    largest: Mapping[str, float]  # the largest magnitude in each input of floats
+    largest: Mapping[str, float]
+    recomputes: bool = False
+    is_typical: bool = False
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
@@ -71,7 +83,7 @@ class Calculator:
         value = a.value * b.value
         carried = a.most * b.error + b.size * a.error
         own = 2 * EPSILON * magnitude(value) + self._factor_rounding_error(a, b, magnitude(value) + carried)
-        only_scales = not (a.lineage.inputs and b.lineage.inputs)
+        only_scales = any(factor.value.size == 1 and not factor.lineage.inputs for factor in (a, b))
         return self._step(value, carried, own, a, b, can_be_exact=True, only_scales=only_scales)
 
     def _factor_rounding_error(self, a: Bounded, b: Bounded, most: Array) -> Array | float:
@@ -157,7 +169,8 @@ class Calculator:
         """Sums with `total`, which may group the elements in any way. A sum of weights may be rescaled at each step."""
         arithmetic, most = self.arithmetic, a.most
         size, terms = total(most), total((most > 0).astype(np.float64))
-        own = arithmetic.sum_error(terms * (1 + a.lineage.is_weight) + 2) * size
+        roundings = terms * (1 + a.lineage.is_weight)
+        own = arithmetic.sum_error((np.sqrt(roundings) if self.is_typical else roundings) + 2) * size
         own = own + terms * max(arithmetic.accumulator.underflow, arithmetic.partials.underflow)
         own = np.where(size > min(arithmetic.accumulator.largest, arithmetic.partials.largest), np.inf, own)
         return self._step(total(a.value), total(a.error), own, a, can_be_exact=True)
@@ -172,11 +185,15 @@ class Calculator:
 
     def softmax(self, a: Bounded) -> Bounded:
         """Returns the softmax along the last axis."""
-        unknown = (a.error == np.inf).any(-1, keepdims=True) | ~(a.value.max(-1, keepdims=True) < np.inf)
+        unknown = (a.error == np.inf).any(-1, keepdims=True) | ~np.isfinite(a.value.max(-1, keepdims=True))
         weights = row_weights(a.value, self.arithmetic, magnitude(a.error))
         expected = weights.expected(self.arithmetic, self.arithmetic.function_error)
         assert expected.under is not None
         error = np.where(a.value == -np.inf, 0.0, np.maximum(expected.bound, expected.under))
+        if self.recomputes:  # the errors of a score and of the log-sum-exp then no longer cancel
+            score_error = self.as_score(a).error + 4 * EPSILON * a.size
+            of_lse = (weights.p * score_error).sum(-1, keepdims=True) + 4 * EPSILON * weights.log_sum
+            error = error + np.expm1(np.minimum(score_error + of_lse, HOPELESS)) * (weights.p + error)
         lineage = replace(a.lineage, is_computed=True, is_weight=True)
         return Bounded(weights.p, np.where(unknown | weights.overflows, np.inf, error), lineage)
 
@@ -187,27 +204,26 @@ class Calculator:
             a = replace(a, error=np.where(a.most > self.storage.largest, np.inf, a.error + rounding))
         if a.lineage.is_weight and self.storage is not FLOAT32:
             # The denominator may sum the rounded weights, and both come from a fast exponential.
-            count = a.value.shape[axis]
+            count = 1 if self.is_typical else a.value.shape[axis]
             relative = self.storage.roundoff + 4 * FAST_EXP_ERROR + count * self.storage.underflow
             a = replace(a, error=a.error + relative * a.most)
         return a
 
+    def operand_rounding(self, a: Bounded, axis: int) -> Array:
+        """Returns the error with which an exact operand may enter a product that sums along this axis."""
+        return self._operand(a, axis).rounded_to(self._matrix_unit.operands).error
+
     def matmul(self, a: Bounded, b: Bounded) -> Bounded:
-        a, b = self._operand(a, -1), self._operand(b, -2)
-        result = product(a.value, b.value, self._matrix_unit, a_error=a.error)
-        carried = result.bound + (a.most @ b.error) * (1 + self._matrix_unit.sum_error(a.value.shape[-1]))
-        return self._summed(result.value, carried, a, b)
-
-    def bilinear(self, function: Callable[[Array, Array], Array], a: Bounded, b: Bounded) -> Bounded:
-        """Applies a sum of products other than `matmul`, such as a convolution."""
-        arithmetic = self._matrix_unit
-        a, b = self._operand(a, -1), self._operand(b, -1)
-        a, b = a.rounded_to(arithmetic.operands), b.rounded_to(arithmetic.operands)
-        size, terms = function(a.most, b.most), function(np.ones_like(a.value), np.ones_like(b.value))
-        carried = function(a.error, b.most) + function(a.size, b.error) + arithmetic.sum_error(terms + 3) * size
-        carried = np.where(size > arithmetic.largest, np.inf, carried + terms * arithmetic.underflow)
-        return self._summed(function(a.value, b.value), carried, a, b)
-
-    def _summed(self, value: Array, error: Array, a: Bounded, b: Bounded) -> Bounded:
+        arithmetic, terms = self._matrix_unit, a.value.shape[-1]
+        if self.is_typical:
+            value, size = a.value @ b.value, a.size @ b.size
+            error = arithmetic.sum_error(np.sqrt(terms) + 2) * size + terms * arithmetic.accumulator.underflow
+            error = np.where(size > arithmetic.accumulator.largest, np.inf, error)
+        else:
+            a, b = self._operand(a, -1), self._operand(b, -2)
+            summed = product(a.value, b.value, arithmetic, a_error=a.error)
+            value, error = summed.value, summed.bound
+            if b.error.any():
+                error = error + (a.most @ b.error) * (1 + arithmetic.sum_error(terms))
         result = self._step(value, error, 0.0, a, b)
         return replace(result, lineage=replace(result.lineage, is_weight=False))

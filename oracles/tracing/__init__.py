@@ -1,4 +1,5 @@
-"""A bound for a plain PyTorch reference, derived by following the ATen calls that it makes.
+"""Bounds for a plain reference in PyTorch, JAX or numpy.
 
-docs/bounds.md states the rules.
+A front end records what the reference does as a `Graph` of a few primitives. Bounds, gradients and dead memory are all
+worked out on that graph, so they are the same for every framework. docs/bounds.md states the rules.
 """

@@ -1,106 +1,174 @@
-"""A reference's exact results on some inputs, each with its bound."""
+"""A reference's exact results and gradients on some inputs, each with its bound."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.declaration import Declaration
+from tilefuzz.core.declaration import Differentiation
 from tilefuzz.core.errors import UsageError
-from tilefuzz.core.formats import FLOAT32, FLUSH, FORMATS, Array, Format, decoded, dtype_name, stored_name
+from tilefuzz.core.formats import FLOAT32, FLUSH, Array, Format, decoded
 from tilefuzz.core.precision import Precision
 from tilefuzz.oracles.bounds.calculator import Calculator
-from tilefuzz.oracles.bounds.interval import Bounded, Lineage, magnitude
-from tilefuzz.oracles.tracing.tracer import Tracer
-from tilefuzz.oracles.tracing.tracked import Tracked
+from tilefuzz.oracles.bounds.interval import magnitude
+from tilefuzz.oracles.expected import Expected
+from tilefuzz.oracles.selection import Selection
+from tilefuzz.oracles.tracing.dead_memory import read_elements
+from tilefuzz.oracles.tracing.frontends import Typed, front_end
+from tilefuzz.oracles.tracing.gradients import gradients
+from tilefuzz.oracles.tracing.graph import Graph, Operand
+from tilefuzz.oracles.tracing.indices import ranking_of
+from tilefuzz.oracles.tracing.primitives import CAST
+from tilefuzz.oracles.tracing.statistical import statistical_errors
+from tilefuzz.oracles.tracing.traced import Traced, format_for, is_float
+from tilefuzz.oracles.tracing.worst_case import WorstCase
 
 # In another order of multiplying, another partial product is the one that is flushed, and then scaled up.
 _FLUSHED_IN_ANY_ORDER = FLUSH * 2.0**25
+# Where the worst case leaves more than this share of a result undecided, the statistical bound is worked out.
+_UNDECIDED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Result:
-    name: str | None  # if the reference gave it one
-    dtype: str
-    value: Array
-    bound: Array
+class Reference:
+    """A reference that takes its arguments by name.
+
+    Attributes:
+        framework: "torch", "numpy" or "jax".
+        rounds_as_written: whether a kernel may also round wherever the reference does, in the inputs' dtypes.
+    """
+
+    function: Callable[..., Any]
+    framework: str
+    rounds_as_written: bool = False
 
 
-@dataclass(frozen=True)
-class Derivation:
-    results: list[Result]
-    work: list[float]  # of each step
+class Trace:
+    """One run of a reference.
 
+    Attributes:
+        returned: each tensor that it returned, with its name if it gave one.
+        updated: the arguments that it changed, as it left them.
+    """
 
-def derive(
-    reference: Callable[..., Any], declaration: Declaration, inputs: Inputs, precision: Precision, input: Format
-) -> Derivation:
-    floats = [name for name, tensor in declaration.tensors.items() if not tensor.is_whole]
-    largest = {name: float(magnitude(decoded(inputs[name])).max(initial=0.0)) for name in floats}
-    calculator = Calculator(precision, input, largest)
-    with np.errstate(all="ignore"), torch.inference_mode():
-        tracer = Tracer(calculator)
-        results = _run(reference, tracer, inputs)
+    def __init__(self, reference: Reference, inputs: Inputs, *, is_differentiated: bool = False) -> None:
+        self.graph = Graph(rounds_as_written=reference.rounds_as_written, is_differentiated=is_differentiated)
+        self._inputs = {
+            name: self._input(name, value) for name, value in inputs.items() if isinstance(value, np.ndarray)
+        }
+        with np.errstate(all="ignore"):
+            returned, self.arguments = front_end(reference.framework).trace(
+                self.graph, reference.function, inputs, self._inputs
+            )
+        self.returned = _listed(returned)
+        self.updated = {
+            name: tensor
+            for name, tensor in self.arguments.items()
+            if not np.array_equal(tensor.traced.ids, self._inputs[name].traced.ids)
+        }
+        if not (self.returned or self.updated):
+            raise UsageError("the reference must return a tensor, or a tuple or dict of them, or change an argument.")
+
+    def _input(self, name: str, array: Array) -> Typed:
+        if not is_float(dtype := array.dtype.name):
+            return Typed(Traced(self.graph, self.graph.constant(array, name=name if dtype == "int8" else "")), dtype)
+        value = decoded(array)
+        flushed = np.where(np.isnan(value), np.inf, magnitude(value) * (np.abs(value) < FLUSH))
+        return Typed(
+            Traced(self.graph, self.graph.constant(value, flushed if flushed.any() else 0.0, name=name)), dtype
+        )
+
+    def dead_memory(self, results: Collection[Typed]) -> dict[str, Array]:
+        """Returns a mask for each input of floats that has elements which the reference never reads."""
+        is_read = read_elements(self.graph, (result.traced.ids for result in results))
+        masks = {name: ~is_read[tensor.traced.ids] for name, tensor in self._inputs.items() if is_float(tensor.dtype)}
+        return {name: np.asarray(mask) for name, mask in masks.items() if mask.any()}
+
+    def gradient_answers(
+        self, results: Mapping[str, Typed], wanted: Differentiation, inputs: Inputs, precision: Precision, input: Format
+    ) -> dict[str, Expected | Selection]:
+        """Returns what is right for each gradient. `inputs` has the cotangents of these results."""
+        pairs = []
+        for result, name in wanted.cotangents.items():
+            if inputs[name].size != results[result].traced.ids.size:
+                raise UsageError(
+                    f"{name} has shape {inputs[name].shape}, unlike {result}, {results[result].traced.shape}."
+                )
+            pairs.append(
+                (results[result].traced, self._input(name, inputs[name]).traced.reshape(*results[result].traced.shape))
+            )
+        with np.errstate(all="ignore"):
+            leaves = {name: self._inputs[name].traced for name in wanted.inputs}
+            found = gradients(self.graph, pairs, leaves, Calculator(precision, input, {}).storage)
+        typed = {f"d_{name}": Typed(gradient, self._inputs[name].dtype) for name, gradient in found.items()}
+        return self.answers(typed, precision, input, saved=results.values())
+
+    def answers(
+        self, results: Mapping[str, Typed], precision: Precision, input: Format, saved: Collection[Typed] = ()
+    ) -> dict[str, Expected | Selection]:
+        """Returns what is right for each result. Rounding it to its own dtype is left to the judge.
+
+        For gradients, `saved` has the forward results, which a backward kernel may read back.
+        """
+        calculator = Calculator(precision, input, self._largest_inputs(), recomputes=bool(saved))
+        operands = {name: self.graph.operand(result.traced.ids) for name, result in results.items()}
         # A kernel that stores one result may go on to compute another from what it stored.
-        storages = [storage for _, tensor in results for storage in tensor.shared.with_sources()]
-        reused = [tracer.made.index(storage) for storage in storages if storage.is_used]
-        if reused and len(results) > 1 and calculator.storage is not FLOAT32:
-            results = _run(reference, Tracer(calculator, reused), inputs)
-        declared = [tensor.dtype for tensor in declaration.results.values()]
-        declared += [None] * len(results)
-        formats = [FORMATS.get(dtype or calculator.storage.name, FLOAT32) for dtype in declared]
-        finished = [_finished(name, tensor, format) for (name, tensor), format in zip(results, formats, strict=False)]
-        return Derivation(finished, tracer.work)
+        stored = [
+            result for result in (saved or results.values()) if is_float(result.dtype) and (saved or len(results) > 1)
+        ]
+        stored_steps = {step for result in stored for step in self._steps_behind(self.graph.operand(result.traced.ids))}
+        with np.errstate(all="ignore"):
+            worst_case = WorstCase(self.graph, calculator, list(operands.values()), stored_steps)
+            answers = {
+                name: _answer(worst_case, results[name], operand, len(results) > 1)
+                for name, operand in operands.items()
+            }
+            wide = {
+                name: (answer, mask)
+                for name, answer in answers.items()
+                if isinstance(answer, Expected) and is_float(results[name].dtype)
+                and (mask := answer.undecided(FLOAT32) & np.isfinite(answer.value)).sum() > _UNDECIDED_SHARE * mask.size
+            }  # fmt: skip
+            errors = statistical_errors(worst_case, [operands[name] for name in wide]) if wide else []
+        for (name, (answer, is_undecided)), error in zip(wide.items(), errors, strict=True):
+            bound = np.atleast_1d(error) + _FLUSHED_IN_ANY_ORDER
+            is_statistical = is_undecided & (bound < answer.bound)
+            answers[name] = replace(
+                answer, bound=np.where(is_statistical, bound, answer.bound), is_statistical=is_statistical
+            )
+        return answers
+
+    def _largest_inputs(self) -> dict[str, float]:
+        steps = [step for step in self.graph.steps if step.name and not step.is_certain]
+        return {
+            step.name: float(magnitude(self.graph.values[step.start : step.stop]).max(initial=0.0)) for step in steps
+        }
+
+    def _steps_behind(self, result: Operand) -> list[int]:
+        """Returns the steps that computed a result, and those that it is a cast of."""
+        numbers = [number for number in result.sources if self.graph.steps[number].primitive]
+        casts = [self.graph.steps[number] for number in numbers if self.graph.steps[number].primitive is CAST]
+        return numbers + [number for cast in casts for number in self._steps_behind(cast.operands[0])]
 
 
-def run_untraced(reference: Callable[..., Any], inputs: Inputs) -> Any:
-    """Calls a reference on ordinary tensors, so that it computes in their dtypes."""
-    arguments = dict(inputs)
-    for name, given in inputs.items():
-        if isinstance(given, np.ndarray):
-            dtype = getattr(torch, stored_name(given.dtype))
-            arguments[name] = torch.tensor(decoded(given) if dtype.is_floating_point else given).to(dtype)
-    with torch.inference_mode():
-        return reference(**arguments)
-
-
-def _run(reference: Callable[..., Any], tracer: Tracer, inputs: Inputs) -> list[tuple[str | None, Tracked]]:
-    arguments = {name: _input(tracer, name, value) for name, value in inputs.items()}
-    with tracer:
-        returned = reference(**arguments)
-    if isinstance(returned, torch.Tensor):
-        returned = (returned,)
+def _listed(returned: Any) -> list[tuple[str | None, Typed]]:
+    """Returns a reference's results with their names. A None among them is an optional result that it left out."""
     if isinstance(returned, Mapping):
-        results: Collection[tuple[Any, Any]] = returned.items()
-    elif isinstance(returned, tuple | list):
-        results = list(zip(getattr(returned, "_fields", [None] * len(returned)), returned, strict=True))
+        results = list(returned.items())
     else:
-        results = ()
-    if not results or not all(isinstance(result, Tracked) for _, result in results):
-        raise UsageError(f"the reference must return a tensor, or a tuple or dict of them, not {returned!r:.80}.")
-    return list(results)
+        results = [(None, result) for result in (returned if type(returned) is tuple else [returned])]
+    for _, result in results:
+        if not isinstance(result, Typed | None):
+            raise UsageError(f"the reference must return a tensor, or a tuple or dict of them, not {result!r:.80}.")
+    return [(name, result) for name, result in results if result is not None]
 
 
-def _input(tracer: Tracer, name: str, given: Any) -> Any:
-    if not isinstance(given, np.ndarray):
-        return given
-    dtype = getattr(torch, stored_name(given.dtype))
-    lineage = Lineage(frozenset([(name, 0)])) if stored_name(given.dtype) in FORMATS else Lineage()
-    if not dtype.is_floating_point:
-        return tracer.track(Bounded(given, np.zeros(1), lineage), dtype)
-    value = decoded(given)
-    flushed = np.where(np.isnan(value), np.inf, magnitude(value) * (np.abs(value) < FLUSH))
-    return tracer.track(Bounded(value, flushed, lineage).rounded_to(tracer.calculator.arithmetic.operands), dtype)
-
-
-def _finished(name: str | None, tensor: Tracked, format: Format) -> Result:
-    """Returns a result with its bound. The rounding to `format` is left to the judge."""
-    result, kept_in = tensor.read(), tensor.shared.kept_in
-    if kept_in.bits < format.bits:
-        result = result.rounded_to(kept_in)
-    bound = result.error + _FLUSHED_IN_ANY_ORDER * tensor.is_floating_point()
-    value, bound = (np.atleast_1d(array) for array in (result.value, np.where(np.isnan(result.value), np.inf, bound)))
-    return Result(name, dtype_name(tensor.dtype), value, bound)
+def _answer(worst_case: WorstCase, result: Typed, operand: Operand, has_company: bool) -> Expected | Selection:
+    """Returns the answer for a result, whose dtype is the one that it will be rounded to."""
+    if not is_float(result.dtype) and (ranking := ranking_of(worst_case, operand, is_ordered=has_company)):
+        return ranking
+    value, bound = result.traced.value, worst_case.error_of_result(operand, format_for(result.dtype))
+    bound = np.where(np.isnan(value) | np.isnan(bound), np.inf, bound + _FLUSHED_IN_ANY_ORDER * is_float(result.dtype))
+    return Expected.of(np.atleast_1d(value), np.atleast_1d(bound), is_whole=not is_float(result.dtype))

@@ -8,12 +8,14 @@ import math
 
 import numpy as np
 
+from tilefuzz.core.axes import axis_size
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.declaration import Declaration
 from tilefuzz.core.errors import UsageError
-from tilefuzz.core.formats import FLOAT16, FORMATS, Array, Format
+from tilefuzz.core.formats import E8M0, FLOAT16, FORMATS, Array, Format
 from tilefuzz.core.op import Op
-from tilefuzz.core.tensor import Tensor, axis_size
+from tilefuzz.core.tensor import Size, Tensor
+from tilefuzz.strategies.values.integers import integers
 from tilefuzz.strategies.values.logits import Tokens, edges
 from tilefuzz.strategies.values.noise import Noise
 
@@ -22,7 +24,7 @@ _ON_ONE_TENSOR = ("spike", "negative", "offset", "rising", "falling", "flat", "p
 
 def inputs_for(op: Op, case: Case) -> Inputs:
     assert op.declaration is not None
-    return declared_inputs(op.declaration, case) if op.rebuilds_inputs else op.defined().inputs(case)
+    return op.defined().inputs(case) if op.declaration.recipes else declared_inputs(op.declaration, case)
 
 
 def declared_inputs(declaration: Declaration, case: Case) -> Inputs:
@@ -31,19 +33,24 @@ def declared_inputs(declaration: Declaration, case: Case) -> Inputs:
     floats = [name for name, tensor in tensors.items() if not tensor.is_whole] or [""]
     chosen_tensor = noise.option("odd one", floats)
     everywhere = recipe not in _ON_ONE_TENSOR and noise.option("everywhere", (True, False))
-    inputs = {}
+    inputs: Inputs = {}
     for name, tensor in tensors.items():
-        shape = tensor.shape(case)
         if tensor.is_whole:
-            inputs[name] = _whole(name, tensor, case, shape)
+            inputs[name] = integers(name, tensor, case)
             continue
-        format, x = FORMATS[tensor.dtype or case["dtype"]], noise.normal(name, *shape).astype(np.float64)
-        if name == chosen_tensor or everywhere or recipe in ("ones", "integers", "positive"):
+        shape = tensor.shape(case)
+        format, x = FORMATS[tensor.dtype or case["dtype"]], noise.normal(name, *shape or (1,)).astype(np.float64)
+        if not x.size:
+            pass
+        elif format is E8M0:  # scales that differ by orders of magnitude between neighbours
+            x = np.ldexp(1.0, np.rint(x * (0 if recipe == "ones" else 3)).astype(np.int32))
+        elif name == chosen_tensor or everywhere or recipe in ("ones", "integers", "positive"):
             x = _shaped(recipe, name, x, noise, format)
         elif recipe in _ON_ONE_TENSOR and noise.option(f"sign of {name}", (True, True, False)):
             x = np.abs(x)
-        inputs[name] = _restricted(name, x, tensor, format)
-    return inputs
+        inputs[name] = _restricted(name, _structured(x, tensor.structure), tensor, format).reshape(shape)
+    sizes = {name: size for name, size in declaration.arguments.items() if isinstance(size, Size)}
+    return inputs | {name: axis_size(size.axis, case) for name, size in sizes.items()}
 
 
 def _shaped(recipe: str, name: str, x: Array, noise: Noise, format: Format) -> Array:
@@ -111,26 +118,22 @@ def _inwards(limit: float, direction: int, format: Format) -> float:
     return float(np.ceil(value / format.step(value)) * format.step(value) * direction)
 
 
-def _whole(name: str, tensor: Tensor, case: Case, shape: tuple[int, ...]) -> Array:
-    """Returns a tensor of integers or bools, within its declared range."""
-    noise, recipe = Noise(case["seed"]), case["values"]
-    low, high = {"bool": (0, 1), "int8": (-128, 127)}.get(str(tensor.dtype), (0, 255))
-    limit = tensor.below or tensor.high
-    if isinstance(limit, str):
-        size = axis_size(limit, case)
-        high = size - 1 if tensor.below else size
-    elif tensor.high is not None:
-        high = math.floor(float(tensor.high))
-        low = min(low, high)
-    low = max(low if tensor.low is None else math.ceil(tensor.low), 1 if tensor.positive else -(2**63))
-    if low > high:
-        high = low + 255 if limit is None else low
-    wide = noise.below(name, 2**24, *shape) << 24 | noise.below(f"more {name}", 2**24, *shape)
-    x = low + wide % min(high - low + 1, 2**48)
-    if recipe == "ones":
-        x = np.full(shape, min(max(1, low), high))
-    elif recipe == "flat":
-        x = np.full(shape, noise.option(name, (high, low)))
-    elif recipe != "normal":
-        x = np.choose(noise.below(f"edge {name}", 6, *shape), [low, high, x, x, x, x])
-    return np.asarray(x).astype(tensor.dtype)
+def _structured(x: Array, structure: str | None) -> Array:
+    match structure:
+        case "weights":
+            x = np.ldexp(x, -(math.prod(x.shape[1:]).bit_length() // 2))
+        case "unit_rows" | "probabilities":
+            # Sums of integers are the same in any order, and so on every machine.
+            largest = np.abs(x).max(-1, keepdims=True, initial=0.0)
+            x = np.where(largest > 0, np.rint(x / np.where(largest > 0, largest, 1.0) * 2**16), 1.0)
+            if structure == "probabilities":
+                x = (np.abs(x) + 1) / (np.abs(x) + 1).sum(-1, keepdims=True)
+            else:
+                x = x / np.sqrt(np.square(x).sum(-1, keepdims=True))
+        case "signs":
+            x = np.where(x < 0, -1.0, 1.0)
+        case "upper" | "lower":
+            x = np.triu(x) if structure == "upper" else np.tril(x)
+        case "symmetric":
+            x = np.triu(x) + np.triu(x, 1).swapaxes(-1, -2)
+    return x

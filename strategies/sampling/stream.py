@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import chain, count, islice
 
 from tilefuzz.core.case import Case
+from tilefuzz.core.op import EXAMPLE
 from tilefuzz.core.recipes import Trait
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.inputs import sweeps
@@ -34,8 +35,12 @@ _UNAIMED, _BETWEEN_AIMED = 128, 6
 _OPENING = 16
 # Drawn cases between one sweep or preset and the next, so that a short run still sees mostly new shapes.
 _BETWEEN_FIXED, _BETWEEN_LIMITS = 32, 8
+# The drawn cases before the shape of the user's example. They show how slow the kernel is.
+_BEFORE_EXAMPLE = 3
 # A preset may cost this many ceilings. That admits NSA's full configuration, at a few seconds a case.
 _LARGEST_PRESET = 20
+# The same for the shape of the user's example, whose kernel may well be interpreted.
+LARGEST_EXAMPLE = 3
 
 
 def stream(space: Space, run_seed: str, *, compiles: bool, first: int = 0) -> Iterator[Case]:
@@ -94,7 +99,7 @@ def _aimed(coverage: Coverage, case: Case, reached: int, rng: random.Random) -> 
 def _fixed(space: Space, rng: random.Random, compiles: bool) -> Iterator[Case | None]:
     """Yields the cases that are too important to leave to chance, early in a run. None stands for a drawn case."""
     for group in chain(sweeps(space), _presets(space, rng)):
-        yield from [None] * _BETWEEN_FIXED
+        yield from [None] * (_BEFORE_EXAMPLE if EXAMPLE in space.op.presets else _BETWEEN_FIXED)
         yield from group
     yield from _limits(space, rng, compiles, is_exact=True)
 
@@ -124,13 +129,13 @@ def _with_recipe(space: Space, case: Case, recipe: str) -> Case:
 def _presets(space: Space, rng: random.Random) -> Iterator[list[Case]]:
     """Yields the cases for each preset that the target takes as it is. A large preset gets only one."""
     recipes = _shuffled_forever(space.recipes(Trait.TYPICAL, Trait.AMPLIFYING) or space.recipes(), rng)
-    for preset in space.op.presets.values():
+    for name, preset in space.op.presets.items():
         case = space.nearest_valid(preset)
         must_match = preset.keys() & space.fields.keys() - {space.dtype_field, space.recipe_field}
         if not case or any(case[name] != preset[name] for name in must_match):
             continue
         ceilings = space.op.cost(case) / space.budget.ceiling
-        if ceilings <= _LARGEST_PRESET:
+        if ceilings <= (LARGEST_EXAMPLE if name == EXAMPLE else _LARGEST_PRESET):
             group = []
             for _ in range(1 if ceilings > 1 else 2):
                 variant = with_new_contents(space, case, rng, first=False, last=False)

@@ -25,7 +25,7 @@ def _constants(*numbers: int) -> tuple[Array, ...]:
     return tuple(np.array(number, np.uint32) for number in numbers)
 
 
-_AXIS_STEPS = _constants(0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F, 0x165667B1)
+_AXIS_STEPS = _constants(0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F, 0x165667B1, 0xD3A2646D, 0xFD7046C5, 0xB55A4F09)
 _MIXING_ROUNDS = _constants(16, 0x7FEB352D), _constants(15, 0x846CA68B)
 
 

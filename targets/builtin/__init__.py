@@ -1,6 +1,7 @@
 """The targets that ship with tilefuzz. Importing them imports no framework."""
 
 from tilefuzz.targets.builtin import (  # noqa: F401
+    backward,
     grouped,
     jax_rows,
     npu,
@@ -18,5 +19,5 @@ from tilefuzz.targets.builtin import (  # noqa: F401
 )
 from tilefuzz.targets.declare import DECLARED
 
-_OWN = [target.spec for target in DECLARED if target.function.__module__.startswith(__name__)]
+_OWN = [target.spec for target in DECLARED if target.declared_on.__module__.startswith(__name__)]
 SPECS = sorted(_OWN, key=lambda spec: spec.name)

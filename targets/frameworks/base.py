@@ -55,6 +55,7 @@ class Framework:
         self.profile: str | None = None  # the device, as `Precision` names it
         self.checks: dict[str, str] = {}  # for `doctor`
         self.listing = ""  # of what the last call compiled
+        self.launches = 0  # of Triton kernels, in the last call
 
     @classmethod
     def preload(cls) -> None:
@@ -67,8 +68,11 @@ class Framework:
         """Whether an interpreter that a reproducer would have to switch on is running the kernel."""
         return False
 
-    def forget_calls(self) -> None:
-        """Forgets what earlier calls have shown about the kernel, since another target comes next."""
+    def forget_calls(self, *, expects_launch: bool) -> None:
+        """Forgets what earlier calls have shown about the kernel, since another target comes next.
+
+        `expects_launch` says whether that target is known to be a Triton kernel.
+        """
 
     def version(self) -> str:
         return ", ".join(f"{module} {importlib.import_module(module).__version__}" for module in self.modules)

@@ -79,7 +79,7 @@ class Jax(Framework):
     def is_interpreted(self) -> bool:
         return self._interpreter is not None and self._interpreter.is_for_tpu
 
-    def forget_calls(self) -> None:
+    def forget_calls(self, *, expects_launch: bool) -> None:
         self.mode = ""
         if self._interpreter is not None:
             self._interpreter.mode, self._interpreter.is_for_tpu = "", False

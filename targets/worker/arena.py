@@ -159,7 +159,7 @@ class Arena:
 def _slot(name: str, tensor: TensorToStage, begin: int) -> TensorSlot:
     placement, itemsize = place(tensor.shape, tensor.style), tensor.dtype.itemsize
     # Wide enough for an index of -1, or one past the end, on the outermost axis.
-    guard = aligned(min(max(2 * max(placement.strides) * itemsize, _SMALLEST_GUARD), _LARGEST_GUARD))
+    guard = aligned(min(max(2 * max(placement.strides, default=0) * itemsize, _SMALLEST_GUARD), _LARGEST_GUARD))
     start, size = begin + guard, placement.span * itemsize
     return TensorSlot(
         name=name,

@@ -7,12 +7,17 @@ import os
 import sys
 import traceback
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.targets.declare import BROKEN, DECLARED, Target
 from tilefuzz.targets.frameworks import EXTRAS, install_hint
 from tilefuzz.targets.frameworks.base import asks_for_a_gpu
+from tilefuzz.targets.frameworks.without_gpu import pretending_for_triton
+from tilefuzz.targets.worker.sources import is_file, parts_of
 
 _OWN_FILES = (str(Path(__file__).parents[2]), "<frozen", str(Path(importlib.__file__).parent))
 
@@ -21,18 +26,18 @@ class NoSuchModule(UsageError):
     """The source is the name of a module that does not exist."""
 
 
-def is_file(source: str) -> bool:
-    return source.endswith(".py") or os.sep in source
-
-
 def load(source: str) -> list[Target]:
     """Imports a source, and returns the targets that it declares. Raises UsageError."""
     sys.path.insert(0, os.getcwd())
     try:
-        if is_file(source):
-            _import_file(Path(source).resolve())
-        else:
-            importlib.import_module(source)
+        with pretending_for_triton():
+            if len(files := parts_of(source)) > 1:
+                # As a user's file would, it declares an op and a target. So it lies above this package.
+                importlib.import_module("tilefuzz.fuzz.user_ops.problems").declare_pair(*map(Path, files))
+            elif is_file(source):
+                import_file(Path(source).resolve())
+            else:
+                importlib.import_module(source)
     except BaseException as error:
         is_absent = isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}.")
         error_type = NoSuchModule if is_absent and not is_file(source) else UsageError
@@ -55,22 +60,24 @@ def import_root(path: Path) -> Path:
     return root
 
 
-def _import_file(path: Path) -> None:
+def import_file(path: Path, names: Mapping[str, Any] | None = None) -> ModuleType:
+    """Imports a file, and returns its module. Unless it is part of a package, it starts with these names."""
     root = import_root(path)
     name = ".".join([*path.parent.relative_to(root).parts, path.stem])
     sys.path.insert(0, str(root))
     if root != path.parent:
         # Part of a package, so that its relative imports work; siblings can still be imported by name.
         sys.path.append(str(path.parent))
-        importlib.import_module(name.removesuffix(".__init__"))
-        return
+        return importlib.import_module(name.removesuffix(".__init__"))
     name = name.replace(".", "_")
     if name in sys.modules:
         name += "_under_test"
     spec = importlib.util.spec_from_loader(name, importlib.machinery.SourceFileLoader(name, str(path)))
     assert spec is not None and spec.loader is not None
     sys.modules[name] = importlib.util.module_from_spec(spec)
+    vars(sys.modules[name]).update(names or {})
     spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
 
 
 def _explain(error: BaseException) -> str:

@@ -7,11 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Failure
 from tilefuzz.core.formats import Array
-from tilefuzz.core.precision import Precision
 from tilefuzz.core.ran_on import RanOn
 from tilefuzz.targets.devices import Device
 from tilefuzz.targets.worker.arena import TensorSlot
@@ -83,6 +81,7 @@ class Declined:
     """The reply of a kernel or a reference that does not take the case."""
 
     reason: str
+    is_own_limit: bool = False  # whether an assertion in the kernel refused it
 
 
 @dataclass(frozen=True)
@@ -93,28 +92,12 @@ class CheckRequires:
 
 
 @dataclass(frozen=True)
-class MakeInputs:
-    """Asks for the inputs of a case of this target's op."""
+class CallDefinition:
+    """Asks for a call of a method of the `Definition` of this target's op."""
 
     target: str
-    case: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class ComputeBounds:
-    """Asks for the exact results and bounds of this target's op."""
-
-    target: str
-    inputs: Inputs
-    precision: Precision
-
-
-@dataclass(frozen=True)
-class RunAsWritten:
-    """Asks for what the reference of this target's op gives in the inputs' own dtypes."""
-
-    target: str
-    inputs: Inputs
+    method: str
+    arguments: tuple[Any, ...]
 
 
 # These go back and forth for every call, and tuples are the quickest to pickle.
@@ -151,6 +134,7 @@ class Returned(NamedTuple):
     seconds: float
     ran_on: RanOn | None  # if the call has shown it to be other than the worker last said
     listing: str
+    launches: int  # of Triton kernels
 
 
 class Stopped(NamedTuple):

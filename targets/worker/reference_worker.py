@@ -5,25 +5,20 @@ The fuzzer imports no user's code, and a kernel that corrupts its own process ca
 
 import os
 import socket
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tilefuzz.core.case import Case, Inputs
-from tilefuzz.core.declaration import Bounds
+from tilefuzz.core.declaration import Definition
 from tilefuzz.core.errors import Unsupported, UsageError
-from tilefuzz.core.formats import Array
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops import is_builtin
-from tilefuzz.core.precision import Precision
 from tilefuzz.targets.declare import Target
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.worker import wire
 from tilefuzz.targets.worker.allocator import give_back_now_and_then
-from tilefuzz.targets.worker.messages import ComputeBounds, Declined, Handshake, MakeInputs, RunAsWritten, SetUpError
+from tilefuzz.targets.worker.messages import CallDefinition, Declined, Handshake, SetUpError
 from tilefuzz.targets.worker.supervisor import NeverStarted, Supervisor, WorkerLost
-
-_Request = MakeInputs | ComputeBounds | RunAsWritten
 
 # For one case. The reference runs in float64, with a bound beside each value.
 _SECONDS, _MEMORY = 300.0, 8 * 2**30
@@ -35,27 +30,22 @@ def op_with_code(spec: Spec, kernels: Supervisor) -> Op:
     if is_builtin(op):
         return op
     kernels.references.serve_references()  # now, so that its import does not come out of a run's time
-    return replace(op, definition=_RemoteDefinition(kernels.references, spec.declared_as))
+    return op.with_definition(_RemoteDefinition(kernels.references, spec.declared_as))
 
 
 @dataclass(frozen=True)
 class _RemoteDefinition:
+    """Has the methods of a `Definition`, and runs each in the reference worker."""
+
     references: Supervisor
     target: str
 
-    def inputs(self, case: Case) -> Inputs:
-        inputs: Inputs = self._ask(MakeInputs(self.target, dict(case)))
-        return inputs
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if method not in vars(Definition) or method.startswith("_"):
+            raise AttributeError(method)
+        return lambda *arguments: self._ask(CallDefinition(self.target, method, arguments))
 
-    def bounds(self, inputs: Inputs, precision: Precision) -> Bounds:
-        bounds: Bounds = self._ask(ComputeBounds(self.target, inputs, precision))
-        return bounds
-
-    def run_as_written(self, inputs: Inputs) -> dict[str, Array]:
-        results: dict[str, Array] = self._ask(RunAsWritten(self.target, inputs))
-        return results
-
-    def _ask(self, request: _Request) -> Any:
+    def _ask(self, request: CallDefinition) -> Any:
         self.references.serve_references()
         match reply := self.references.ask(request, _SECONDS, _MEMORY):
             case NeverStarted():
@@ -81,13 +71,9 @@ def serve_references(targets: Mapping[str, Target], channel: socket.socket, is_h
         os._exit(0)
 
 
-def _answer(op: Op, request: _Request) -> Inputs | Bounds | Declined | SetUpError:
+def _answer(op: Op, request: CallDefinition) -> Any:
     try:
-        if isinstance(request, MakeInputs):
-            return op.defined().inputs(Case(op.name, request.case))
-        if isinstance(request, RunAsWritten):
-            return op.defined().run_as_written(request.inputs)
-        return op.defined().bounds(request.inputs, request.precision)
+        return getattr(op.defined(), request.method)(*request.arguments)
     except Unsupported as reason:
         return Declined(str(reason) or "no reason given")
     except UsageError as error:

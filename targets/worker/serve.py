@@ -20,6 +20,7 @@ from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import FORMATS, Array, stored_name
 from tilefuzz.core.ran_on import RanOn
+from tilefuzz.targets import adapters
 from tilefuzz.targets.declare import Target
 from tilefuzz.targets.devices import Unavailable
 from tilefuzz.targets.frameworks import FRAMEWORKS
@@ -38,12 +39,12 @@ from tilefuzz.targets.worker.messages import (
     SetUpError,
     Stopped,
 )
-from tilefuzz.targets.worker.set_up_errors import set_up_problem
+from tilefuzz.targets.worker.set_up_errors import asserted_limit, set_up_problem
 
 # A result this many times as large as the call's whole region has the wrong shape, whatever it holds.
 _LARGEST_RESULT = 4
 _JAX_NOTE = "--------------------\nFor simplicity"  # which would take the place of the real last line
-_OWN_FRAMES = (__file__, str(Path(__file__).parents[1] / "frameworks"))
+_OWN_FRAMES = (__file__, str(Path(__file__).parents[1] / "frameworks"), adapters.__file__)
 
 
 def serve_kernels(
@@ -101,7 +102,7 @@ class _Worker:
             if not self._has_framework:
                 self._framework, self._has_framework = FRAMEWORKS[spec.framework](request.device, spec.devices), True
             framework = self._framework
-            framework.forget_calls()
+            framework.forget_calls(expects_launch=spec.expects_launch)
             self._ran_on = self._describe(framework.version())
         except Unavailable as reason:
             return SetUpError(Unavailable(str(reason)))
@@ -134,7 +135,7 @@ class _Worker:
                 large_index.call_grown, function, framework.grown, request.growth, written, list(request.returns)
             )
         kernel = partial(function, **target.with_knob_values(request.scalars))
-        began = time.monotonic()
+        began, framework.launches = time.monotonic(), 0
         try:
             returned = framework.call(Call(kernel, request.slots, memory, request.fresh, request.returns))
             arrays = _as_arrays(returned, list(request.returns), _LARGEST_RESULT * len(memory))
@@ -146,7 +147,8 @@ class _Worker:
         seconds = time.monotonic() - began
         if seconds > late_imports.SLOW_CALL_SECONDS and not self._is_host:
             late_imports.record(self._modules)
-        return Returned(_placed(arrays, memory, request), seconds, self._new_ran_on(), self._listing(request))
+        placed = _placed(arrays, memory, request)
+        return Returned(placed, seconds, self._new_ran_on(), self._listing(request), framework.launches)
 
     def _reply_to_error(
         self, error: BaseException, request: CallKernel, seconds: float
@@ -154,6 +156,10 @@ class _Worker:
         name = self._target.spec.name
         if isinstance(error, Unsupported):
             return Declined(str(error) or "no reason given")
+        declaration = self._target.spec.space.op.declaration
+        # Nobody has said which sizes such a kernel takes, so its own assertions do.
+        if declaration and declaration.example is not None and (limit := asserted_limit(error)):
+            return Declined(limit, is_own_limit=True)
         if problem := set_up_problem(error, _file_of(self._target)):
             return SetUpError(UsageError(f"{name} cannot run: {problem}"))
         if isinstance(error, _NotAnArray):
@@ -228,7 +234,7 @@ def _type_text(value: object) -> str:
 
 
 def _file_of(target: Target) -> str | None:
-    return getattr(getattr(inspect.unwrap(target.function), "__code__", None), "co_filename", None)
+    return getattr(getattr(inspect.unwrap(target.declared_on), "__code__", None), "co_filename", None)
 
 
 def _exception(target: Target, error: BaseException) -> Failure:

@@ -14,6 +14,7 @@ _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno
 _WRONG_ARGUMENTS = re.compile(
     r"\(\) (got an unexpected keyword|got multiple values|missing \d+ required|takes .* positional argument)"
 )
+_FRAMEWORK = re.compile(r"-packages/(torch|triton|jax|numpy)/")
 # Frames in which a launch passes its arguments on.
 _LAUNCHERS = (
     inspect.__file__,
@@ -49,3 +50,14 @@ def _is_wrong_whatever_the_inputs(error: BaseException) -> bool:
     if isinstance(error, AttributeError):
         return inspect.ismodule(error.obj) or hasattr(error.obj, "shape")
     return isinstance(error, TypeError) and bool(_WRONG_ARGUMENTS.search(str(error)))
+
+
+def asserted_limit(error: BaseException) -> str | None:
+    """Returns the line with which a kernel refused its arguments on purpose, if that is what the error is."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not _FRAMEWORK.search(frame.filename) and not _only_passes_on(frame)]
+    line = (own[-1].line or "") if own else ""
+    is_raised_there = bool(own) and own[-1] is frames[-1]
+    is_assertion = isinstance(error, AssertionError) and (is_raised_there or "static_assert" in line)
+    is_refusal = is_raised_there and line.startswith("raise") and isinstance(error, ValueError | NotImplementedError)
+    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}: {line[:160]}" if is_assertion or is_refusal else None

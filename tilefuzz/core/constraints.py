@@ -4,11 +4,13 @@ Each has a `repair` method, which changes a case's values in place until the con
 could. So nothing that was drawn is thrown away.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from tilefuzz.core.axes import axis_names, axis_size
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.large_index import LargeIndex
 
@@ -148,4 +150,53 @@ class SumsTo:
         return False
 
 
-Constraint = AllowedPairs | AtMost | Within | Divides | SumsTo | LargeIndex
+@dataclass(frozen=True)
+class Fits:
+    """The axis `small` is at most the axis `large`, which gives way first. Either may be a formula.
+
+    If it `is_a_wish`, it is enough that `large` is not negative where the domains allow no more.
+    """
+
+    small: str
+    large: str
+    text: str
+    is_a_wish: bool = False
+
+    def repair(self, values: Values, domains: Domains) -> bool:
+        def room(changes: Values) -> int:
+            sizes = values | changes
+            return axis_size(self.large, sizes) - axis_size(self.small, sizes)
+
+        if room({}) >= 0 or (self.is_a_wish and room({}) == -1 and 0 in map(values.get, axis_names(self.large))):
+            return True
+        for name in dict.fromkeys(axis_names(self.large) + axis_names(self.small)):
+            numbers, at = domains[name].numbers, domains[name].index(values[name])
+            for sizes in (numbers[at:], numbers[at::-1]):
+                nearest = bisect_left(sizes, True, key=lambda size: room({name: size}) >= 0)
+                if nearest < len(sizes):
+                    values[name] = sizes[nearest]
+                    return True
+        return self.is_a_wish and room({}) == -1
+
+
+@dataclass(frozen=True)
+class LengthsFit:
+    """Each length in the list `lengths` is at most the axis `room`. Longer ones wrap around, and so stay uneven."""
+
+    lengths: str
+    room: str
+    text: str
+
+    def repair(self, values: Values, domains: Domains) -> bool:
+        domain = domains[self.lengths]
+        if domain[0] and not Fits(str(domain[0]), self.room, self.text).repair(values, domains):
+            return False
+        room = axis_size(self.room, values)
+        wrapped = (
+            length if length <= room else (length - 1) % max(room, 1) + min(room, 1) for length in values[self.lengths]
+        )
+        values[self.lengths] = list(map(domain.clamp, wrapped))
+        return True
+
+
+Constraint = AllowedPairs | AtMost | Within | Divides | SumsTo | Fits | LengthsFit | LargeIndex

@@ -1,5 +1,6 @@
 """How much of an output was really judged."""
 
+import operator
 from typing import NamedTuple
 
 
@@ -9,16 +10,16 @@ class ElementCounts(NamedTuple):
     Attributes:
         undecided: those that passed only in that their bounds are too wide to refuse a plainly wrong answer.
         overflowed: those that are not finite, and passed because their dtype may be too narrow for the truth.
+        statistical: those that the statistical bound decided, since the worst case could not.
     """
 
     total: int = 0
     undecided: int = 0
     overflowed: int = 0
+    statistical: int = 0
 
     def plus(self, other: "ElementCounts") -> "ElementCounts":
-        return ElementCounts(
-            self.total + other.total, self.undecided + other.undecided, self.overflowed + other.overflowed
-        )
+        return ElementCounts(*map(operator.add, self, other))
 
     @property
     def undecided_share(self) -> float:

@@ -12,6 +12,10 @@ class Unsupported(Exception):
     """Raised by a target to decline a case, which is then neither a finding nor a pass."""
 
 
+class Refused(Unsupported):
+    """A kernel has declined a case with an assertion of its own."""
+
+
 def suggestion(name: object, valid: list[str]) -> str:
     """Returns " Did you mean ...?" with the valid name that is closest to a wrong one, or "" if none is close."""
     completions = [candidate for candidate in valid if name and candidate.startswith(str(name))]

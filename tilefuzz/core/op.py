@@ -3,8 +3,8 @@
 Built-in ops and users' ops are both instances of `Op`, and the engine treats them alike.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +12,10 @@ import numpy as np
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.constraints import Constraint
-from tilefuzz.core.declaration import Declaration, Definition
+from tilefuzz.core.declaration import Declaration, Definition, Differentiation
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.field import Field, Purpose
-from tilefuzz.core.formats import Array, Format, format_of, numpy_dtype
+from tilefuzz.core.formats import FLOAT32, FORMATS, Array, Format, numpy_dtype, stored_name
 from tilefuzz.core.large_index import LargeIndex
 from tilefuzz.core.tensor_spec import Argument, TensorSpec
 
@@ -24,6 +24,8 @@ Fields = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
 # The shape and dtype of a buffer for each output.
 Buffers = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
+# The preset with the sizes of the example that an op was inferred from.
+EXAMPLE = "example"
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Op:
         rebuilds_inputs: whether every release makes the same inputs from a case. If not, findings store them.
         declaration: the data that it was built from, if any.
         definition: the code that goes with `declaration`. Only the process that imported it has it.
+        forward: for an op of gradients, the op that they are of.
+        gradients: for such an op, which they are.
     """
 
     name: str
@@ -80,6 +84,8 @@ class Op:
     rebuilds_inputs: bool = True
     declaration: Declaration | None = None
     definition: Definition | None = None
+    forward: "Op | None" = None
+    gradients: Differentiation | None = None
 
     @cached_property
     def results(self) -> tuple[str, ...]:
@@ -113,13 +119,35 @@ class Op:
         return self.input or self.arguments[0].name
 
     def input_format(self, inputs: Inputs) -> Format:
-        return format_of(inputs[self.input_name].dtype)
+        return FORMATS.get(stored_name(inputs[self.input_name].dtype), FLOAT32)
 
     def defined(self) -> Definition:
         """Returns the code of a declared op. Raises UsageError if this process has only its declaration."""
         if self.definition is None:
             raise UsageError(f"{self.name} is not a built-in op. Name a kernel of it with --target FILE.")
         return self.definition
+
+    def with_definition(self, definition: Definition | None) -> "Op":
+        """Returns a declared op with this code."""
+        op = replace(self, definition=definition, forward=self.forward and self.forward.with_definition(definition))
+        if not (self.declaration and self.declaration.has_dead_memory):
+            return op
+        return replace(op, dead=lambda inputs: op.defined().dead_memory(inputs, op.gradients))
+
+    def with_result_dtype(self, dtype: str | None) -> "Op":
+        """Returns the op with one dtype, or "input", required of each result that could otherwise have several."""
+
+        def only(input_format: Format, inputs: Inputs) -> tuple[str, ...]:
+            return (input_format.name if dtype == "input" else str(dtype),)
+
+        is_forward_too = self.forward and self.gradients and self.gradients.with_forward
+        names = {*(self.forward if self.forward and is_forward_too else self).results} - set(
+            self.results_in_place(None)
+        )
+        return replace(self, outputs=tuple(
+            replace(output, output_dtypes=only) if dtype and output.name in names and output.dtype is None else output
+            for output in self.outputs
+        ))  # fmt: skip
 
     def forms(self, name: str, optional: Collection[str]) -> list[list[str]]:
         """Returns the axes of a tensor in each of its forms, in a call that has these optional arguments."""
@@ -157,15 +185,23 @@ class Op:
         lacking = [argument for argument in self.arguments if argument.name in optional and argument.name not in inputs]
         return inputs | {argument.name: argument.neutral(inputs) for argument in lacking}
 
-    def results_in_place(self, argument: str | None) -> dict[str, str]:
-        """Returns {result: argument} for the first result that has the argument's axes and dtype, or else nothing."""
-        held = self.tensors.get(argument or "")
-        if held is None or held.optional or held in self.outputs:
-            return {}
-        for name in self.results:
-            if (self.tensors[name].axes, self.tensors[name].dtype) == (held.axes, held.dtype):
-                return {name: held.name}
-        return {}
+    def results_in_place(self, inplace: str | Sequence[str] | None) -> dict[str, str]:
+        """Returns {result: argument} for the results that a kernel leaves in its arguments.
+
+        A result with an argument's name always is. Each other argument in `inplace` takes the first result that is left
+        with its axes and dtype, if there is one.
+        """
+        held = {argument.name: argument for argument in self.arguments if isinstance(argument, TensorSpec)}
+        holders = {name: name for name in self.results if name in held}
+        for argument in map(held.get, [inplace] if isinstance(inplace, str) else inplace or ()):
+            if argument is None or argument.optional or argument.name in holders.values():
+                continue
+            for name in self.results:
+                fits = (self.tensors[name].axes, self.tensors[name].dtype) == (argument.axes or "1", argument.dtype)
+                if fits and name not in holders:
+                    holders[name] = argument.name
+                    break
+        return holders
 
     def are_related(self, first: str | None, second: str | None) -> bool:
         """Whether failures of these outputs may be one bug. None stands for a failure of the whole call.
@@ -180,10 +216,10 @@ class Op:
         """Returns the size of each axis of the inputs. Raises UsageError if they disagree."""
         sizes: dict[str, int] = {}
         for argument in self.arguments:
-            if not argument.axes or argument.name not in inputs:
+            if not isinstance(argument, TensorSpec) or argument.name not in inputs:
                 continue
             shape = inputs[argument.name].shape
-            axes = self.axes(argument.name, optional, len(shape))
+            axes = self.axes(argument.name, optional, len(shape)) if argument.axes else []
             if len(axes) != len(shape) or any(
                 sizes.setdefault(axis, size) != size for axis, size in zip(axes, shape, strict=True)
             ):

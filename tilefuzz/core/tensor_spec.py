@@ -69,8 +69,8 @@ class TensorSpec:
 
     @property
     def is_integer(self) -> bool:
-        """Whether it holds indices, counts or flags. int8 is a number format instead."""
-        return self.dtype in (*_INDEX_DTYPES, "bool")
+        """Whether it holds indices, counts, flags or packed numbers. int8 is a number format instead."""
+        return self.dtype in (*_INDEX_DTYPES, "int16", "uint8", "uint32", "bool")
 
     def allowed_dtypes(self, input_format: Format, inputs: Inputs) -> tuple[str, ...]:
         """Returns the dtypes that this output may have. A buffer for it has the first."""

@@ -14,7 +14,7 @@ from tilefuzz.core.errors import UsageError, suggestion, unknown
 from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import decoded, dtype_name
 from tilefuzz.core.op import Op, is_same_op
-from tilefuzz.core.ops import OPS, find_op, is_builtin
+from tilefuzz.core.ops import BACKWARD_NAMES, OPS, find_op, is_builtin
 from tilefuzz.core.precision import PARTS, Precision
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.finding import Calling, Finding
@@ -40,6 +40,7 @@ from tilefuzz.oracles.expected import Expected
 from tilefuzz.oracles.verdict import Judge
 from tilefuzz.strategies.inputs import build_inputs
 from tilefuzz.targets.worker.reference_worker import op_with_code
+from tilefuzz.targets.worker.sources import parts_of
 
 __all__ = ["KernelSources", "NewCase", "Overrides", "check", "export"]
 
@@ -61,7 +62,7 @@ class Overrides:
 class KernelSources(Hosts):
     """Where kernels, and the references of users' ops, may be imported from."""
 
-    def __init__(self, target: str | None) -> None:
+    def __init__(self, target: str | None = None) -> None:
         super().__init__()
         self.target = target
 
@@ -82,8 +83,10 @@ class KernelSources(Hosts):
 
     def op_named(self, name: str) -> Op | None:
         """Returns the op of this name, if there is one. What looks like an id or a path imports nothing."""
-        if name in OPS or re.fullmatch(r"[0-9a-f]+|.*/.*", name):
-            return OPS.get(name)
+        if name in (*OPS, *BACKWARD_NAMES):
+            return find_op(name)
+        if re.fullmatch(r"[0-9a-f]+|.*/.*", name):
+            return None
         named = (selected.spec.space.op for selected in self.kernels if selected.spec.op == name)
         return next(map(self.with_code, named), None)
 
@@ -130,7 +133,7 @@ def export(
         if folder is None and not re.fullmatch(r"[\w-]+", name):
             raise UsageError(f"{entry.folder} has the id {name!r}, which is no name for a folder. Give one with --out.")
         calling, is_builtin_kernel = _calling(finding, sources)
-        op = sources.with_code(find_op(finding.case.op))
+        op = sources.with_code(find_op(finding.case.op)).with_result_dtype(calling and calling.result_dtype)
         case = Case(op.name, finding.case, finding.case.optional)
         saved = Golden(op, case, inputs, finding.judged_under, finding.conventions)
     saved = overrides.apply(saved)
@@ -142,7 +145,7 @@ def export(
         "\n".join(f"{file['file']}: {file['dtype']}{file['shape']}" for file in manifest[part].values())
         for part in ("inputs", "outputs")
     )
-    target_words = ["--target", sources.target] if sources.target and not is_builtin(op) else []
+    target_words = text.target_words(sources.target) if sources.target and not is_builtin(op) else []
     rows = [
         ("case", case_text(Space.of(op, golden.case.optional), golden.case)),
         ("inputs", inputs_text),
@@ -172,8 +175,13 @@ def _write_reproducer(
     source = finding.source.partition("::")[0]
     is_named = builtin or bool(sources.target) or was_named(source, corpus, read_settings())
     reproducer.write(folder, finding, judge_of(golden), calling, builtin=builtin, source=source if is_named else "")
-    command = ["python", str(folder / reproducer.SCRIPT), *([] if builtin else [source or "KERNEL_FILE"])]
-    needs = "tilefuzz, which has the kernel's wrapper" if builtin else "numpy, ml_dtypes, safetensors and the kernel"
+    command = ["python", str(folder / reproducer.SCRIPT), *([] if builtin else parts_of(source or "KERNEL_FILE"))]
+    has_own_wrapper = builtin or len(parts_of(source)) > 1
+    needs = (
+        "tilefuzz, which has the kernel's wrapper"
+        if has_own_wrapper
+        else "numpy, ml_dtypes, safetensors and the kernel"
+    )
     return f"{shlex.join(command)}\nneeds {reproducer.DATA} beside it, {needs}"
 
 

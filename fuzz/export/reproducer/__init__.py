@@ -1,5 +1,6 @@
 """A script that shows a finding to somebody who has the kernel, but not tilefuzz."""
 
+import inspect
 import os
 import pprint
 from functools import partial
@@ -15,6 +16,7 @@ from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import HIFLOAT8, Array, decoded, numpy_dtype
 from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
 from tilefuzz.core.layout import Layout
+from tilefuzz.core.op import EXAMPLE, Op
 from tilefuzz.core.strides import place, style_for
 from tilefuzz.corpus import tensors
 from tilefuzz.corpus.files import write_atomically
@@ -25,9 +27,12 @@ from tilefuzz.fuzz.reporting import text
 from tilefuzz.fuzz.reporting.terminal import printable
 from tilefuzz.oracles.compare import error_ratio
 from tilefuzz.oracles.expected import Expected
-from tilefuzz.oracles.selection import Selection
+from tilefuzz.oracles.selection import Ranking, Selection
 from tilefuzz.oracles.verdict import Judge
 from tilefuzz.strategies.inputs import build_inputs
+from tilefuzz.targets import adapters
+from tilefuzz.targets.frameworks import without_gpu
+from tilefuzz.targets.worker.sources import parts_of
 
 SCRIPT, DATA = "repro.py", "repro.safetensors"
 _FLAKY_REPEATS = 100
@@ -60,9 +65,12 @@ def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, bui
     for position, case in enumerate(finding.before):
         earlier = Judge(op, build_inputs(op, case), judge.optional, judge.precision, judge.conventions)
         earlier_calls.append(add_call(f"{position}.", PreparedCase(case, earlier), Fill.POISON))
+    is_solution = len(parts_of(finding.source)) > 1
+    loader, for_adapters = _loader(op, calling, builtin=builtin, is_solution=is_solution)
     record = {
-        "source": source,
-        "source_from_here": os.path.relpath(source or ".", folder),
+        **for_adapters,
+        "source": parts_of(source) if is_solution else source,
+        "source_from_here": "" if is_solution else os.path.relpath(source or ".", folder),
         "kernel": calling.name,
         "device": ran_on.device if ran_on.device in ("cuda", "npu") else "cpu",
         "interpret": ran_on.is_interpreted,
@@ -84,14 +92,14 @@ def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, bui
     checks = {parts.SELECTION if isinstance(answer, Selection) else parts.VALUES for answer in judge.answers.values()}
     # Text from the finding goes in only as comment lines and as literals.
     report = printable(text.finding_text(finding, finding.seen, finding.cases, finding.source, None))
-    encoded = tensors.encode({name: np.ascontiguousarray(array) for name, array in data.items()})
+    encoded = tensors.encode({name: np.asarray(array, order="C") for name, array in data.items()})
     used = {array.dtype.name for array in data.values()}
     script = Template(files(__name__).joinpath("script.py.in").read_text(encoding="utf-8")).substitute(
         report="\n".join(f"# {line}" for line in report.splitlines()),
         case=pprint.pformat(record, width=160, sort_dicts=False, compact=True),
         dtypes=repr({code: name for code, name in tensors.DTYPES.items() if name in used}),
         framework=parts.FRAMEWORKS[calling.framework],
-        loader=parts.BUILT_IN_KERNEL if builtin else parts.OWN_KERNEL,
+        loader=loader,
         check="\n".join(sorted(checks)),
         prepare=prepare,
     )
@@ -100,6 +108,28 @@ def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, bui
         write_atomically(folder / SCRIPT, script.encode())
     except OSError as error:
         raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+
+
+def _loader(op: Op, calling: Calling, *, builtin: bool, is_solution: bool) -> tuple[str, dict[str, Any]]:
+    """Returns the code that gets the kernel, and what that code reads from the script's record."""
+    if builtin or is_solution:
+        return parts.BUILT_IN_KERNEL if builtin else parts.SOLUTION, {}
+    forward = op.forward if op.forward and op.gradients and op.gradients.with_forward else None
+    if not forward and EXAMPLE not in op.presets:
+        return parts.OWN_KERNEL, {}
+    in_place = op.results_in_place(calling.inplace)
+    record: dict[str, Any] = {"returned": [name for name in (forward or op).results if name not in in_place]}
+    code = inspect.getsource(adapters) + parts.OWN_KERNEL
+    if forward and op.gradients:
+        record |= {
+            "framework": calling.framework,
+            "cotangents": op.gradients.cotangents,
+            "gradients": op.gradients.inputs,
+        }
+        code += parts.WITH_BACKWARD
+    if calling.framework == "triton":  # its wrapper, or its example, may ask for a GPU
+        code = inspect.getsource(without_gpu) + "\npretend_to_have_a_gpu()\n" + code
+    return code, record
 
 
 def _add_call(
@@ -113,14 +143,14 @@ def _add_call(
     forms: dict[str, tuple[str, np.dtype[Any], tuple[int, ...]]] = {}
     shapes = {name: shape for name, (shape, _) in prepared.judge.buffers.items()}
     for name, (shape, dtype) in op.buffers(inputs, optional, shapes).items():
-        if name in calling.parameters:
+        if name in calling.parameters and name not in inputs:
             forms[name] = "", dtype, calling.layout.get(name, Layout()).shape(shape, dtype.itemsize)
     for name, array in arrays.items():
         data[prefix + name] = laid_out = calling.layout.get(name, Layout()).apply(array)
         forms[name] = prefix + name, array.dtype, laid_out.shape
     placed = {}
     for name, (key, dtype, shape) in forms.items():
-        placement = place(shape, style_for(case, name))
+        placement = place(shape, style_for(op, case, name))
         placed[name] = key, dtype.name, shape, placement.strides, placement.offset
     labels = {name: case[name] for name in knobs if name in calling.parameters}
     return {"tensors": placed, "scalars": scalars, "knobs": labels}
@@ -140,12 +170,16 @@ def _add_outputs(data: dict[str, Array], judge: Judge, calling: Calling) -> dict
         allowed = list(map(numpy_dtype, judge.op.output_dtypes(name, judge.inputs)))
         dtypes[name] = [dtype.name for dtype in allowed]
         if isinstance(answer, Selection):
+            if isinstance(answer, Ranking):
+                data[f"{name}.order"] = answer.order
+                if answer.is_ordered:
+                    data[f"{name}.least"], data[f"{name}.most"] = answer.score_range
             certain, possible = answer.certain_and_possible()
             data |= {f"{name}.certain": certain.astype(np.uint8), f"{name}.possible": possible.astype(np.uint8)}
             continue
         for dtype in allowed:
             data |= {f"{name}.{dtype.name}.{key}": array for key, array in _bounds(judge, name, answer, dtype).items()}
-        if HIFLOAT8.dtype in allowed:
+        if HIFLOAT8.dtype in allowed and not judge.op.tensors[name].is_integer:
             data["hifloat8"] = decoded(np.arange(256, dtype=np.uint8))
     return {"outputs": holders, "shapes": shapes, "dtypes": dtypes}
 

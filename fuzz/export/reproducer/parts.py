@@ -53,6 +53,12 @@ def target(op, name=None, knobs=None, **_):
     return lambda function: declared.update({name or function.__name__: (function, knobs or {})}) or function
 
 
+def from_example(kernel, reference, example, kwargs=None, name=None, **_):
+    if "Example" in globals():
+        function = Example(kernel, reference, example, kwargs).kernel_for(CASE["returned"], list(OUTPUTS.values()))
+        declared[name or name_of(kernel, declared)] = function, {}
+
+
 def knob(name, label):
     names = lambda value: (json.loads(json.dumps(value, default=str)), getattr(value, "__name__", ""), str(value))
     given = knobs.get(name) if isinstance(knobs.get(name), (list, tuple, set)) else [knobs.get(name, label)]
@@ -60,9 +66,9 @@ def knob(name, label):
 
 
 declared = {}
-names = ["Precision", "Tensor", "run", "smoke", "op", "custom_op"]
+names = ["Precision", "Tensor", "Offsets", "Lengths", "BlockTable", "Size", "run", "smoke", "op", "custom_op", "backward"]
 unused = dict.fromkeys(names, lambda *_, **__: lambda function: function)
-sys.modules["tilefuzz"] = types.SimpleNamespace(target=target, Unsupported=NotImplementedError, **unused)
+sys.modules["tilefuzz"] = types.SimpleNamespace(target=target, from_example=from_example, Unsupported=NotImplementedError, **unused)
 source = sys.argv[1].partition("::")[0] if sys.argv[1:] else CASE["source"]
 if not source:
     sys.exit(print("error: name the kernel's file, as in `python repro.py kernels.py`.", file=sys.stderr) or 2)
@@ -78,6 +84,18 @@ if CASE["kernel"] not in declared and not hasattr(module, CASE["kernel"]):
     sys.exit(print(f"error: {source} has no {CASE['kernel']}. Name the kernel's file.", file=sys.stderr) or 2)
 kernel, knobs = declared.get(CASE["kernel"]) or (getattr(module, CASE["kernel"]), {})'''
 
+WITH_BACKWARD = """
+kernel = differentiated(kernel, CASE["framework"], CASE["returned"], CASE["cotangents"], CASE["gradients"])"""
+
+SOLUTION = """
+from tilefuzz.fuzz.user_ops.problems import declare_pair  # which builds the two models, or unpacks the solution
+from tilefuzz.targets.declare import DECLARED
+
+if len(paths := sys.argv[1:] or CASE["source"]) != 2:
+    sys.exit(print("error: name the files, as in `python repro.py solution.py problem.py`.", file=sys.stderr) or 2)
+declare_pair(*map(Path, paths))
+kernel = DECLARED[-1].function"""
+
 BUILT_IN_KERNEL = """
 import tilefuzz.targets.builtin  # this kernel's wrapper is one of tilefuzz's own
 
@@ -89,7 +107,7 @@ VALUES = """\
         key, bits = f"{name}.{got.dtype.name}", got.view(f"u{got.itemsize}")
         value, below, above = (DATA[f"{key}.{part}"] for part in ("exact", "below", "above"))
         with np.errstate(all="ignore"):
-            got = DATA["hifloat8"][got] if got.dtype == np.uint8 else got.astype(float)
+            got = DATA["hifloat8"][got] if got.dtype == np.uint8 and "hifloat8" in DATA else got.astype(float)
             right = (abs(got - value) <= np.where(got < value, below, above)).any(0)
         for special, allowed in zip(DATA[f"{key}.specials"], DATA[f"{key}.special_allowed"]):
             right |= (allowed > 0) & (np.isnan(got) if np.isnan(special) else got == special)
@@ -106,7 +124,9 @@ SELECTION = """\
             must, may = (set(np.flatnonzero(DATA[f"{name}.{part}"][at])) for part in ("certain", "possible"))
             picks = [pick for pick in got[at].tolist() if pick != -1]
             if not must <= set(picks) <= may or not len(picks) == len(set(picks)) == min(len(may), got.shape[-1]):
-                sys.exit(f"FAIL: {name}{list(at)} is {got[at].tolist()}, which is not a best selection")"""
+                sys.exit(f"FAIL: {name}{list(at)} is {got[at].tolist()}, which is not a best selection")
+            if f"{name}.least" in DATA and (DATA[f"{name}.least"][at][picks] > np.minimum.accumulate(DATA[f"{name}.most"][at][picks])).any():
+                sys.exit(f"FAIL: row {at[0]} of {name} is {picks}, which is out of order")"""
 
 # Poisons new allocations, so that a result shows any memory which the kernel allocates and never writes.
 POISON_ALLOCATIONS = {

@@ -114,7 +114,11 @@ def reference_fails_too(samples: list[Sample]) -> bool:
     for sample in samples[:_MOST_PATTERNS]:
         judge = sample.result.prepared.judge
         with contextlib.suppress(Unsupported):
-            got = None if is_builtin(judge.op) else judge.op.defined().run_as_written(judge.inputs).get(sample.output)
+            got = (
+                None
+                if is_builtin(judge.op) or judge.op.gradients
+                else judge.op.defined().run_as_written(judge.inputs).get(sample.output)
+            )
             failure = None if got is None else judge.verdicts({sample.output: got})[sample.output].failure
             if failure and failure.wrong_result:
                 return True

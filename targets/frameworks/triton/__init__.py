@@ -11,6 +11,7 @@ from tilefuzz.core.failure import Kind
 from tilefuzz.targets.devices import Device, Unavailable
 from tilefuzz.targets.frameworks.base import Call, Fault, first_line, last_line
 from tilefuzz.targets.frameworks.torch import Torch
+from tilefuzz.targets.frameworks.without_gpu import pretend_to_have_a_gpu
 
 # What the stock interpreter says of autotuning, of libdevice, and of a float argument.
 _STOCK_GAPS = re.compile(r"0 active drivers|cannot convert None|'(float|NoneType)' object has no attribute")
@@ -44,16 +45,28 @@ class Triton(Torch):
         return _interpreting()
 
     def _prepare_triton(self) -> None:
-        if not _interpreting():
-            return
         from tilefuzz.targets.frameworks.triton import private, selftest
 
+        private.on_launch(self._count_launch)
+        if not _interpreting():
+            return
+        pretend_to_have_a_gpu()
         self._unrepaired = not private.install()
-        self.mode = "Triton interpreter"
-        if self._unrepaired:
-            self.mode += ", unrepaired and without bounds checks"
         self._broken = selftest.failures()
         self.checks = {f"self-test in {name}": self._broken.get(name, "ok") for name in selftest.DTYPES}
+
+    def _count_launch(self) -> None:
+        self.launches += 1
+        self.mode = self._interpreter_label
+
+    @property
+    def _interpreter_label(self) -> str:
+        if not _interpreting():
+            return ""
+        return "Triton interpreter, unrepaired and without bounds checks" if self._unrepaired else "Triton interpreter"
+
+    def forget_calls(self, *, expects_launch: bool) -> None:
+        self.mode = self._interpreter_label if expects_launch else ""
 
     def call(self, call: Call) -> Any:
         if not _interpreting():

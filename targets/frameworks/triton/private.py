@@ -60,6 +60,17 @@ def refuse_launches() -> None:
         setattr(interpreter.GridExecutor, "__call__", refuse)  # noqa: B010
 
 
+def on_launch(callback: Callable[[], None]) -> None:
+    """Calls a function before each launch of a kernel, compiled or interpreted."""
+
+    def launch(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        callback()
+        return original(*arguments, **named)
+
+    _wrap(getattr(interpreter, "GridExecutor", None), "__call__", launch)
+    _wrap(triton.runtime.jit.JITFunction, "run", launch)
+
+
 def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     """Replaces a function of `owner`, if it exists. `replacement` gets the original as its first argument."""
     if original := getattr(owner, name, None):

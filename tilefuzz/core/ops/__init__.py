@@ -10,21 +10,26 @@ from tilefuzz.core.declaration import Declaration
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops.attention import ATTENTION
+from tilefuzz.core.ops.backward import ALONE, DIFFERENTIABLE, WITH_FORWARD, backward_op
 from tilefuzz.core.ops.declared import OpRef, declared_op
 from tilefuzz.core.ops.elementwise import ELEMENTWISE_OPS
 from tilefuzz.core.ops.matmul import ADD_QUANT_GMM, GROUPED_MATMUL
 from tilefuzz.core.ops.nsa import NSA_OPS
 from tilefuzz.core.ops.paged import PAGED_ATTENTION, PAGED_MLA
 from tilefuzz.core.ops.rows import ROW_OPS
+from tilefuzz.core.ops.training import TRAINING_OPS
 
 FAMILIES = {
     "Attention": (PAGED_ATTENTION, PAGED_MLA, ATTENTION),
     "Grouped matmul": (GROUPED_MATMUL, ADD_QUANT_GMM),
     "Rows": ROW_OPS,
+    "Training": TRAINING_OPS,
     "Elementwise": ELEMENTWISE_OPS,
     "Native Sparse Attention": NSA_OPS,
 }
 OPS = {op.name: op for family in FAMILIES.values() for op in family}
+# The forward op of each built-in op of gradients.
+BACKWARD_NAMES = {name + suffix: name for name in DIFFERENTIABLE for suffix in (ALONE, WITH_FORWARD)}
 
 
 def find_op(name: object) -> Op:
@@ -38,19 +43,24 @@ def find_op(name: object) -> Op:
             f'{getattr(name, "__name__", name)} is not an op. Name a built-in, as in @tilefuzz.target("softmax"), '
             "or a reference that has @tilefuzz.op above it."
         )
-    if not isinstance(name, str) or name not in OPS:
+    if not isinstance(name, str) or name not in (*OPS, *BACKWARD_NAMES):
         raise unknown("op", name, OPS)
-    return OPS[name]
+    return OPS.get(name) or _backward_of_text(
+        json.dumps({"op": BACKWARD_NAMES[name]}), name.endswith(WITH_FORWARD), None
+    )
 
 
 def is_builtin(op: Op) -> bool:
     """Whether the op ships with tilefuzz, so that every process has its code."""
-    return OPS.get(op.name) is op
+    forward = op.forward or op
+    return forward.name in OPS and not isinstance(forward.name, OpRef)
 
 
 def op_record(name: str) -> dict[str, Any]:
     """Returns the keys with which a JSON record names its op. A user's op brings its declaration along."""
     op = find_op(name)
+    if op.forward and op.gradients:
+        return op_record(op.forward.name) | {"op": str(name), "gradients": list(op.gradients.inputs)}
     if is_builtin(op) or op.declaration is None:
         return {"op": str(name)}
     return {"op": str(name), "declaration": json.loads(op.declaration.to_text())}
@@ -58,12 +68,21 @@ def op_record(name: str) -> dict[str, Any]:
 
 def op_in_record(record: Mapping[str, Any]) -> Op:
     """Returns the op that `op_record` described. A user's op comes without its definition."""
+    if "gradients" in record:
+        name = str(record["op"])
+        forward = {"declaration": record["declaration"]} if "declaration" in record else {"op": BACKWARD_NAMES[name]}
+        return _backward_of_text(json.dumps(forward), name.endswith(WITH_FORWARD), tuple(record["gradients"]))
     return _op_from_text(json.dumps(record["declaration"])) if "declaration" in record else find_op(record["op"])
 
 
 @lru_cache(maxsize=256)
 def _op_from_text(text: str) -> Op:
     return declared_op(Declaration.from_text(text))
+
+
+@lru_cache(maxsize=256)
+def _backward_of_text(forward: str, with_forward: bool, inputs: tuple[str, ...] | None) -> Op:
+    return backward_op(op_in_record(json.loads(forward)), with_forward=with_forward, inputs=inputs)
 
 
 def _name_in_record(record: Mapping[str, Any]) -> str:

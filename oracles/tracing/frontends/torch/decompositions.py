@@ -17,19 +17,44 @@ def _attention(
     scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if attn_mask is not None:
+    if attn_mask is None:
+        weights = scores.softmax(-1)
+    else:
         scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    weights = scores.softmax(-1)
-    if attn_mask is not None:  # as in torch, a query that sees no key gives 0
-        masked = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask == -math.inf
-        weights = weights.masked_fill(masked.all(-1, True), 0.0)
+        # As in torch, a query that sees no key gives 0.
+        is_empty = (~attn_mask if attn_mask.dtype == torch.bool else attn_mask == -math.inf).all(-1, True)
+        weights = scores.masked_fill(is_empty, 0.0).softmax(-1).masked_fill(is_empty, 0.0)
     return torch.dropout(weights, dropout_p, True) @ v
 
 
 def _copysign(x: Tensor, sign: Tensor | float) -> Tensor:
-    signs = torch.as_tensor(sign)
-    # Only its reciprocal tells -0.0 from 0.0.
-    return torch.where((signs < 0) | (signs.reciprocal() < 0), -x.abs(), x.abs())
+    return torch.where(torch.as_tensor(sign).signbit(), -x.abs(), x.abs())
+
+
+def _batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None, running_var: Tensor | None,
+    training: bool, momentum: float, eps: float, *_: Any,
+) -> Tensor:  # fmt: skip
+    dims, per_channel = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
+    mean, variance = running_mean, running_var
+    if training or mean is None or variance is None:
+        mean, variance = x.mean(dims), x.var(dims, correction=0).clamp(min=0)
+        if running_mean is not None and running_var is not None:
+            count = x.numel() / x.shape[1]
+            running_mean.copy_(running_mean * (1 - momentum) + mean * momentum)
+            running_var.copy_(running_var * (1 - momentum) + variance * (momentum * count / max(count - 1, 1)))
+    x = (x - mean.view(per_channel)) * (variance + eps).rsqrt().view(per_channel)
+    x = x if weight is None else x * weight.view(per_channel)
+    return x if bias is None else x + bias.view(per_channel)
+
+
+def _group_norm(
+    x: Tensor, groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *_: Any
+) -> Tensor:
+    grouped, per_channel = x.unflatten(1, (groups, -1)), (-1, *[1] * (x.ndim - 2))
+    x = _layer_norm(grouped, grouped.shape[2:], eps=eps).flatten(1, 2)
+    x = x if weight is None else x * weight.view(per_channel)
+    return x if bias is None else x + bias.view(per_channel)
 
 
 def _layer_norm(
@@ -77,7 +102,8 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "softplus": _softplus,
     "elu": _elu,
     "log_sigmoid": lambda x: x.clamp(max=0) - (1 + (-x.abs()).exp()).log(),
-    "log_softmax": lambda x, dim, *_, **__: x - x.logsumexp(dim, True),
+    "batch_norm": _batch_norm,
+    "group_norm": _group_norm,
     "std": _std,
     "var_mean": _paired_with_mean(torch.var),
     "std_mean": _paired_with_mean(_std),

@@ -1,0 +1,238 @@
+"""Infers the declaration of an op from one call of its reference."""
+
+import contextlib
+import re
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilefuzz.core.arrays import to_numpy
+from tilefuzz.core.axes import axis_names
+from tilefuzz.core.case import Inputs
+from tilefuzz.core.declaration import Described
+from tilefuzz.core.errors import UsageError
+from tilefuzz.core.formats import Array, dtype_name
+from tilefuzz.core.tensor import PACKED, Offsets, Size, Tensor
+from tilefuzz.fuzz.user_ops import described
+from tilefuzz.fuzz.user_ops.examples.axes import Axes, Slot, Values, infer_axes
+from tilefuzz.fuzz.user_ops.examples.declaration import case_dtype, with_values
+from tilefuzz.fuzz.user_ops.examples.values import even_lengths, plain_values, ragged_total
+from tilefuzz.oracles.tracing.frontends import front_end
+from tilefuzz.oracles.tracing.places import place_of
+from tilefuzz.oracles.tracing.reference import Reference
+from tilefuzz.targets.adapters import Example, is_array
+
+# A small integer is more likely an axis's number or an option than a size, unless its name says so.
+_SMALLEST_SIZE = 5
+_SIZE_NAMES = re.compile(r"^(n|m|k|b|h|t|d)$|(^|_)(n|num|len|length|size|batch|heads|rows|cols|shape)($|_)|seqlen")
+_TILE_NAMES = re.compile(r"block|tile|chunk|warps|stages|window")
+
+
+class ExampleInference:
+    """The axes and the arguments of an example.
+
+    Attributes:
+        framework: that of its arrays.
+        dtype: the one that the case's dtype stands for, if it has such a tensor.
+    """
+
+    def __init__(self, example: Example) -> None:
+        self._example = example
+        arrays = {name: leaf for name, leaf in example.leaves.items() if is_array(leaf)}
+        if not arrays:
+            raise UsageError(
+                "the example has no array. Give it as a tuple of the arguments, such as (x, weight, 1e-6)."
+            )
+        homes = {type(array).__module__.partition(".")[0].removesuffix("lib") for array in arrays.values()}
+        self.framework = next((name for name in ("torch", "jax") if name in homes), "numpy")
+        self._arrays = {name: _read(name, array) for name, array in arrays.items()}
+        self._scalars = {name: np.asarray(leaf).item() for name, leaf in example.leaves.items() if name not in arrays}
+        self._device = next((array.device for array in arrays.values()), None) if self.framework == "torch" else None
+        self.dtype = case_dtype(self._arrays)
+        self._slots = self._find_slots()
+        self._totals = self._find_totals()
+        self._error: Exception | None = None
+        if (axes := infer_axes(self._slots, self._runs)) is None:
+            error, place = self._error, place_of(self._error) if self._error else ""
+            raise UsageError(
+                f"the reference raises on the example{f' ({place})' if place else ''}: {type(error).__name__}: {error}"
+            )
+        self.axes: Axes = axes
+        self._settle_scalars()
+        self._settle_offsets()
+
+    def run(self, inputs: Inputs) -> tuple[Any, Inputs]:
+        """Calls the reference untraced, where the example lies."""
+        with warnings.catch_warnings(action="ignore"):
+            if self._device is None or self._device.type == "cpu":
+                return front_end(self.framework).run(self._example.call_reference, inputs)
+            moved: Inputs = {}
+
+            def on_device(**values: Any) -> Any:
+                moved.update(
+                    {name: value.to(self._device) if is_array(value) else value for name, value in values.items()}
+                )
+                return self._example.call_reference(**moved)
+
+            return front_end("torch").run(on_device, inputs)[0], moved
+
+    def _find_slots(self) -> list[Slot]:
+        modules = [
+            part
+            for module in (self._example.kernel, self._example.reference)
+            if self._example.weights
+            for part in module.modules()
+        ]
+        # A module that has noted a size cannot take weights of another.
+        noted = {value for module in modules for value in vars(module).values() if type(value) is int}
+        slots = [
+            Slot(f"{name}_{position}", size, name, position, array.shape)
+            for name, array in self._arrays.items()
+            for position, size in enumerate(array.shape)
+            if not (name in self._example.weights and size in noted)
+        ]
+        sizes = {slot.value for slot in slots}
+        for name, value in self._scalars.items():
+            is_size = (
+                type(value) is int and value in sizes and (value >= _SMALLEST_SIZE or _SIZE_NAMES.search(name.lower()))
+            )
+            if is_size and value > 1:
+                slots.append(Slot(name, value, name))
+        return slots
+
+    def _find_totals(self) -> dict[str, tuple[int, bool]]:
+        """Returns, for each tensor of offsets or lengths, the slot that it adds up to, and whether it is cumulative."""
+        totals: dict[str, tuple[int, bool]] = {}
+        for name, array in self._arrays.items():
+            if found := ragged_total(array, name):
+                fitting = [
+                    at
+                    for at, slot in enumerate(self._slots)
+                    if slot.value == found[0] and slot.owner != name and slot.shape
+                ]
+                # Positions such as 0, 1, 2 look like offsets too, but then a tensor has as many rows.
+                if fitting and not (found[1] and len(array) > 2 and (np.diff(array) == 1).all() and "cu_" not in name):
+                    own = [at for at in fitting if set(self._slots[at].owner.split("_")) & set(name.split("_"))]
+                    totals[name] = min(own or fitting, key=lambda at: self._slots[at].position), found[1]
+        return totals
+
+    def _inputs(self, values: Values) -> Inputs:
+        shapes, inputs = {name: list(array.shape) for name, array in self._arrays.items()}, dict(self._scalars)
+        for slot, value in zip(self._slots, values, strict=True):
+            if slot.shape:
+                shapes[slot.owner][slot.position] = value
+            else:
+                inputs[slot.owner] = value
+        for name, array in self._arrays.items():
+            if name in self._totals:
+                at, cumulative = self._totals[name]
+                inputs[name] = even_lengths(shapes[name][0], values[at], cumulative=cumulative).astype(array.dtype)
+            else:
+                inputs[name] = plain_values(array, tuple(shapes[name]))
+        return inputs
+
+    def _runs(self, values: Values) -> bool:
+        try:
+            self.run(self._inputs(values))
+        except Exception as error:
+            self._error = error
+            return False
+        return True
+
+    def _settle_scalars(self) -> None:
+        """Decides on each integer that equals a size, although the reference lets it differ.
+
+        A kernel often takes a size that its reference reads from a shape, so it is that size unless it names a tile.
+        """
+        axes = self.axes
+        of_tensors = [formula for formula, slot in zip(axes.formulas, self._slots, strict=True) if slot.shape]
+        for at, slot in enumerate(self._slots):
+            if slot.shape or set(axis_names(axes.formulas[at])) <= {
+                name for formula in of_tensors for name in axis_names(formula)
+            }:
+                continue
+            equal = [
+                formula for formula, other in zip(of_tensors, self._slots, strict=False) if other.value == slot.value
+            ]
+            # Of equal sizes, a name such as `n_rows` or `m` means the first, and any other the last.
+            tied = equal[0] if re.search(r"rows?$|batch|^[mb]$", slot.name.lower()) else equal[-1]
+            for formula in ([] if _TILE_NAMES.search(slot.name.lower()) else [tied]) + [str(slot.value)]:
+                trial = replace(
+                    axes, formulas=[formula if position == at else own for position, own in enumerate(axes.formulas)]
+                )
+                if self._runs(trial.values()):
+                    axes.formulas[at] = formula
+                    break
+        used = {name for formula in axes.formulas for name in axis_names(formula)}
+        axes.limits = [limit for limit in axes.limits if used.issuperset(limit)]
+        for formula, slot in zip(list(axes.formulas), self._slots, strict=True):
+            if not slot.shape and formula in axes.sizes and formula != slot.name:
+                self.rename(formula, slot.name)
+
+    def _settle_offsets(self) -> None:
+        """Names the count of sequences behind each tensor of offsets, which is one less than its length."""
+        for name, (_, cumulative) in self._totals.items():
+            (axis,) = self._axes_of(name)
+            if cumulative and axis in self.axes.sizes:
+                self.axes.substitute(axis, f"{axis}+1")
+                self.axes.sizes[axis] -= 1
+                self.axes.example[axis] -= 1
+                self.axes.ranges.pop(axis, None)
+
+    def rename(self, old: str, new: str) -> None:
+        """Gives an axis another name, which ties it to the axis of that name if there is one."""
+        axes = self.axes
+        for known in (axes.sizes, axes.example, axes.ranges):
+            if old in known:
+                known.setdefault(new, known[old])  # type: ignore[arg-type]
+        axes.substitute(old, new)
+        axes.limits = [(small, large) for small, large in axes.limits if small != large]
+
+    def _axes_of(self, name: str) -> list[str]:
+        axes = list(map(str, self._arrays[name].shape))
+        for formula, slot in zip(self.axes.formulas, self._slots, strict=True):
+            if slot.owner == name:
+                axes[slot.position] = formula
+        return axes
+
+    def arguments(self) -> dict[str, Described]:
+        """Returns the description of each array and each number."""
+        tensors = {name: self._tensor(name) for name in self._arrays}
+        reference = Reference(self._example.call_reference, self.framework)
+        probes, axes = self._inputs(self.axes.values()), self.axes
+        tensors = with_values(tensors, self._arrays, probes, axes.sizes, axes.example, reference, self.run)
+        for name in self._example.weights:
+            if self._arrays[name].ndim > 1 and not tensors[name].is_whole:
+                tensors[name] = Tensor(tensors[name].axes, dtype=tensors[name].dtype, structure="weights")
+        sizes = {slot.name: formula for formula, slot in zip(axes.formulas, self._slots, strict=True) if not slot.shape}
+        scalars = {
+            name: Size(sizes[name]) if axis_names(sizes.get(name, "")) else described(name, [value])
+            for name, value in self._scalars.items()
+            if np.isfinite(value)
+        }
+        found = tensors | scalars
+        return {name: found[name] for name in self._example.leaves if name in found}
+
+    def _tensor(self, name: str) -> Tensor:
+        axes, dtype = self._axes_of(name), self._arrays[name].dtype.name
+        if "0" in axes:
+            raise UsageError(f"{name} is empty in the example, which shows nothing of its axes. Give it some elements.")
+        if name in self._totals:
+            at, cumulative = self._totals[name]
+            with contextlib.suppress(UsageError):
+                return Offsets(axes[0], total=self.axes.formulas[at], cumulative=cumulative, dtype=dtype)
+            raise UsageError(
+                f"{name} holds the lengths of sequences, but their number or their total cannot vary. Bind it with functools.partial."
+            )
+        packed = dtype_name(self._example.leaves[name].dtype)
+        return Tensor(" ".join(axes), dtype=packed if packed in PACKED else None if dtype == self.dtype else dtype)
+
+
+def _read(name: str, array: Any) -> Array:
+    """Returns an example's array in numpy. There is no case in float64, so that becomes float32."""
+    if "complex" in str(array.dtype) or getattr(array, "is_meta", False) or getattr(array, "is_sparse", False):
+        raise UsageError(f"{name} must be a dense array of real numbers, which holds its values.")
+    read = to_numpy(array)
+    return read.astype(np.float32) if read.dtype == np.float64 else read

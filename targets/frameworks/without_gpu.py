@@ -1,0 +1,134 @@
+"""Lets code that takes a GPU for granted run on the CPU, so that its Triton kernels reach the interpreter.
+
+Tensors stay on the CPU. The user's own code is told that they are on a GPU, and that there is one. Installed libraries
+are told so only where the truth would raise, since they have ways of their own to do without.
+
+Reproducers hold a copy of this file, so it imports nothing from tilefuzz.
+"""
+
+import builtins
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, wraps
+from importlib.util import find_spec
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+# An A100, on which every kernel has a plain path, but with few multiprocessors, since each costs a program.
+_PROPERTIES = SimpleNamespace(
+    name="Triton interpreter", major=8, minor=0, multi_processor_count=4, total_memory=2**36, warp_size=32,
+    max_threads_per_multi_processor=2048, regs_per_multiprocessor=65536, shared_memory_per_block=49152,
+    shared_memory_per_block_optin=166912, shared_memory_per_multiprocessor=167936, L2_cache_size=40 * 2**20,
+)  # fmt: skip
+_TRITON_PROPERTIES = {"multiprocessor_count": 4, "max_shared_mem": 166912, "max_num_regs": 65536, "warpSize": 32}
+
+
+def _is_framework(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "triton", "tilefuzz", "importlib")
+
+
+def _is_user(frame: FrameType) -> bool:
+    return not _is_framework(frame) and "-packages/" not in frame.f_code.co_filename
+
+
+@contextlib.contextmanager
+def pretending_for_triton() -> Iterator[None]:
+    """Begins the pretence if code inside the block imports Triton. What else it imports is left undisturbed."""
+    real_import = builtins.__import__
+
+    def watching(name: str, *args: Any, **kwargs: Any) -> Any:
+        module = real_import(name, *args, **kwargs)
+        if name.partition(".")[0] == "triton" and not _is_framework(sys._getframe(1)) and find_spec("torch"):
+            builtins.__import__ = real_import
+            pretend_to_have_a_gpu()
+        return module
+
+    builtins.__import__ = watching
+    try:
+        yield
+    finally:
+        builtins.__import__ = real_import
+
+
+@cache
+def pretend_to_have_a_gpu() -> None:
+    """Begins the pretence, for the rest of the process, unless there is a real GPU."""
+    import torch
+
+    if torch.cuda.is_available():
+        return
+    _replace(
+        torch.cuda, _is_user, is_available=lambda: True, device_count=lambda: 1, is_bf16_supported=lambda *_, **__: True
+    )
+    stream = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
+    _replace(
+        torch.cuda, lambda frame: not _is_framework(frame),
+        get_device_capability=lambda *_, **__: (_PROPERTIES.major, _PROPERTIES.minor),
+        get_device_properties=lambda *_, **__: _PROPERTIES, get_device_name=lambda *_, **__: _PROPERTIES.name,
+        current_device=lambda: 0, current_stream=lambda *_, **__: stream, synchronize=lambda *_, **__: None,
+        set_device=lambda *_: None,
+    )  # fmt: skip
+    torch.cuda.device.__init__ = lambda self, device: setattr(self, "idx", -1)  # type: ignore[method-assign]
+    torch.cuda.device.__enter__ = torch.cuda.device.__exit__ = lambda *_: None  # type: ignore[method-assign,assignment]
+    _tensor_mode().__enter__()
+    if find_spec("triton"):
+        _stand_in_for_the_driver()
+
+
+def _replace(owner: Any, applies: Callable[[FrameType], bool], **stand_ins: Callable[..., Any]) -> None:
+    """Replaces functions of a module with stand-ins, for the callers that it `applies` to."""
+
+    def choosing(real: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
+        return wraps(real)(lambda *args, **kwargs: (stand_in if applies(sys._getframe(1)) else real)(*args, **kwargs))
+
+    for name, stand_in in stand_ins.items():
+        setattr(owner, name, choosing(getattr(owner, name), stand_in))
+
+
+def _tensor_mode() -> Any:
+    import torch
+
+    gpu = torch.device("cuda", 0)
+
+    def on_cpu(value: Any) -> Any:
+        is_gpu = (
+            value.type == "cuda"
+            if isinstance(value, torch.device)
+            else isinstance(value, str) and value.startswith("cuda")
+        )
+        return "cpu" if is_gpu else value
+
+    class OnCpu(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            name = func.__name__
+            if name == "__get__":
+                attribute, caller = getattr(func.__self__, "__name__", ""), sys._getframe(1)
+                if attribute == "is_cuda" and not _is_framework(caller):
+                    return True
+                if attribute in ("device", "is_cpu") and _is_user(caller) and not args[0].is_meta:
+                    return gpu if attribute == "device" else False
+            elif name in ("cuda", "pin_memory"):
+                return args[0]
+            elif name in ("to", "_parse_to"):
+                args = tuple(map(on_cpu, args))
+            if kwargs and "device" in kwargs:
+                kwargs = kwargs | {"device": "cpu" if isinstance(kwargs["device"], int) else on_cpu(kwargs["device"])}
+            return func(*args, **kwargs or {})
+
+    return OnCpu()
+
+
+def _stand_in_for_the_driver() -> None:
+    """Answers the questions that Triton's tutorials, and the kernels that follow them, ask of its driver."""
+    import torch
+    from triton.runtime import driver
+
+    stand_in = SimpleNamespace(
+        get_active_torch_device=lambda: torch.device("cuda", 0),
+        get_current_device=lambda: 0,
+        get_current_target=lambda: SimpleNamespace(backend="cuda", arch=10 * _PROPERTIES.major, warp_size=32),
+        utils=SimpleNamespace(get_device_properties=lambda _: _TRITON_PROPERTIES),
+    )
+    if isinstance(real := getattr(type(driver), "active", None), property):
+        type(driver).active = property(lambda self: stand_in if _is_user(sys._getframe(1)) else real.__get__(self))
