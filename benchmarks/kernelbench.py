@@ -81,11 +81,14 @@ def serve():
     """Answers each path on standard input from a forked process, so that torch is imported once."""
     import signal
 
+    from tilefuzz.targets.worker.allocator import keep_freed_memory
+
     import tilefuzz.fuzz.user_ops.problems.kernelbench  # noqa: F401
     import tilefuzz.oracles.tracing.frontends.torch  # noqa: F401
     import tilefuzz.strategies.sampling.stream  # noqa: F401
     import torch._dynamo  # noqa: F401
 
+    keep_freed_memory()
     for line in sys.stdin:
         if not (child := os.fork()):
             signal.alarm(LIMIT)

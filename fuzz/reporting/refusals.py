@@ -34,11 +34,11 @@ def refusal_advice(run: "TargetRun", line: str) -> str:
 def suggested_where(run: "TargetRun", line: str) -> str | None:
     """Returns a `where` that allows every case which ran and none that this line refused, if there is a plain one."""
     taken, refused = [*run.accepted, run.space.op.presets[EXAMPLE]], run.refused[line]
-    numbers = sorted({*_POWERS, *(int(number) for number in re.findall(r"\b[1-9]\d{0,5}\b", line.partition(": ")[2]))})
+    written = sorted({int(number) for number in re.findall(r"\b[1-9]\d{0,5}\b", line.partition(": ")[2])} - {1})
     candidates = [
         restriction
         for name in _sizes(run)
-        for restriction in _restrictions(run, name, numbers, taken)
+        for restriction in _restrictions(run, name, written, taken)
         if all(restriction.allows(case) for case in taken if name in case)
     ]
     chosen: list[_Restriction] = []
@@ -68,16 +68,16 @@ def _allowed(cases: Sequence[Fields], restrictions: Sequence[_Restriction]) -> l
     return [case for case in cases if all(restriction.allows(case) for restriction in restrictions)]
 
 
-def _restrictions(run: "TargetRun", name: str, numbers: list[int], taken: Sequence[Fields]) -> Iterator[_Restriction]:
-    """Yields the ways to restrict one size, the widest first."""
+def _restrictions(run: "TargetRun", name: str, written: list[int], taken: Sequence[Fields]) -> Iterator[_Restriction]:
+    """Yields the ways to restrict one size, the widest first. The numbers `written` in the assertion lead."""
     domain = run.space.domains[name]
     last = domain.numbers[-1]
-    domains = [
-        *(range(number, last + 1, number) for number in numbers[1:]),
-        *(range(1, number + extra) for number in reversed(numbers) for extra in (1, 0)),
-        *(range(number + extra, last + 1) for number in numbers for extra in (0, 1)),
-        _POWERS,
-    ]
+    domains: list[Sequence[int]] = []
+    for numbers in (written, _POWERS[1:]):
+        domains += [range(number, last + 1, number) for number in numbers]
+        domains += [range(1, number + extra) for number in reversed(numbers) for extra in (1, 0)]
+        domains += [range(number + extra, last + 1) for number in numbers for extra in (0, 1)]
+    domains.append(_POWERS)
     for allowed in (domain & Domain.of(values) for values in domains if values):
         yield _Restriction(name, domain_text(allowed), lambda case, allowed=allowed: case[name] in allowed)  # type: ignore[misc]
     for other in _sizes(run)[: _sizes(run).index(name)]:

@@ -58,7 +58,7 @@ def _untested_rows(run: TargetRun, least_share: float) -> Rows:
         if counts.statistical > counts.total / 200
     ]
     if statistical:
-        rows.append(("statistical", f"{' and '.join(statistical)}, where the worst-case bound decides nothing"))
+        rows.append(("bounds", f"statistical for {' and '.join(statistical)}, where the worst case decides nothing"))
     if 0 < run.without_launch < run.cases - run.failing:
         rows.append(("no launch", f"{count(run.without_launch, 'case')} passed without launching a Triton kernel"))
     if run.rejected > least_share * drawn and (not least_share or run.status is not Status.OK):

@@ -139,7 +139,7 @@ def _first_run(space: Space, declaration: Declaration, run: Callable[[Case], T],
     uniform = (
         {name: domains[name].ceil(size) or domains[name].floor(size) for name in declaration.sizes} for size in _STARTS
     )
-    for sizes in [start] if start else uniform:
+    for sizes in [start, {name: domains[name][0] for name in start}] if start else uniform:
         case = space.nearest_valid({**sizes, "values": domains["values"].clamp("normal")})
         assert case is not None
         if reasons and max(math.prod(tensor.shape(case)) for tensor in declaration.tensors.values()) > _MOST_ELEMENTS:

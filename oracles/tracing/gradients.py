@@ -12,6 +12,9 @@ import numpy as np
 
 from tilefuzz.core.formats import FLOAT32, Array, Format
 from tilefuzz.oracles.tracing import primitives
+from tilefuzz.oracles.bounds.arithmetic import extra_roundoff
+from tilefuzz.oracles.expected import EPSILON
+from tilefuzz.oracles.tracing.decays import Decay
 from tilefuzz.oracles.tracing.graph import CannotBound, Graph, Step
 from tilefuzz.oracles.tracing.traced import Traced
 
@@ -101,7 +104,8 @@ class _Term(NamedTuple):
 
 
 def gradients(
-    graph: Graph, cotangents: Sequence[tuple[Traced, Traced]], inputs: Mapping[str, Traced], storage: Format
+    graph: Graph, cotangents: Sequence[tuple[Traced, Traced]], inputs: Mapping[str, Traced], storage: Format,
+    recurrences: Sequence[Sequence[Decay]],
 ) -> dict[str, Traced]:
     """Returns the gradient of each input, given pairs of a result and its cotangent.
 
@@ -110,9 +114,10 @@ def gradients(
     backward = _Backward(graph, inputs, storage)
     for result, cotangent in cotangents:
         backward.send(cotangent, result.ids)
-    for number in range(len(graph.steps) - 1, 0, -1):
-        if graph.steps[number].primitive and number in backward.terms:
-            backward.through(number)
+    backward.run()
+    for chain in recurrences:
+        backward.allow_for_running_sums(chain)
+    backward.run()
     return {
         name: backward.cotangent_of(int(graph.step_of[tensor.ids.min()])) if tensor.ids.size else tensor
         for name, tensor in inputs.items()
@@ -123,6 +128,7 @@ class _Backward:
     def __init__(self, graph: Graph, inputs: Mapping[str, Traced], storage: Format) -> None:
         self._graph, self._storage = graph, storage
         self.terms: defaultdict[int, list[_Term]] = defaultdict(list)
+        self._cotangents: dict[int, Traced] = {}  # of the steps that have been passed
         self._wanted: set[int] = set()  # the steps that depend on an input, and have a gradient
         for number, step in enumerate(graph.steps):
             depends = any(not self._wanted.isdisjoint(operand.sources) for operand in step.operands)
@@ -149,11 +155,37 @@ class _Backward:
         places, ids = map(np.concatenate, zip((nothing, nothing), *self.terms.pop(number, ()), strict=True))
         return Traced(self._graph, ids).summed_into(places, step.shape).kept_in(step.kept_in)
 
-    def through(self, number: int) -> None:
+    def run(self) -> None:
+        """Passes all that has been sent back to the inputs."""
+        for number in range(len(self._graph.steps) - 1, 0, -1):
+            if self._graph.steps[number].primitive and number in self.terms:
+                self._through(number)
+
+    def allow_for_running_sums(self, chain: Sequence[Decay]) -> None:
+        """Allows for the way of chunked kernels to the gradient of a recurrence's log decays.
+
+        They take it as a running sum over the sequence of state × cotangent going in, minus that going out. Most of that
+        cancels, so its error is in proportion to those terms, and not to the gradient.
+        """
+        graph, shape, products = self._graph, chain[0].places.shape, {decay.product for decay in chain}
+        squares = np.zeros(shape)
+        for number, cotangent in self._cotangents.items():
+            step = graph.steps[number]
+            is_update = step.primitive is primitives.ADD and any(products.intersection(operand.sources) for operand in step.operands)
+            if is_update and len(step.shape) == len(shape):
+                terms = np.square(graph.values.take(step.ids) * cotangent.value)
+                squares = squares + terms.sum(tuple(axis for axis, size in enumerate(shape) if size != step.shape[axis]), keepdims=True)
+        error = np.nan_to_num(np.sqrt(squares), nan=np.inf, posinf=np.inf) * (64 * EPSILON + 4 * extra_roundoff(self._storage))
+        slack = Traced(graph, graph.constant(np.zeros(shape), error))
+        for decay in chain:
+            self.send(slack, decay.exponents(graph))
+
+    def _through(self, number: int) -> None:
         """Passes a step's cotangent on to its operands."""
         graph, step = self._graph, self._graph.steps[number]
         assert step.primitive is not None
         g, y = self.cotangent_of(number), Traced(graph, step.ids)
+        self._cotangents[number] = g
         operands = [Traced(graph, operand.ids) for operand in step.operands]
         if (places := step.primitive.data) is not None:
             self.send(g[places], operands[0].ids)
@@ -179,7 +211,8 @@ class _Backward:
         scores = self._scores_behind(weights.ids)
         if scores is not None:
             total = (g * output.kept_in(self._storage)).sum(-1, True)
-            self.send(weights * total.apply(primitives.deviation(total.value)), scores)
+            # With the sign that the sum has in the gradient, so that noise in the two does not cancel.
+            self.send(weights * -total.apply(primitives.deviation(total.value)), scores)
 
     def _scores_behind(self, ids: Array) -> Array | None:
         """Returns the scores of which these elements are the softmax or the exponential, if they are."""

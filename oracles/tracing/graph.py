@@ -64,7 +64,7 @@ class Step:
 
     Attributes:
         name: of an input.
-        error: of a constant or an input.
+        error: of a constant or an input, or what a computation has besides that of its rule.
         kept_in: the reference rounded it to this. That counts once it is used, as a result may be rounded anyway.
         is_whole: whether it is done in integers, and so is exact if its operands are.
         is_certain: whether it holds integers that no float has had a say in.

@@ -11,11 +11,13 @@ from tilefuzz.core.declaration import Differentiation
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import FLOAT32, FLUSH, Array, Format, decoded
 from tilefuzz.core.precision import Precision
+from tilefuzz.oracles.bounds.arithmetic import extra_roundoff
 from tilefuzz.oracles.bounds.calculator import Calculator
 from tilefuzz.oracles.bounds.interval import magnitude
 from tilefuzz.oracles.expected import Expected
 from tilefuzz.oracles.selection import Selection
 from tilefuzz.oracles.tracing.dead_memory import read_elements
+from tilefuzz.oracles.tracing.decays import allow_for_chunks, find_recurrences
 from tilefuzz.oracles.tracing.frontends import Typed, front_end
 from tilefuzz.oracles.tracing.gradients import gradients
 from tilefuzz.oracles.tracing.graph import Graph, Operand
@@ -62,6 +64,8 @@ class Trace:
             returned, self.arguments = front_end(reference.framework).trace(
                 self.graph, reference.function, inputs, self._inputs
             )
+            self._recurrences = find_recurrences(self.graph)
+            allow_for_chunks(self.graph, self._recurrences)
         self.returned = _listed(returned)
         self.updated = {
             name: tensor
@@ -99,11 +103,18 @@ class Trace:
             pairs.append(
                 (results[result].traced, self._input(name, inputs[name]).traced.reshape(*results[result].traced.shape))
             )
+        storage = Calculator(precision, input, {}).storage
         with np.errstate(all="ignore"):
-            leaves = {name: self._inputs[name].traced for name in wanted.inputs}
-            found = gradients(self.graph, pairs, leaves, Calculator(precision, input, {}).storage)
+            found = gradients(self.graph, pairs, {name: self._inputs[name].traced for name in wanted.inputs}, storage, self._recurrences)
         typed = {f"d_{name}": Typed(gradient, self._inputs[name].dtype) for name, gradient in found.items()}
-        return self.answers(typed, precision, input, saved=results.values())
+        answers = self.answers(typed, precision, input, saved=results.values())
+        # A loss's kernel stores the gradient in its forward pass, and later multiplies that by the cotangent.
+        largest = max(float(magnitude(cotangent.value).max(initial=0.0)) for _, cotangent in pairs)
+        for answer in answers.values():
+            assert isinstance(answer, Expected)
+            size = magnitude(answer.value)
+            answer.bound = answer.bound + np.minimum(extra_roundoff(storage) * size + storage.underflow * largest, size)
+        return answers
 
     def answers(
         self, results: Mapping[str, Typed], precision: Precision, input: Format, saved: Collection[Typed] = ()

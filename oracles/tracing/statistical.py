@@ -20,6 +20,8 @@ RUNS = 6
 MARGIN = 24.0
 # Truncation and the errors of functions lean one way in a whole tensor, so this share of the noise does too.
 _LEANING = 0.25
+# The operand at whose zero each of these has a pole, and how many spreads from it count as near.
+_POLES, _NEAR_POLE = {"divide": 1, "power": 0, "rsqrt": 0, "log": 0, "log2": 0, "log10": 0}, 4
 _NOISE_TABLE = 2**16 + 1
 
 
@@ -65,6 +67,7 @@ class _NoisyRuns:
             deviations, amplitude = self._jumps(step), np.zeros(())
         else:
             deviations, amplitude = self._smooth(step, value)
+            amplitude = amplitude + step.error
         if format is not FLOAT32:
             amplitude = amplitude + _rounding(value, format)
         if amplitude.any():
@@ -94,6 +97,9 @@ class _NoisyRuns:
             if step.primitive is MATMUL and (rounding := self._calculator.operand_rounding(exact, -1 - position)).any():
                 noisy[-1] = noisy[-1] + self._noise(exact.value) * rounding
         results = step.primitive.exact(*noisy)
+        if (at := _POLES.get(step.primitive.name)) is not None and (at or len(operands) == 1 or (operands[1].value < 0).any()):
+            # Near a pole, less noise can make a larger error, so the runs say nothing.
+            results = np.where(_NEAR_POLE * self.spread(step.operands[at]) > operands[at].size, np.nan, results)
         return np.where(results == value, 0.0, results - value), step.primitive.bound(self._calculator, *operands).error
 
     def _bounded(self, operand: Operand, error: Array) -> Bounded:

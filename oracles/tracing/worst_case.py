@@ -59,7 +59,8 @@ class WorstCase:
         operands = [self.read(operand, allowed) for operand in step.operands]
         if step.is_whole and not any(operand.error.any() for operand in operands):
             return Bounded(np.zeros(()), np.zeros(()))
-        return step.primitive.bound(self.calculator, *operands)
+        result = step.primitive.bound(self.calculator, *operands)
+        return replace(result, error=result.error + step.error) if isinstance(step.error, np.ndarray) else result
 
     def format_of(self, operand: Operand) -> Format:
         return min(

@@ -10,6 +10,8 @@ from tilefuzz.targets.declare import Kernel, target
 @target(
     "attention", name="torch.sdpa_backward", framework="torch", device=["cuda", "cpu"], backward=True,
     conventions={"causal_alignment": "start"},
+    # On a CPU it adds the d_k and d_v of a group's heads in the input dtype, which has no useful bound in 16 bits.
+    requires=lambda case: case["group"] == 1 or case["dtype"] == "float32",
 )  # fmt: skip
 def sdpa(q: Any, k: Any, v: Any, scale: float, causal: bool) -> Any:
     """torch.nn.functional.scaled_dot_product_attention, and its backward pass"""

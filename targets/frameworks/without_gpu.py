@@ -1,7 +1,6 @@
 """Lets code that takes a GPU for granted run on the CPU, so that its Triton kernels reach the interpreter.
 
-Tensors stay on the CPU. The user's own code is told that they are on a GPU, and that there is one. Installed libraries
-are told so only where the truth would raise, since they have ways of their own to do without.
+Tensors stay on the CPU. All code but the frameworks' own is told that they are on a GPU, and that there is one.
 
 Reproducers hold a copy of this file, so it imports nothing from tilefuzz.
 """
@@ -58,29 +57,27 @@ def pretend_to_have_a_gpu() -> None:
 
     if torch.cuda.is_available():
         return
-    _replace(
-        torch.cuda, _is_user, is_available=lambda: True, device_count=lambda: 1, is_bf16_supported=lambda *_, **__: True
-    )
     stream = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
     _replace(
-        torch.cuda, lambda frame: not _is_framework(frame),
+        torch.cuda, is_available=lambda: True, device_count=lambda: 1, is_bf16_supported=lambda *_, **__: True,
         get_device_capability=lambda *_, **__: (_PROPERTIES.major, _PROPERTIES.minor),
         get_device_properties=lambda *_, **__: _PROPERTIES, get_device_name=lambda *_, **__: _PROPERTIES.name,
         current_device=lambda: 0, current_stream=lambda *_, **__: stream, synchronize=lambda *_, **__: None,
         set_device=lambda *_: None,
     )  # fmt: skip
-    torch.cuda.device.__init__ = lambda self, device: setattr(self, "idx", -1)  # type: ignore[method-assign]
-    torch.cuda.device.__enter__ = torch.cuda.device.__exit__ = lambda *_: None  # type: ignore[method-assign,assignment]
+    for context in (torch.cuda.device, torch.accelerator.device_index):
+        for method in ("__init__", "__enter__", "__exit__"):
+            setattr(context, method, lambda *_, **__: None)
     _tensor_mode().__enter__()
     if find_spec("triton"):
         _stand_in_for_the_driver()
 
 
-def _replace(owner: Any, applies: Callable[[FrameType], bool], **stand_ins: Callable[..., Any]) -> None:
-    """Replaces functions of a module with stand-ins, for the callers that it `applies` to."""
+def _replace(owner: Any, **stand_ins: Callable[..., Any]) -> None:
+    """Replaces functions of a module with stand-ins, for every caller but the frameworks."""
 
     def choosing(real: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
-        return wraps(real)(lambda *args, **kwargs: (stand_in if applies(sys._getframe(1)) else real)(*args, **kwargs))
+        return wraps(real)(lambda *args, **kwargs: (real if _is_framework(sys._getframe(1)) else stand_in)(*args, **kwargs))
 
     for name, stand_in in stand_ins.items():
         setattr(owner, name, choosing(getattr(owner, name), stand_in))
@@ -104,10 +101,8 @@ def _tensor_mode() -> Any:
             name = func.__name__
             if name == "__get__":
                 attribute, caller = getattr(func.__self__, "__name__", ""), sys._getframe(1)
-                if attribute == "is_cuda" and not _is_framework(caller):
-                    return True
-                if attribute in ("device", "is_cpu") and _is_user(caller) and not args[0].is_meta:
-                    return gpu if attribute == "device" else False
+                if attribute in ("is_cuda", "is_cpu", "device") and not _is_framework(caller) and not args[0].is_meta:
+                    return gpu if attribute == "device" else attribute == "is_cuda"
             elif name in ("cuda", "pin_memory"):
                 return args[0]
             elif name in ("to", "_parse_to"):
@@ -120,7 +115,10 @@ def _tensor_mode() -> Any:
 
 
 def _stand_in_for_the_driver() -> None:
-    """Answers the questions that Triton's tutorials, and the kernels that follow them, ask of its driver."""
+    """Answers the questions that Triton's tutorials, and the kernels that follow them, ask of its driver.
+
+    Installed libraries get the real one, whose error tells them not to tune for a GPU.
+    """
     import torch
     from triton.runtime import driver
 

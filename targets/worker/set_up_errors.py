@@ -14,6 +14,7 @@ _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno
 _WRONG_ARGUMENTS = re.compile(
     r"\(\) (got an unexpected keyword|got multiple values|missing \d+ required|takes .* positional argument)"
 )
+_REFUSAL = re.compile(r"support|must|require|expect|exceed", re.IGNORECASE)
 _FRAMEWORK = re.compile(r"-packages/(torch|triton|jax|numpy)/")
 # Frames in which a launch passes its arguments on.
 _LAUNCHERS = (
@@ -59,5 +60,6 @@ def asserted_limit(error: BaseException) -> str | None:
     line = (own[-1].line or "") if own else ""
     is_raised_there = bool(own) and own[-1] is frames[-1]
     is_assertion = isinstance(error, AssertionError) and (is_raised_there or "static_assert" in line)
-    is_refusal = is_raised_there and line.startswith("raise") and isinstance(error, ValueError | NotImplementedError)
+    says_so = isinstance(error, ValueError | NotImplementedError) or _REFUSAL.search(str(error))
+    is_refusal = is_raised_there and line.startswith("raise") and says_so
     return f"{Path(own[-1].filename).name}, line {own[-1].lineno}: {line[:160]}" if is_assertion or is_refusal else None

@@ -1,5 +1,7 @@
 """Whether a failure needs a shape unlike that of the example which its op was inferred from."""
 
+import contextlib
+from itertools import combinations
 from typing import NamedTuple
 
 from tilefuzz.core.case import Case
@@ -39,4 +41,18 @@ def at_example(executor: Executor, case: Case, failure: Failure) -> AtExample:
                 return AtExample(False, f"it also fails at the example's shape, {shape}, with values={recipe}")
     except Unsupported as reason:
         return AtExample(None, f"its shape, {shape}, was declined: {reason}")
-    return AtExample(True, f"it needs a shape unlike the example's, since {shape} passes")
+    return AtExample(True, f"it needs a shape unlike the example's, since {shape} passes{_tie_text(executor, case, failure)}")
+
+
+def _tie_text(executor: Executor, case: Case, failure: Failure) -> str:
+    """Says so if the failure goes away whichever of two sizes, which the example has equal, is given to both."""
+    space, sizes = executor.space, executor.space.op.presets[EXAMPLE]
+    for first, second in combinations(sizes, 2):
+        if sizes[first] != sizes[second] or case[first] == case[second]:
+            continue
+        tied = [space.changed(case, {first: size, second: size}) for size in (case[first], case[second])]
+        with contextlib.suppress(Unsupported):
+            found = [other for own in tied if own for other in follow_steps(executor, executor.prepare(own), PLAIN)]
+            if not any(same_symptom(failure, other) for other in found):
+                return f'.\nIf the kernel takes {second} to equal {first}, say so: where={{"{second}": "{first}"}}'
+    return ""

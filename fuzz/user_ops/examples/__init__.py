@@ -124,7 +124,7 @@ def _inferred_op(call: Example, inference: ExampleInference, given: Mapping[str,
         call.call_reference, draft, framework=inference.framework, is_example=True,
         check=check if inference.framework == "torch" else None,
     )  # fmt: skip
-    return resolved_op(draft, definition, start=inference.axes.sizes)
+    return resolved_op(draft, definition, start=inference.axes.sizes | inference.axes.start)
 
 
 def _inputs_with_gradients(call: Example, op: Op) -> list[str]:

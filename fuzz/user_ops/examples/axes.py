@@ -19,6 +19,7 @@ Group = tuple[int, ...]  # some slots, by position
 _SMALL = 16  # a size up to this is cheap enough to probe as it is
 _STEPS = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
 _DIVISORS = (16, 32, 64, 128, 256, 2, 4, 8)
+_PRIMES = (3, 5, 7, 11, 13, 17, 19, 23)
 _MOST_SUBSETS = 1200
 
 
@@ -43,7 +44,8 @@ class Axes:
 
     Attributes:
         formulas: for each slot, its axis, which may be a formula or a number.
-        sizes: small sizes at which the reference runs.
+        sizes: small and distinct sizes at which the reference runs.
+        start: those that can be smaller still, for the traces that show an op's results and its cost.
         example: the example's own sizes.
         ranges: the least size and the step of each axis for which those are not 1.
         limits: pairs of axes, of which the first may not exceed the second.
@@ -54,6 +56,7 @@ class Axes:
     example: dict[str, int]
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     limits: list[tuple[str, str]] = field(default_factory=list)
+    start: dict[str, int] = field(default_factory=dict)
 
     def values(self, **changes: int) -> Values:
         sizes = self.sizes | changes
@@ -66,7 +69,7 @@ class Axes:
             (substituted(small, name, formula), substituted(large, name, formula)) for small, large in self.limits
         ]
         if name not in axis_names(formula):
-            for known in (self.sizes, self.example, self.ranges):
+            for known in (self.sizes, self.example, self.ranges, self.start):
                 known.pop(name, None)
 
 
@@ -90,6 +93,7 @@ def infer_axes(slots: Sequence[Slot], runs: Callable[[Values], bool]) -> Axes | 
     refiner.find_steps()
     refiner.make_distinct()
     refiner.find_limits()
+    refiner.find_start()
     return axes
 
 
@@ -137,7 +141,9 @@ class _Prober:
         ones = [at for at, slot in enumerate(self.slots) if slot.value == 1 and set(slot.shape) != {1}]
         for position in dict.fromkeys(self.slots[at].position for at in ones):
             everywhere = tuple(at for at in ones if self.slots[at].position == position)
-            alike = tuple(at for at in everywhere if self.slots[at].shape == self.slots[everywhere[0]].shape)
+            # A tensor with more ones than the others, such as a mask or a table of angles, is likely broadcast.
+            fewest = min(self.slots[at].shape.count(1) for at in everywhere)
+            alike = tuple(at for at in everywhere if self.slots[at].shape.count(1) == fewest)
             unused = next(size for size in range(3, 999, 2) if size not in self.values)
             if not self._take(self._with(alike, unused)):
                 self._take(self._with(everywhere, unused))
@@ -284,6 +290,10 @@ class _Refiner:
     def make_distinct(self) -> None:
         """Gives each axis a size of its own, so that later probes can tell which one an index belongs to."""
         axes = self.axes
+        free = sorted((name for name in axes.sizes if axes.ranges[name][1] == 1), key=axes.sizes.__getitem__)
+        primes = dict(zip(free, _PRIMES, strict=False))  # whose products are distinct too
+        if self.runs(**primes):
+            axes.sizes.update(primes)
         for name, size in list(axes.sizes.items()):
             taken = {value for value, formula in zip(axes.values(), axes.formulas, strict=True) if formula != name}
             if size in taken or size < 3:
@@ -318,3 +328,12 @@ class _Refiner:
             axes.ranges[name] = low * step, step
             if axes.ranges[name] == (1, 1):
                 del axes.ranges[name]
+
+    def find_start(self) -> None:
+        axes = self.axes
+        for name, size in axes.sizes.items():
+            least, step = axes.ranges.get(name, (1, 1))
+            # Next to its least size, as with a convolution, the work does not yet grow as it will.
+            small = -(-max(4, least if least == step else 3 * least) // step) * step
+            if small < size and self.runs(**axes.start, **{name: small}):
+                axes.start[name] = small

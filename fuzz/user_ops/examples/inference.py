@@ -3,6 +3,7 @@
 import contextlib
 import re
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,7 @@ from tilefuzz.targets.adapters import Example, is_array
 # A small integer is more likely an axis's number or an option than a size, unless its name says so.
 _SMALLEST_SIZE = 5
 _SIZE_NAMES = re.compile(r"^(n|m|k|b|h|t|d)$|(^|_)(n|num|len|length|size|batch|heads|rows|cols|shape)($|_)|seqlen")
+_CACHE_NAMES = re.compile(r"cache|pages|pool|buffer")
 _TILE_NAMES = re.compile(r"block|tile|chunk|warps|stages|window")
 
 
@@ -51,10 +53,16 @@ class ExampleInference:
         self._scalars = {name: np.asarray(leaf).item() for name, leaf in example.leaves.items() if name not in arrays}
         self._device = next((array.device for array in arrays.values()), None) if self.framework == "torch" else None
         self.dtype = case_dtype(self._arrays)
+        self._twins = _twins(self._arrays)
         self._slots = self._find_slots()
         self._totals = self._find_totals()
         self._error: Exception | None = None
-        if (axes := infer_axes(self._slots, self._runs)) is None:
+        self._is_abstract = self.framework == "jax" and self._runs_abstractly(self._arrays | self._scalars)
+        # Zeros are valid indices at any size. Where the reference refuses them, it gets ones, or the example's own.
+        for self._largest_index in (0, 1, None):  # noqa: B020
+            if axes := infer_axes(self._slots, self._runs):
+                break
+        else:
             error, place = self._error, place_of(self._error) if self._error else ""
             raise UsageError(
                 f"the reference raises on the example{f' ({place})' if place else ''}: {type(error).__name__}: {error}"
@@ -91,7 +99,7 @@ class ExampleInference:
             Slot(f"{name}_{position}", size, name, position, array.shape)
             for name, array in self._arrays.items()
             for position, size in enumerate(array.shape)
-            if not (name in self._example.weights and size in noted)
+            if name not in self._twins and not (name in self._example.weights and size in noted)
         ]
         sizes = {slot.value for slot in slots}
         for name, value in self._scalars.items():
@@ -130,10 +138,24 @@ class ExampleInference:
                 at, cumulative = self._totals[name]
                 inputs[name] = even_lengths(shapes[name][0], values[at], cumulative=cumulative).astype(array.dtype)
             else:
-                inputs[name] = plain_values(array, tuple(shapes[name]))
+                inputs[name] = plain_values(name, array, tuple(shapes[self._twins.get(name, name)]), self._largest_index)
         return inputs
 
+    def _runs_abstractly(self, inputs: Inputs) -> bool:
+        """Whether JAX can trace the reference. That takes milliseconds, where running it would compile each step."""
+        import jax
+
+        arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
+        try:
+            jax.eval_shape(lambda traced: self._example.call_reference(**inputs | traced), arrays)
+        except Exception as error:
+            self._error = error
+            return False
+        return True
+
     def _runs(self, values: Values) -> bool:
+        if self._is_abstract:
+            return self._runs_abstractly(self._inputs(values))
         try:
             self.run(self._inputs(values))
         except Exception as error:
@@ -193,7 +215,7 @@ class ExampleInference:
     def _axes_of(self, name: str) -> list[str]:
         axes = list(map(str, self._arrays[name].shape))
         for formula, slot in zip(self.axes.formulas, self._slots, strict=True):
-            if slot.owner == name:
+            if slot.owner == self._twins.get(name, name):
                 axes[slot.position] = formula
         return axes
 
@@ -228,6 +250,16 @@ class ExampleInference:
             )
         packed = dtype_name(self._example.leaves[name].dtype)
         return Tensor(" ".join(axes), dtype=packed if packed in PACKED else None if dtype == self.dtype else dtype)
+
+
+def _twins(arrays: Mapping[str, Array]) -> dict[str, str]:
+    """Returns the first of each cache's twins, such as k_cache for v_cache.
+
+    A reference handles each on its own, but no kernel takes two caches of one shape to be so by chance.
+    """
+    caches = [name for name in arrays if _CACHE_NAMES.search(name.lower())]
+    firsts = {name: next(other for other in caches if arrays[other].shape == arrays[name].shape) for name in caches}
+    return {name: first for name, first in firsts.items() if first != name}
 
 
 def _read(name: str, array: Any) -> Array:

@@ -26,12 +26,12 @@ _SHARE_NAMES = re.compile(r"(^|_)(beta|betas|probs?|decay|topk_weights)($|_)")
 _LENGTH_NAMES = re.compile(r"len|size|count|num|used")
 
 
-def plain_values(example: Array, shape: tuple[int, ...]) -> Array:
+def plain_values(name: str, example: Array, shape: tuple[int, ...], largest_index: int | None) -> Array:
     """Returns values for probing a tensor at another shape: the example's own, or small ones if they may be indices."""
-    values = (
-        np.resize(example.flat[: 2**12], shape).astype(example.dtype) if example.size else np.ones(shape, example.dtype)
-    )
-    return np.asarray(np.clip(values, 0, 1), example.dtype) if example.dtype.name in ("int32", "int64") else values
+    values = np.resize(example.flat[: 2**12], shape) if example.size else np.ones(shape, example.dtype)
+    if largest_index is not None and example.dtype.name in ("int32", "int64"):
+        values = np.clip(values, 0, 1 if _LENGTH_NAMES.search(name) else largest_index)
+    return np.asarray(values, example.dtype)
 
 
 def ragged_total(example: Array, name: str) -> tuple[int, bool] | None:

@@ -159,7 +159,7 @@ class Problem:
         }
         draft = draft_of(self._name, "a KernelBench problem", arguments, axes, dtype)
         definition = TracedReference(self.call_reference, draft, is_example=True, check=self._run_untraced)
-        return resolved_op(draft, definition, start=axes.sizes)
+        return resolved_op(draft, definition, start=axes.sizes | axes.start)
 
     def _input_axes(self) -> list[list[str]]:
         """Returns the axes of each input, as the formulas that fit its shapes when each size is changed."""

@@ -334,6 +334,9 @@ def _check(verb: str, pointers: Any, mask: Any = None) -> None:
 
 
 def _checked(verb: str, mask_at: int | None, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    if mask_at is not None and arguments[mask_at].data.dtype != bool:  # as after `mask & (i < n)` with a scalar
+        mask = TensorHandle(arguments[mask_at].data.astype(bool), tl.int1)
+        arguments = (*arguments[:mask_at], mask, *arguments[mask_at + 1 :])
     _check(verb, arguments[1], None if mask_at is None else arguments[mask_at])
     return original(*arguments, **named)
 

@@ -13,6 +13,8 @@ from tilefuzz.oracles.tracing.frontends.torch.tracer import Tracer
 from tilefuzz.oracles.tracing.frontends.torch.tracked import Tracked
 from tilefuzz.oracles.tracing.graph import Graph
 
+_VIEW_TRACKING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+
 
 def trace(
     graph: Graph, reference: Callable[..., Any], inputs: Inputs, tensors: Mapping[str, Typed]
@@ -20,7 +22,8 @@ def trace(
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # which is one opaque call for a whole layer
     try:
-        with torch.inference_mode():
+        # Without the guard, a view of a module's parameter would have to be an ordinary tensor.
+        with torch.inference_mode(), torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING):
             tracked = {name: Tracked.of(traced, getattr(torch, dtype)) for name, (traced, dtype) in tensors.items()}
             tracer = Tracer(graph)
             with tracer:
