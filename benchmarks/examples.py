@@ -16,8 +16,15 @@ def fuzz(pattern: str, cases: int) -> list[dict]:
     with tempfile.TemporaryDirectory() as folder:
         runs = results(folder, f"{TESTS}/kernels/{pattern}", "--cases", cases, "--seed", 1)
     for run in runs:
-        found = [f"{each['kind']} in {each['output']} at case {each['found_at_case']}: {each['report']['smallest']}" for each in run["findings"]]
-        print(f"{run['name']} {run['status']} after {run['cases']} cases in {run['seconds']:.0f} s: {'; '.join(found)}", file=sys.stderr, flush=True)
+        found = [
+            f"{each['kind']} in {each['output']} at case {each['found_at_case']}: {each['report']['smallest']}"
+            for each in run["findings"]
+        ]
+        print(
+            f"{run['name']} {run['status']} after {run['cases']} cases in {run['seconds']:.0f} s: {'; '.join(found)}",
+            file=sys.stderr,
+            flush=True,
+        )
     return runs
 
 

@@ -48,7 +48,9 @@ def measure(path):
     record = {"load": round(time.monotonic() - began, 1), "cases": 0, "declined": 0, "alarms": [], "caught": []}
     shapes, undecided, began = set(), [], time.monotonic()
     for case in itertools.islice(stream(Space.of(op), "1", compiles=False), 4 * CASES):
-        is_enough = record["cases"] >= LEAST_CASES and time.monotonic() - began > SECONDS * (1 if len(record["caught"]) == 2 else 8)
+        is_enough = record["cases"] >= LEAST_CASES and time.monotonic() - began > SECONDS * (
+            1 if len(record["caught"]) == 2 else 8
+        )
         if is_enough or record["cases"] == CASES:
             break
         try:
@@ -81,12 +83,12 @@ def serve():
     """Answers each path on standard input from a forked process, so that torch is imported once."""
     import signal
 
-    from tilefuzz.targets.worker.allocator import keep_freed_memory
-
-    import tilefuzz.fuzz.user_ops.problems.kernelbench  # noqa: F401
-    import tilefuzz.oracles.tracing.frontends.torch  # noqa: F401
-    import tilefuzz.strategies.sampling.stream  # noqa: F401
     import torch._dynamo  # noqa: F401
+
+    import tilefuzz.fuzz.user_ops.problems.kernelbench
+    import tilefuzz.oracles.tracing.frontends.torch
+    import tilefuzz.strategies.sampling.stream  # noqa: F401
+    from tilefuzz.targets.worker.allocator import keep_freed_memory
 
     keep_freed_memory()
     for line in sys.stdin:
@@ -104,7 +106,9 @@ def serve():
 
 def run_share(paths):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    with subprocess.Popen([sys.executable, __file__, "--serve"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as server:
+    with subprocess.Popen(
+        [sys.executable, __file__, "--serve"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as server:
         records = []
         for path in paths:
             print(path, file=server.stdin, flush=True)

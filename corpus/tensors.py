@@ -14,7 +14,8 @@ from tilefuzz.core.formats import Array, numpy_dtype
 DTYPES = {
     "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu", "U8": "uint8", "I8": "int8", "I16": "int16", "U32": "uint32", "I32": "int32", "I64": "int64",
+    "F8_E8M0": "float8_e8m0fnu", "U8": "uint8", "I8": "int8", "I16": "int16", "U32": "uint32", "I32": "int32",
+    "I64": "int64",
     "F64": "float64", "BOOL": "bool",
 }  # fmt: skip
 

@@ -89,7 +89,8 @@ class Example:
         if isinstance(args, Mapping):
             args, kwargs = (), {**args, **(kwargs or {})}
         args = args if isinstance(args, tuple | list) else [args]
-        self.kernel, self.reference = kernel, reference
+        self.kernel: Any = kernel
+        self.reference: Any = reference
         self._arguments = dict(zip(_parameter_names([reference, kernel], len(args), kwargs or {}), args, strict=True))
         self._keywords = dict(kwargs or {})
         self.leaves: dict[str, Any] = {}

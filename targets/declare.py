@@ -134,7 +134,8 @@ def target(
             parameters, left_at_default = _parameters(function, signature, list(domains))
             space = Space.of(signature, [name for name in signature.optional if name in parameters], domains)
             _check_inplace(signature, parameters, updated, layout or {})
-            called, narrowed = function, dict(where or {})
+            called: Callable[..., Any] = function
+            narrowed = dict(where or {})
             if backward is not False:
                 called, space = _with_backward(function, space, domains, parameters, framework, updated, backward)
                 parameters += [argument.name for argument in space.op.arguments[len(signature.arguments) :]]

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "BlockTable", "Lengths", "Offsets", "Precision", "Size", "Tensor", "Unsupported", "UsageError", "backward", "command",
+    "BlockTable", "Lengths", "Offsets", "Precision", "Size", "Tensor", "Unsupported", "UsageError", "backward",
+    "command",
     "custom_op", "from_example", "op", "oracles", "pallas", "run", "smoke", "strategies", "target",
 ]  # fmt: skip
 

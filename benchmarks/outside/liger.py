@@ -11,7 +11,10 @@ labels = torch.tensor([3, 95, -100, 17])
 
 from_example(liger.liger_rms_norm, lambda x, w, eps: F.rms_norm(x, w.shape, w, eps), (x, weight, 1e-6), backward=True)
 from_example(
-    liger.liger_layer_norm, lambda x, w, b, eps: F.layer_norm(x, w.shape, w, b, eps), (x, weight, bias, 1e-6), backward=True
+    liger.liger_layer_norm,
+    lambda x, w, b, eps: F.layer_norm(x, w.shape, w, b, eps),
+    (x, weight, bias, 1e-6),
+    backward=True,
 )
 from_example(liger.liger_swiglu, lambda a, b: F.silu(a) * b, (x, y), backward=True)
 from_example(liger.liger_geglu, lambda a, b: F.gelu(a, approximate="tanh") * b, (x, y), backward=True)
@@ -27,6 +30,7 @@ from_example(
     backward=True, name="liger_dyt",
 )  # fmt: skip
 from_example(
-    lambda log_q, p: liger.liger_kl_div(log_q, p, reduction="batchmean"), lambda log_q, p: F.kl_div(log_q, p, reduction="batchmean"),
+    lambda log_q, p: liger.liger_kl_div(log_q, p, reduction="batchmean"),
+    lambda log_q, p: F.kl_div(log_q, p, reduction="batchmean"),
     (x.float().log_softmax(-1), y.float().softmax(-1)), backward=["log_q"], name="liger_kl_div",
 )  # fmt: skip

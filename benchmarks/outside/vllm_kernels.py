@@ -5,9 +5,7 @@ The package is never imported. Each kernel's file is loaded alone, and gets stan
 
 import importlib.abc
 import importlib.machinery
-import math
 import os
-import runpy
 import sys
 from unittest.mock import MagicMock
 

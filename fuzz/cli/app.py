@@ -132,7 +132,8 @@ def run(
     if against and not targets and not resume:
         raise UsageError("--against needs a first kernel, as in `tilefuzz run new.py --against old.py`.")
     typed = Settings(
-        targets=with_reference(targets, reference), corpus=str(corpus) if corpus else None, time=time, cases=cases, seed=seed, jobs=jobs,
+        targets=with_reference(targets, reference), corpus=str(corpus) if corpus else None, time=time, cases=cases,
+        seed=seed, jobs=jobs,
         cluster=cluster, device=device, timeout=timeout, memory=memory, where=where or [],
         force_where=force_where or [], compile_for=compile_for, against=against, against_device=against_device,
         exact=exact or None, strict=strict or None,

@@ -14,7 +14,7 @@ from tilefuzz.core.formats import dtype_name
 from tilefuzz.fuzz.settings.parsing import parse_memory, parse_time, parse_where
 from tilefuzz.targets.devices import Device
 from tilefuzz.targets.runner import Limits
-from tilefuzz.targets.worker.sources import is_file, paired, parts_of, with_files_changed
+from tilefuzz.targets.worker.sources import with_files_changed
 
 DEFAULT_CORPUS = "tilefuzz-corpus"
 MOST_JOBS = 1024

@@ -110,7 +110,7 @@ def _in_its_framework(space: Space, definition: TracedReference, start: Sizes | 
 
 def _whole_multiples(space: Space, definition: TracedReference, base: Case) -> dict[str, Domain]:
     """Returns the domain of each axis that is divided, as in "k//2", if the reference takes no remainder."""
-    domains = {}
+    domains: dict[str, Domain] = {}
     for name, divisor in re.findall(r"\b([A-Za-z_]\w*)//(\d+)", " ".join(definition.declaration.formulas)):
         if (uneven := space.nearest_valid({**base, name: base[name] + 1})) and uneven[name] % int(divisor):
             try:
@@ -235,9 +235,10 @@ def _cost(runs: Runs, base: Case, resized: Mapping[str, Case], sizes: list[str])
                 continue
             changed = runs[resized[name]].graph.work
             # Where a loop runs over the axis, the steps no longer line up.
-            ratio = changed[at] / work if len(changed) == len(steps) else sum(changed) / sum(steps)
-            power = math.ceil(math.log(ratio, resized[name][name] / base[name]) - 0.25)
-            powers.append(min(max(power, 0), _HIGHEST_POWER))
+            lines_up = len(changed) == len(steps)
+            ratio = changed[at] / work if lines_up else sum(changed) / sum(steps)
+            power = math.log(ratio, resized[name][name] / base[name])
+            powers.append(min(max(math.ceil(power - 0.25), int(power > 0.001)), _HIGHEST_POWER))
         terms[tuple(powers)] += work / math.prod(base[name] ** power for name, power in zip(sizes, powers, strict=True))
     return tuple(
         (factor, {name: power for name, power in zip(sizes, powers, strict=True) if power})

@@ -18,7 +18,7 @@ def _function(name: str, x: TracedArray) -> Any:
     return TracedArray.of(x.traced.function(name), x.dtype)
 
 
-def _softmax(x: TracedArray) -> Any:
+def _softmax(x: Any) -> Any:
     return TracedArray.of(x.traced.apply(primitives.SOFTMAX), x.dtype)
 
 

@@ -61,7 +61,11 @@ def find_recurrences(graph: Graph) -> list[list[Decay]]:
 def _starts_from_zero(graph: Graph, first: Decay) -> bool:
     """Whether a product is the first step of a recurrence without an initial state. It may be the only step."""
     factors = graph.steps[first.product].operands
-    return any(not any(graph.steps[source].primitive or graph.steps[source].name for source in factor.sources) and not graph.values.take(factor.ids).any() for factor in factors)
+    return any(
+        not any(graph.steps[source].primitive or graph.steps[source].name for source in factor.sources)
+        and not graph.values.take(factor.ids).any()
+        for factor in factors
+    )
 
 
 def allow_for_chunks(graph: Graph, recurrences: list[list[Decay]]) -> None:

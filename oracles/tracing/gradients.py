@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefuzz.core.formats import FLOAT32, Array, Format
-from tilefuzz.oracles.tracing import primitives
 from tilefuzz.oracles.bounds.arithmetic import extra_roundoff
 from tilefuzz.oracles.expected import EPSILON
+from tilefuzz.oracles.tracing import primitives
 from tilefuzz.oracles.tracing.decays import Decay
 from tilefuzz.oracles.tracing.graph import CannotBound, Graph, Step
 from tilefuzz.oracles.tracing.traced import Traced
@@ -104,7 +104,10 @@ class _Term(NamedTuple):
 
 
 def gradients(
-    graph: Graph, cotangents: Sequence[tuple[Traced, Traced]], inputs: Mapping[str, Traced], storage: Format,
+    graph: Graph,
+    cotangents: Sequence[tuple[Traced, Traced]],
+    inputs: Mapping[str, Traced],
+    storage: Format,
     recurrences: Sequence[Sequence[Decay]],
 ) -> dict[str, Traced]:
     """Returns the gradient of each input, given pairs of a result and its cotangent.
@@ -164,18 +167,24 @@ class _Backward:
     def allow_for_running_sums(self, chain: Sequence[Decay]) -> None:
         """Allows for the way of chunked kernels to the gradient of a recurrence's log decays.
 
-        They take it as a running sum over the sequence of state × cotangent going in, minus that going out. Most of that
-        cancels, so its error is in proportion to those terms, and not to the gradient.
+        They take it as a running sum over the sequence of state × cotangent going in, minus that going out. Most of
+        that cancels, so its error is in proportion to those terms, and not to the gradient.
         """
         graph, shape, products = self._graph, chain[0].places.shape, {decay.product for decay in chain}
         squares = np.zeros(shape)
         for number, cotangent in self._cotangents.items():
             step = graph.steps[number]
-            is_update = step.primitive is primitives.ADD and any(products.intersection(operand.sources) for operand in step.operands)
+            is_update = step.primitive is primitives.ADD and any(
+                products.intersection(operand.sources) for operand in step.operands
+            )
             if is_update and len(step.shape) == len(shape):
                 terms = np.square(graph.values.take(step.ids) * cotangent.value)
-                squares = squares + terms.sum(tuple(axis for axis, size in enumerate(shape) if size != step.shape[axis]), keepdims=True)
-        error = np.nan_to_num(np.sqrt(squares), nan=np.inf, posinf=np.inf) * (64 * EPSILON + 4 * extra_roundoff(self._storage))
+                squares = squares + terms.sum(
+                    tuple(axis for axis, size in enumerate(shape) if size != step.shape[axis]), keepdims=True
+                )
+        error = np.nan_to_num(np.sqrt(squares), nan=np.inf, posinf=np.inf) * (
+            64 * EPSILON + 4 * extra_roundoff(self._storage)
+        )
         slack = Traced(graph, graph.constant(np.zeros(shape), error))
         for decay in chain:
             self.send(slack, decay.exponents(graph))

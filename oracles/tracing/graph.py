@@ -113,7 +113,7 @@ class Graph:
         self.read_whole: list[Array] = []
         self.work: list[float] = []
         self.values, self.step_of = np.empty(1024), np.empty(1024, np.int32)
-        self.size = 0
+        self.size = self._elements_read = 0
         self._is_whole = False
         self._numbers: dict[tuple[float, float], Array] = {}
         self._add(np.zeros(())).is_certain = True
@@ -133,6 +133,7 @@ class Graph:
     def constant(self, value: object, error: Array | float | None = None, *, name: str = "") -> Array:
         """Adds a constant, or with a name an input, and returns its ids. A constant may be held in float32."""
         array = np.asarray(value)
+        self.work.append(_WORK_PER_ELEMENT * max(array.size, 1))
         is_whole, key = array.dtype.kind in "iub", None
         if not array.ndim and error is None and not name and not is_whole:
             key = float(array), float(np.copysign(1, array))
@@ -142,7 +143,6 @@ class Graph:
         step.name, step.is_certain = name, is_whole and error is None
         if error is not None or not is_whole:
             step.error = Bounded.constant(array).error if error is None else error
-        self.work.append(_WORK_PER_ELEMENT * max(array.size, 1))
         if key:
             self._numbers[key] = step.ids
         return step.ids
@@ -159,6 +159,9 @@ class Graph:
 
     def compute(self, primitive: Primitive, *operands: Array) -> Array:
         """Adds a step on these arrays of ids, and returns the ids of its result."""
+        self._elements_read += sum(ids.size for ids in operands)
+        if self._elements_read > 2 * MOST_ELEMENTS or any(ids.size > MOST_ELEMENTS // 2 for ids in operands):
+            raise Unsupported(f"the reference reads more than {2 * MOST_ELEMENTS:,} elements in all")
         read = tuple(map(self.operand, operands))
         step = self._add(np.asarray(primitive.exact(*map(self.values.take, operands)), np.float64))
         step.primitive, step.operands, step.is_whole = primitive, read, self._is_whole

@@ -28,3 +28,9 @@ def current_place() -> str:
 def place_of(error: BaseException) -> str:
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     return getattr(error, "place", "") or place_among(reversed(frames))
+
+
+def error_text(error: BaseException) -> str:
+    """Returns an error of a reference in one line, with its place."""
+    text, place = f"{type(error).__name__}: {error}".partition("\n")[0], place_of(error)
+    return f"{text} ({place})" if place else text

@@ -19,6 +19,7 @@ Exact = Callable[..., Array]
 _pointwise = partial(Primitive, is_pointwise=True)
 _discrete = partial(Primitive, is_pointwise=True, is_discrete=True)
 _row_sum: Exact = partial(np.sum, axis=-1, keepdims=True)
+_row_product: Exact = partial(np.multiply.reduce, axis=-1, keepdims=True)
 _row_max: Exact = partial(np.max, axis=-1, keepdims=True)
 
 
@@ -120,6 +121,10 @@ def _running_log_sum_exp(calc: Calculator, a: Bounded) -> Bounded:
     return Bounded(result.value, result.error + own, replace(a.lineage, is_computed=True))
 
 
+def _where(condition: Array, a: Array, b: Array) -> Array:
+    return np.where(condition != 0, a, b)
+
+
 def _summing(name: str, total: Exact, data: Array | None = None) -> Primitive:
     return Primitive(name, total, lambda calc, a: calc.sum(total, a), data=data)
 
@@ -135,7 +140,7 @@ POWER = _pointwise("power", np.power, _power)
 NEGATE = _pointwise("negate", np.negative, lambda calc, a: -a)
 MAXIMUM = _monotonic("maximum", np.maximum, is_pointwise=True)
 MINIMUM = _monotonic("minimum", np.minimum, is_pointwise=True)
-WHERE = _pointwise("where", lambda condition, a, b: np.where(condition != 0, a, b), Calculator.select)
+WHERE = _pointwise("where", _where, Calculator.select)
 # The step's `kept_in` does the rounding.
 CAST = _pointwise("cast", np.positive, lambda calc, a: a)
 STOP_GRADIENT = replace(CAST, name="stop_gradient")
@@ -181,7 +186,7 @@ IS_LARGEST = Primitive("is_largest", _first_largest, _is_largest, is_discrete=Tr
 
 SUM = _summing("sum", _row_sum)
 CUMULATIVE_SUM = _summing("cumsum", partial(np.cumsum, axis=-1))
-PRODUCT = _multiplying("prod", partial(np.prod, axis=-1, keepdims=True))
+PRODUCT = _multiplying("prod", _row_product)
 CUMULATIVE_PRODUCT = _multiplying("cumprod", partial(np.cumprod, axis=-1))
 MAX = _monotonic("max", _row_max)
 CUMULATIVE_MAX = _monotonic("cummax", partial(np.maximum.accumulate, axis=-1))

@@ -105,7 +105,13 @@ class Trace:
             )
         storage = Calculator(precision, input, {}).storage
         with np.errstate(all="ignore"):
-            found = gradients(self.graph, pairs, {name: self._inputs[name].traced for name in wanted.inputs}, storage, self._recurrences)
+            found = gradients(
+                self.graph,
+                pairs,
+                {name: self._inputs[name].traced for name in wanted.inputs},
+                storage,
+                self._recurrences,
+            )
         typed = {f"d_{name}": Typed(gradient, self._inputs[name].dtype) for name, gradient in found.items()}
         answers = self.answers(typed, precision, input, saved=results.values())
         # A loss's kernel stores the gradient in its forward pass, and later multiplies that by the cotangent.

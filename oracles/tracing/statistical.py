@@ -97,7 +97,9 @@ class _NoisyRuns:
             if step.primitive is MATMUL and (rounding := self._calculator.operand_rounding(exact, -1 - position)).any():
                 noisy[-1] = noisy[-1] + self._noise(exact.value) * rounding
         results = step.primitive.exact(*noisy)
-        if (at := _POLES.get(step.primitive.name)) is not None and (at or len(operands) == 1 or (operands[1].value < 0).any()):
+        if (at := _POLES.get(step.primitive.name)) is not None and (
+            at or len(operands) == 1 or (operands[1].value < 0).any()
+        ):
             # Near a pole, less noise can make a larger error, so the runs say nothing.
             results = np.where(_NEAR_POLE * self.spread(step.operands[at]) > operands[at].size, np.nan, results)
         return np.where(results == value, 0.0, results - value), step.primitive.bound(self._calculator, *operands).error

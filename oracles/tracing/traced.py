@@ -92,6 +92,13 @@ class Traced:
         raised = self if least is None else self.maximum(least)
         return raised if most is None else raised.minimum(most)
 
+    def lower_triangle(self, k: int = 0) -> "Traced":
+        """Zeros what lies above a diagonal. That is a mask and no move, since a kernel may well read what it hides."""
+        return self.lifted(np.tri(self.shape[-2], self.shape[-1], k, bool)).choose(self, 0.0)
+
+    def upper_triangle(self, k: int = 0) -> "Traced":
+        return self.lifted(np.tri(self.shape[-2], self.shape[-1], k - 1, bool)).choose(0.0, self)
+
     def __neg__(self) -> "Traced":
         return self.apply(primitives.NEGATE)
 
@@ -102,7 +109,7 @@ class Traced:
         return self + (-other if isinstance(other, Traced | float | int) else -self.lifted(other))
 
     def __rsub__(self, other: Any) -> "Traced":
-        return -self + other
+        return (-self).apply(primitives.ADD, other)
 
     def __mul__(self, other: Any) -> "Traced":
         return self.apply(primitives.MULTIPLY, other)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -26,7 +26,7 @@ class Window(NamedTuple):
         rank = len(self.size)
         padded = np.pad(array, [(0, 0)] * (array.ndim - rank) + list(self.padding), constant_values=fill)  # type: ignore[call-overload]
         spans = [dilation * (size - 1) + 1 for size, dilation in zip(self.size, self.dilation, strict=True)]
-        windows = sliding_window_view(padded, spans, tuple(range(-rank, 0)))  # type: ignore[call-overload]
+        windows: Any = sliding_window_view(padded, spans, tuple(range(-rank, 0)))
         strided: Array = windows[(..., *(slice(None, None, step) for step in (*self.stride, *self.dilation)))]
         if strided.size > MOST_ELEMENTS:
             raise Unsupported(f"the windows of the reference have more than {MOST_ELEMENTS:,} elements")
@@ -79,11 +79,12 @@ def adaptive_windows(x: Traced, sizes: Sequence[int], fill: float) -> tuple[Trac
     rank, indices, is_inside = len(sizes), [], np.ones((), bool)
     for axis, (length, size) in enumerate(zip(x.shape[-rank:], sizes, strict=True)):
         starts, ends = np.arange(size) * length // size, -(-np.arange(1, size + 1) * length // size)
-        index = starts[:, None] + np.arange((ends - starts).max())
+        inside = starts[:, None] + np.arange((ends - starts).max())
         shape = [1] * (2 * rank)
-        shape[axis], shape[rank + axis] = index.shape
-        indices.append(np.minimum(index, length - 1).reshape(shape))
-        is_inside = is_inside & (index < ends[:, None]).reshape(shape)
+        shape[axis], shape[rank + axis] = inside.shape
+        indices.append(np.minimum(inside, length - 1).reshape(shape))
+        is_inside = is_inside & (inside < ends[:, None]).reshape(shape)
     filler = x.lifted(fill).ids
-    windows = x.moved(lambda ids: np.where(is_inside, ids[(..., *indices)], filler))
+    index: Any = (..., *indices)
+    windows = x.moved(lambda ids: np.where(is_inside, ids[index], filler))
     return windows, is_inside.sum(tuple(range(-rank, 0)))

@@ -77,7 +77,9 @@ def _replace(owner: Any, **stand_ins: Callable[..., Any]) -> None:
     """Replaces functions of a module with stand-ins, for every caller but the frameworks."""
 
     def choosing(real: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
-        return wraps(real)(lambda *args, **kwargs: (real if _is_framework(sys._getframe(1)) else stand_in)(*args, **kwargs))
+        return wraps(real)(
+            lambda *args, **kwargs: (real if _is_framework(sys._getframe(1)) else stand_in)(*args, **kwargs)
+        )
 
     for name, stand_in in stand_ins.items():
         setattr(owner, name, choosing(getattr(owner, name), stand_in))

@@ -54,7 +54,7 @@ class Tensor:
         axes = split_axes(self.axes) if isinstance(self.axes, str) else ["?"]
         if len(axes) > MOST_AXES or not all(map(is_axis, axes)):
             raise UsageError(
-                f'a tensor has up to {MOST_AXES} axes, written like "m n", "m 2*n" or "m cdiv(k,128)", not {self.axes!r}.'
+                f'a tensor has up to {MOST_AXES} axes, written like "m n" or "m cdiv(k,128)", not {self.axes!r}.'
             )
         object.__setattr__(self, "axes", " ".join(axes))
         for name in ("below", "high"):

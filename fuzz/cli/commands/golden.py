@@ -133,7 +133,7 @@ def export(
         if folder is None and not re.fullmatch(r"[\w-]+", name):
             raise UsageError(f"{entry.folder} has the id {name!r}, which is no name for a folder. Give one with --out.")
         calling, is_builtin_kernel = _calling(finding, sources)
-        op = sources.with_code(find_op(finding.case.op)).with_result_dtype(calling and calling.result_dtype)
+        op = sources.with_code(find_op(finding.case.op)).with_result_dtype(calling.result_dtype if calling else None)
         case = Case(op.name, finding.case, finding.case.optional)
         saved = Golden(op, case, inputs, finding.judged_under, finding.conventions)
     saved = overrides.apply(saved)

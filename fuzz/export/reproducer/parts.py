@@ -66,9 +66,10 @@ def knob(name, label):
 
 
 declared = {}
-names = ["Precision", "Tensor", "Offsets", "Lengths", "BlockTable", "Size", "run", "smoke", "op", "custom_op", "backward"]
+names = "Precision Tensor Offsets Lengths BlockTable Size run smoke op custom_op backward".split()
 unused = dict.fromkeys(names, lambda *_, **__: lambda function: function)
-sys.modules["tilefuzz"] = types.SimpleNamespace(target=target, from_example=from_example, Unsupported=NotImplementedError, **unused)
+stand_ins = {"target": target, "from_example": from_example, "Unsupported": NotImplementedError}
+sys.modules["tilefuzz"] = types.SimpleNamespace(**stand_ins, **unused)
 source = sys.argv[1].partition("::")[0] if sys.argv[1:] else CASE["source"]
 if not source:
     sys.exit(print("error: name the kernel's file, as in `python repro.py kernels.py`.", file=sys.stderr) or 2)
@@ -125,7 +126,8 @@ SELECTION = """\
             picks = [pick for pick in got[at].tolist() if pick != -1]
             if not must <= set(picks) <= may or not len(picks) == len(set(picks)) == min(len(may), got.shape[-1]):
                 sys.exit(f"FAIL: {name}{list(at)} is {got[at].tolist()}, which is not a best selection")
-            if f"{name}.least" in DATA and (DATA[f"{name}.least"][at][picks] > np.minimum.accumulate(DATA[f"{name}.most"][at][picks])).any():
+            ends = [DATA[f"{name}.{end}"][at][picks] for end in ("least", "most") if f"{name}.{end}" in DATA]
+            if ends and (ends[0] > np.minimum.accumulate(ends[1])).any():
                 sys.exit(f"FAIL: row {at[0]} of {name} is {picks}, which is out of order")"""
 
 # Poisons new allocations, so that a result shows any memory which the kernel allocates and never writes.

@@ -41,7 +41,9 @@ def at_example(executor: Executor, case: Case, failure: Failure) -> AtExample:
                 return AtExample(False, f"it also fails at the example's shape, {shape}, with values={recipe}")
     except Unsupported as reason:
         return AtExample(None, f"its shape, {shape}, was declined: {reason}")
-    return AtExample(True, f"it needs a shape unlike the example's, since {shape} passes{_tie_text(executor, case, failure)}")
+    return AtExample(
+        True, f"it needs a shape unlike the example's, since {shape} passes{_tie_text(executor, case, failure)}"
+    )
 
 
 def _tie_text(executor: Executor, case: Case, failure: Failure) -> str:

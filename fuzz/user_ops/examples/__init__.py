@@ -2,9 +2,8 @@
 
 import contextlib
 import inspect
-import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +18,7 @@ from tilefuzz.fuzz.user_ops.examples.declaration import draft_of
 from tilefuzz.fuzz.user_ops.examples.inference import ExampleInference
 from tilefuzz.fuzz.user_ops.frameworks import modules_used_by
 from tilefuzz.fuzz.user_ops.shape_inference import resolved_op
-from tilefuzz.targets.adapters import Example, is_array, name_of
+from tilefuzz.targets.adapters import Example, name_of
 from tilefuzz.targets.declare import BROKEN, DECLARED, importing_file, target
 from tilefuzz.targets.devices import installed, is_in_worker
 
@@ -52,17 +51,12 @@ def from_example(
     valid = [name for name in inspect.signature(target).parameters if name not in ("op", "layout", "knobs")]
     for option in options.keys() - set(valid):
         raise unknown("option of from_example", option, ["kwargs", "arguments", *valid])
-    for label, value, kind in (
-        ("kernel", kernel, Callable),
-        ("reference", reference, Callable),
-        ("kwargs", kwargs or {}, Mapping),
-        ("arguments", arguments or {}, Mapping),
-        ("where", options.get("where") or {}, Mapping),
-    ):
-        if not isinstance(value, kind):  # type: ignore[arg-type]
-            raise UsageError(
-                f"in from_example(kernel, reference, example), {label} must be {'a dict' if kind is Mapping else 'callable'}, not {value!r:.80}."
-            )
+    for label, function in (("kernel", kernel), ("reference", reference)):
+        if not callable(function):
+            raise UsageError(f"in from_example(kernel, reference, example), the {label} is {function!r:.60}.")
+    for label, given in (("kwargs", kwargs), ("arguments", arguments), ("where", options.get("where"))):
+        if not isinstance(given, Mapping | None):
+            raise UsageError(f"{label} must be a dict, not {given!r:.80}.")
     name = options["name"] = options.get("name") or name_of(
         kernel, [declared.spec.name for declared in DECLARED if declared.home == importing_file()]
     )

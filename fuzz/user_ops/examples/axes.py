@@ -170,19 +170,21 @@ class _Prober:
             islice(subsets, 20 * _MOST_SUBSETS),
             key=lambda group: len({self.slots[at].owner for at in group}) < len(group),
         )
+        from_start = {at: self.slots[at].position for at in equal}
+        from_end = {at: self.slots[at].position - len(self.slots[at].shape) for at in equal}
         by_position = [
-            tuple(at for at in equal if key(self.slots[at]) == position)
-            for key in (lambda slot: slot.position, lambda slot: slot.position - len(slot.shape))
-            for position in range(-8, 8)
+            tuple(at for at in equal if positions[at] == position)
+            for positions in (from_start, from_end)
+            for position in sorted(set(positions.values()))
         ]
-        for group in (*tried[:_MOST_SUBSETS], *filter(None, by_position)):
+        for group in (*tried[:_MOST_SUBSETS], *by_position):
             if set(group) < set(left) and self._can_change(group):
                 left = tuple(at for at in left if at not in group)
                 yield group
         yield left
 
     def _can_change(self, group: Group) -> bool:
-        """Whether slots can both grow and shrink. A loop in Python takes a tensor that is too long, but no short one."""
+        """Whether slots can both grow and shrink. A loop takes a tensor that is too long, but no short one."""
         value = self.values[group[0]]
         grows = any(self.runs(self._with(group, size)) for size in (value + 1, 2 * value))
         return grows and any(self.runs(self._with(group, size)) for size in (value - 1, value // 2))
@@ -290,8 +292,8 @@ class _Refiner:
     def make_distinct(self) -> None:
         """Gives each axis a size of its own, so that later probes can tell which one an index belongs to."""
         axes = self.axes
-        free = sorted((name for name in axes.sizes if axes.ranges[name][1] == 1), key=axes.sizes.__getitem__)
-        primes = dict(zip(free, _PRIMES, strict=False))  # whose products are distinct too
+        unstepped = sorted((name for name in axes.sizes if axes.ranges[name][1] == 1), key=axes.sizes.__getitem__)
+        primes = dict(zip(unstepped, _PRIMES, strict=False))  # whose products are distinct too
         if self.runs(**primes):
             axes.sizes.update(primes)
         for name, size in list(axes.sizes.items()):

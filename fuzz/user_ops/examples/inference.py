@@ -21,7 +21,7 @@ from tilefuzz.fuzz.user_ops.examples.axes import Axes, Slot, Values, infer_axes
 from tilefuzz.fuzz.user_ops.examples.declaration import case_dtype, with_values
 from tilefuzz.fuzz.user_ops.examples.values import even_lengths, plain_values, ragged_total
 from tilefuzz.oracles.tracing.frontends import front_end
-from tilefuzz.oracles.tracing.places import place_of
+from tilefuzz.oracles.tracing.places import error_text
 from tilefuzz.oracles.tracing.reference import Reference
 from tilefuzz.targets.adapters import Example, is_array
 
@@ -59,14 +59,12 @@ class ExampleInference:
         self._error: Exception | None = None
         self._is_abstract = self.framework == "jax" and self._runs_abstractly(self._arrays | self._scalars)
         # Zeros are valid indices at any size. Where the reference refuses them, it gets ones, or the example's own.
-        for self._largest_index in (0, 1, None):  # noqa: B020
+        for self._largest_index in (0, 1, None):
             if axes := infer_axes(self._slots, self._runs):
                 break
         else:
-            error, place = self._error, place_of(self._error) if self._error else ""
-            raise UsageError(
-                f"the reference raises on the example{f' ({place})' if place else ''}: {type(error).__name__}: {error}"
-            )
+            assert self._error is not None
+            raise UsageError(f"the reference raises on the example: {error_text(self._error)}")
         self.axes: Axes = axes
         self._settle_scalars()
         self._settle_offsets()
@@ -138,7 +136,9 @@ class ExampleInference:
                 at, cumulative = self._totals[name]
                 inputs[name] = even_lengths(shapes[name][0], values[at], cumulative=cumulative).astype(array.dtype)
             else:
-                inputs[name] = plain_values(name, array, tuple(shapes[self._twins.get(name, name)]), self._largest_index)
+                inputs[name] = plain_values(
+                    name, array, tuple(shapes[self._twins.get(name, name)]), self._largest_index
+                )
         return inputs
 
     def _runs_abstractly(self, inputs: Inputs) -> bool:
@@ -246,7 +246,8 @@ class ExampleInference:
             with contextlib.suppress(UsageError):
                 return Offsets(axes[0], total=self.axes.formulas[at], cumulative=cumulative, dtype=dtype)
             raise UsageError(
-                f"{name} holds the lengths of sequences, but their number or their total cannot vary. Bind it with functools.partial."
+                f"{name} holds the lengths of sequences, but their number or their total cannot vary. "
+                "Bind it with functools.partial."
             )
         packed = dtype_name(self._example.leaves[name].dtype)
         return Tensor(" ".join(axes), dtype=packed if packed in PACKED else None if dtype == self.dtype else dtype)

@@ -16,7 +16,7 @@ from tilefuzz.core.tensor import Offsets, Tensor
 from tilefuzz.oracles.tracing.traced import is_float
 
 Arrays = Mapping[str, Array]
-# Runs the reference on these tensors. Returns its results and the floats among its arguments as it left them, or None if it raises.
+# Runs the reference on these tensors. Returns its results and its arrays of floats, or None if it raises.
 Run = Callable[[Arrays], list[Array] | None]
 
 # Fewer elements than this may have a sign or a structure by chance.
@@ -113,7 +113,7 @@ class ValueInference:
         if least < 0 and most <= 0 and np.isfinite(least) and example.size >= _ENOUGH:  # such as the log of a decay
             return {"high": 0}
         # Otherwise only the reference restricts it: `torch.rand` in a test says nothing about a kernel's inputs.
-        normal = 3 * self._random.standard_normal(probe.shape)
+        normal: Array = np.asarray(3 * self._random.standard_normal(probe.shape))
         normal = normal if normal.size > 1 else np.full(probe.shape, -3.0)
         trials: list[tuple[dict[str, Any], Array]] = [({}, normal)]
         if least >= 0:

@@ -1,6 +1,5 @@
 """Problems and solutions in the formats that people already have, for `--reference`."""
 
-import json
 from pathlib import Path
 
 from tilefuzz.core.errors import UsageError

@@ -67,9 +67,8 @@ def declare(solution_path: Path, definition_path: Path) -> None:
         return results[0] if len(results) == 1 else tuple(results)
 
     names = [*inputs, *(name for name in outputs if fills_outputs and name not in inputs)]
-    kernel.__signature__ = inspect.Signature(
-        [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
-    )  # type: ignore[attr-defined]
+    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+    kernel.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     declare_solution(solution_path, op, kernel, source)
 
 
@@ -96,7 +95,8 @@ def _solution(path: Path, inputs: int) -> tuple[Callable[..., Any], bool, str]:
     record = _read(path, "solution", ("spec", "sources"))
     if (language := record["spec"]["language"]) not in ("python", "triton"):
         raise UsageError(
-            f"{path} is in {language}, which tilefuzz does not build. Build it, and name a Python file whose `run` calls it."
+            f"{path} is in {language}, which tilefuzz does not build. "
+            "Build it, and name a Python file whose `run` calls it."
         )
     folder = Path(tempfile.mkdtemp(dir=os.environ.get(SCRATCH))).resolve()
     file, _, name = record["spec"]["entry_point"].partition("::")
@@ -158,7 +158,8 @@ def _op(definition: Record, path: Path) -> Op:
         if name in totals:
             if not shape[0].endswith("+1"):  # its length is an axis of its own
                 raise UsageError(
-                    f"{path} does not say how many sequences {name} has. Add a constraint such as `{shape[0]} == batch_size + 1`."
+                    f"{path} does not say how many sequences {name} has. "
+                    f"Add a constraint such as `{shape[0]} == batch_size + 1`."
                 )
             return Offsets(shape[0], total=formulas[totals[name]], dtype=own)
         return Tensor(" ".join(shape), dtype=None if own == dtype else own)

@@ -1,6 +1,6 @@
 """A KernelBench problem (`Model`) and its solution (`ModelNew`).
 
-The problem's constants become the axes. Its shipped sizes are only ever run on torch's meta device, which holds no data.
+The problem's constants become the axes. Its shipped sizes run only on torch's meta device, which holds no data.
 """
 
 import contextlib
@@ -33,14 +33,14 @@ from tilefuzz.fuzz.user_ops.problems.constants import ProblemFile
 from tilefuzz.fuzz.user_ops.problems.targets import declare_solution
 from tilefuzz.fuzz.user_ops.shape_inference import resolved_op
 from tilefuzz.oracles.tracing.frontends import front_end
-from tilefuzz.oracles.tracing.places import place_of
+from tilefuzz.oracles.tracing.places import error_text
 from tilefuzz.oracles.tracing.reference import Reference
 from tilefuzz.targets.adapters import flattened, module_tensors, share_weights
 from tilefuzz.targets.worker.loader import import_file
 
 MOST_WEIGHTS = 30_000_000
 _SEED = 42  # KernelBench's own
-# The field that says whether the weights are as the constructor made them, with ones and zeros in every norm, or random.
+# The field that says whether the weights are as built, with ones and zeros in every norm, or random.
 _WEIGHTS = "weights"
 # Constants that choose the operation, although the weights' shapes depend on them.
 _SETTINGS = re.compile(r"kernel|groups|patch|window|ratio|expan|factor", re.IGNORECASE)
@@ -91,10 +91,7 @@ class Problem:
 
     def _refusal(self) -> UsageError:
         assert self._error is not None
-        place = place_of(self._error)
-        return UsageError(
-            f"the problem's Model does not run{f' ({place})' if place else ''}: {type(self._error).__name__}: {self._error}"
-        )
+        return UsageError(f"the problem's Model does not run: {error_text(self._error)}")
 
     def _constants(self, sizes: Sizes) -> dict[str, int]:
         return dict(zip(self._sizes, self._axes.values(**sizes), strict=True))
@@ -167,7 +164,7 @@ class Problem:
         samples = [sizes, *({**sizes, name: factor * size} for name, size in sizes.items() for factor in (2, 3))]
         found = [(sample, shapes.inputs) for sample in samples if (shapes := self._shapes(self._constants(sample)))]
         terms = [*sizes, *map("*".join, combinations_with_replacement(sizes, 2))]
-        axes = []
+        axes: list[list[str]] = []
         for number, shape in enumerate(found[0][1]):
             axes.append([])
             for position, size in enumerate(shape):

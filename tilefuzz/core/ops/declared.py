@@ -122,7 +122,7 @@ def _axis_field(declaration: Declaration, name: str) -> Field:
 
 def _ragged_axes(declaration: Declaration) -> dict[str, int]:
     """Returns the usual sizes of the axes that offsets, lengths and tables give a meaning to."""
-    usual = {}
+    usual: dict[str, int] = {}
     for tensor in declaration.tensors.values():
         if isinstance(tensor, Offsets):
             usual |= {tensor.count: 4, tensor.total: 96}

@@ -16,7 +16,7 @@ from tilefuzz.oracles.tracing.traced import Traced, contract
 from tilefuzz.oracles.tracing.windows import Window
 
 
-def _plain(rule: Callable[..., Traced]) -> Callable[..., Traced]:
+def _plain(rule: Any) -> Callable[..., Traced]:
     """Returns a rule that ignores its parameters, which only ask for an accuracy or a placement."""
     return lambda *operands, **_: rule(*operands)
 
@@ -104,7 +104,7 @@ def _round(a: Traced, *, rounding_method: Any) -> Traced:
     return a.function("sign") * (a.function("abs") + 0.5).function("floor")
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Callable[..., Traced | list[Traced]]] = {
     **{name: _plain(partial(Traced.function, name=name)) for name in primitives.FUNCTION_PRIMITIVES},
     **{name: lambda a, b, name=name: a.compare(name, b) for name in primitives.COMPARISONS},
     **{name: lambda a, *others, name=name: a.logic(name, *others) for name in primitives.LOGIC},
@@ -150,7 +150,8 @@ RULES: dict[str, Callable[..., Any]] = {
 ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "max": np.maximum, "min": np.minimum,
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert, "sign": np.sign, "rem": np.fmod,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert, "sign": np.sign,
+    "rem": np.fmod,
     "div": lambda a, b: (a - np.fmod(a, b)) // b, "select_n": lambda which, *cases: np.choose(which, cases),
 }  # fmt: skip
 
@@ -218,10 +219,27 @@ def _joined(join: Callable[..., Array], axis: str) -> Callable[..., Traced]:
     return lambda equation, *parts: Traced(parts[0].graph, join([part.ids for part in parts], equation.params[axis]))
 
 
-# These take the equation and its operands, and only move elements.
-MOVES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("copy", "copy_p", "name", "device_put", "sharding_constraint", "optimization_barrier"), lambda _, *tensors: list(tensors)),
-    "reshape": _on_ids(lambda ids, new_sizes, dimensions, **_: (ids if dimensions is None else ids.transpose(dimensions)).reshape(new_sizes)),
+def _reshape(ids: Array, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None, **_: Any) -> Array:
+    return (ids if dimensions is None else ids.transpose(dimensions)).reshape(new_sizes)
+
+
+def _unstack(equation: Any, a: Traced) -> list[Traced]:
+    return [Traced(a.graph, np.asarray(part)) for part in np.moveaxis(a.ids, equation.params["axis"], 0)]
+
+
+def _scatter_add(equation: Any, a: Traced, indices: Traced, updates: Traced) -> Traced:
+    return a + updates.summed_into(_places(equation, a, indices, updates), a.shape)
+
+
+def _pad(equation: Any, a: Traced, fill: Traced) -> Traced:
+    return a.moved(lambda ids: _padded(ids, fill.ids, equation.params["padding_config"]))
+
+
+_IDENTITIES = ("copy", "name", "device_put", "sharding_constraint", "optimization_barrier")
+# These take the equation and its operands, and move elements.
+MOVES: dict[str, Callable[..., Traced | list[Traced]]] = {
+    **dict.fromkeys(_IDENTITIES, lambda _, *tensors: list(tensors)),
+    "reshape": _on_ids(_reshape),
     "squeeze": _on_ids(lambda ids, dimensions: ids.squeeze(tuple(dimensions))),
     "transpose": _on_ids(lambda ids, permutation: ids.transpose(permutation)),
     "rev": _on_ids(lambda ids, dimensions: np.flip(ids, dimensions)),
@@ -229,13 +247,13 @@ MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _on_ids(_broadcast),
     "slice": _on_ids(_slice),
     "split": _split,
-    "unstack": lambda equation, a: [Traced(a.graph, np.asarray(part)) for part in np.moveaxis(a.ids, equation.params["axis"], 0)],
+    "unstack": _unstack,
     "concatenate": _joined(np.concatenate, "dimension"),
     "stack": _joined(np.stack, "axis"),
-    "pad": lambda equation, a, fill: a.moved(lambda ids: _padded(ids, fill.ids, equation.params["padding_config"])),
+    "pad": _pad,
     "dynamic_slice": lambda equation, a, *starts: a[_block(a, starts, equation.params["slice_sizes"])],
     "dynamic_update_slice": _update_slice,
     "gather": _gather,
     "scatter": _scatter,
-    "scatter-add": lambda equation, a, indices, updates: a + updates.summed_into(_places(equation, a, indices, updates), a.shape),
-}  # fmt: skip
+    "scatter-add": _scatter_add,
+}

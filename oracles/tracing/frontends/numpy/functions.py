@@ -63,7 +63,8 @@ _UFUNCS: dict[str, Callable[..., Traced]] = {
     **{f"logical_{name}": lambda a, *others, name=name: a.logic(name, *others) for name in primitives.LOGIC},
 }  # fmt: skip
 _UFUNC_METHODS = {
-    ("add", "reduce"): "sum", ("multiply", "reduce"): "prod", ("maximum", "reduce"): "max", ("minimum", "reduce"): "min",
+    ("add", "reduce"): "sum", ("multiply", "reduce"): "prod", ("maximum", "reduce"): "max",
+    ("minimum", "reduce"): "min",
     ("add", "accumulate"): "cumsum", ("multiply", "accumulate"): "cumprod",
 }  # fmt: skip
 
@@ -97,7 +98,7 @@ def call_ufunc(graph: Graph, ufunc: Any, method: str, operands: Sequence[Any], o
 def _called(graph: Graph, ufunc: Any, operands: Sequence[Any], dtype: Any) -> Any:
     ones = [np.ones((1, 1), operand.dtype) if hasattr(operand, "dtype") else operand for operand in operands]
     dtype = np.dtype(dtype or ufunc(*ones).dtype)
-    name = _ON_BITS.get(ufunc.__name__, ufunc.__name__) if dtype == bool else ufunc.__name__
+    name = _ON_BITS.get(ufunc.__name__, ufunc.__name__) if dtype.kind == "b" else ufunc.__name__
     has_floats = any(is_float(np.asarray(one).dtype.name) for one in ones)
     is_whole = not (has_floats or is_float(dtype.name))
     if is_whole and (name not in _UFUNCS or _is_certain(graph, operands)):
@@ -175,6 +176,14 @@ def _einsum(subscripts: str, tensors: list[Traced]) -> Traced:
     return result.moved(lambda ids: ids.transpose([labels.index(label) for label in output]))
 
 
+def _round(a: Traced, decimals: int = 0) -> Traced:
+    return (a * 10.0**decimals).function("round") / 10.0**decimals if decimals else a.function("round")
+
+
+def _difference(a: Traced, *, axis: int = -1) -> Traced:
+    return a.moved(lambda ids: np.delete(ids, 0, axis)) - a.moved(lambda ids: np.delete(ids, -1, axis))
+
+
 def _nan_to_num(a: Traced, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
     for value, replacement in ((math.inf, posinf), (-math.inf, neginf)):
         a = a if replacement is None else a.compare("eq", value).choose(replacement, a)
@@ -202,11 +211,11 @@ _FUNCTIONS: dict[str, Callable[..., Traced]] = {
     "sort": lambda a, axis=-1, kind=None, stable=None: a.sorted(axis, descending=False),
     "where": Traced.choose,
     "clip": lambda a, a_min=None, a_max=None, min=None, max=None: a.clamp(a_min, a_max).clamp(min, max),
-    **dict.fromkeys(("round", "around"), lambda a, decimals=0: (a * 10.0**decimals).function("round") / 10.0**decimals if decimals else a.function("round")),
+    **dict.fromkeys(("round", "around"), _round),
     "nan_to_num": _nan_to_num,
-    "tril": lambda a, k=0: a.lifted(np.tri(*a.shape[-2:], k, bool)).choose(a, 0.0),
-    "triu": lambda a, k=0: a.lifted(np.tri(*a.shape[-2:], k - 1, bool)).choose(0.0, a),
-    "diff": lambda a, axis=-1: a.moved(lambda ids: np.delete(ids, 0, axis)) - a.moved(lambda ids: np.delete(ids, -1, axis)),
+    "tril": Traced.lower_triangle,
+    "triu": Traced.upper_triangle,
+    "diff": _difference,
     "trace": lambda a: a.moved(np.diagonal).sum(-1),
     "dot": lambda a, b: _tensordot(a, b, ([-1], [-min(a.lifted(b).ndim, 2)])),
     "inner": lambda a, b: _tensordot(a, b, ([-1], [-1])),
@@ -217,7 +226,8 @@ _GIVE_INDICES = ("argmax", "argmin", "argsort", "argpartition")
 _GIVE_FLOATS = ("mean", "var", "std", "norm")
 # These only move the elements of their first argument.
 _MOVES = (
-    "reshape", "transpose", "permute_dims", "matrix_transpose", "swapaxes", "moveaxis", "squeeze", "expand_dims", "ravel",
+    "reshape", "transpose", "permute_dims", "matrix_transpose", "swapaxes", "moveaxis", "squeeze", "expand_dims",
+    "ravel",
     "copy", "broadcast_to", "tile", "repeat", "flip", "roll", "take", "take_along_axis", "diag", "diagonal", "split",
     "array_split", "unstack", "delete", "atleast_1d", "atleast_2d", "sliding_window_view", "pad",
 )  # fmt: skip

@@ -33,7 +33,8 @@ def _scaled(a: Any, alpha: float) -> Any:
 
 
 def _divide(a: Traced, b: Any, rounding_mode: str | None = None) -> Traced:
-    return a / b if rounding_mode is None else (a / b).function(rounding_mode)
+    quotient: Traced = a / b
+    return quotient if rounding_mode is None else quotient.function(rounding_mode)
 
 
 def _variance(
@@ -90,7 +91,8 @@ def _with_unknown_indices(values: Traced) -> tuple[Traced, Indices]:
 def _add_at(gather: Any, a: Traced, dim: int, index: Traced, source: Traced, alpha: float = 1) -> Traced:
     positions = torch.from_numpy(a.graph.plain(index.ids)).long()
     places = gather(torch.arange(a.ids.size).view(a.shape), dim, positions).numpy()
-    return a + _scaled(source[tuple(map(slice, places.shape))], alpha).summed_into(places, a.shape)
+    terms: Traced = _scaled(source[tuple(map(slice, places.shape))], alpha)
+    return a + terms.summed_into(places, a.shape)
 
 
 def _listed(given: int | Sequence[int], rank: int) -> list[int]:
@@ -173,9 +175,8 @@ RULES: dict[str, Callable[..., Any]] = {
     },
     "where": Traced.choose,
     "masked_fill": lambda a, mask, value: mask.choose(value, a),
-    # As masks, and not as moves, since a kernel may well read what they hide.
-    "tril": lambda a, diagonal=0: a.lifted(np.tri(*a.shape[-2:], diagonal, bool)).choose(a, 0.0),
-    "triu": lambda a, diagonal=0: a.lifted(np.tri(*a.shape[-2:], diagonal - 1, bool)).choose(0.0, a),
+    "tril": Traced.lower_triangle,
+    "triu": Traced.upper_triangle,
     "maximum": Traced.maximum,
     "minimum": Traced.minimum,
     "clamp": lambda a, min=None, max=None: a.clamp(min, max),
@@ -221,7 +222,8 @@ RULES: dict[str, Callable[..., Any]] = {
 MOVES = (
     "clone", "cat", "stack", "repeat", "flip", "roll", "diag_embed", "constant_pad_nd", "_unsafe_view", "index",
     "_unsafe_index", "index_select", "gather", "embedding", "masked_select", "index_put", "index_copy", "scatter",
-    "select_scatter", "slice_scatter", "masked_scatter", "repeat_interleave", "take", "pixel_shuffle", "channel_shuffle",
+    "select_scatter", "slice_scatter", "masked_scatter", "repeat_interleave", "take", "pixel_shuffle",
+    "channel_shuffle",
     *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
 )  # fmt: skip
 FACTORIES = (
