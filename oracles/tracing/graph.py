@@ -130,10 +130,13 @@ class Graph:
         self.steps.append(Step(start, value.shape, stop))
         return self.steps[-1]
 
+    def count_work(self, elements: int) -> None:
+        self.work.append(_WORK_PER_ELEMENT * max(elements, 1))
+
     def constant(self, value: object, error: Array | float | None = None, *, name: str = "") -> Array:
         """Adds a constant, or with a name an input, and returns its ids. A constant may be held in float32."""
         array = np.asarray(value)
-        self.work.append(_WORK_PER_ELEMENT * max(array.size, 1))
+        self.count_work(array.size)
         is_whole, key = array.dtype.kind in "iub", None
         if not array.ndim and error is None and not name and not is_whole:
             key = float(array), float(np.copysign(1, array))
@@ -168,7 +171,7 @@ class Graph:
         size = max(step.stop - step.start, 1)
         self.work += [_WORK_PER_STEP, _WORK_PER_ELEMENT * size]
         if not primitive.is_pointwise:
-            self.work.append(_WORK_PER_ELEMENT * max(ids.size or 1 for ids in operands))
+            self.count_work(max(ids.size for ids in operands))
         if primitive.name == "matmul":
             self.work.append(_WORK_PER_TERM * size * max(operands[0].shape[-1], 1))
         return step.ids

@@ -74,6 +74,9 @@ class Trace:
         }
         if not (self.returned or self.updated):
             raise UsageError("the reference must return a tensor, or a tuple or dict of them, or change an argument.")
+        # A result may be far larger than any step, if it is only gathered.
+        for _, result in self.returned:
+            self.graph.count_work(result.traced.ids.size)
 
     def _input(self, name: str, array: Array) -> Typed:
         if not is_float(dtype := array.dtype.name):

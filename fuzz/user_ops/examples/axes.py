@@ -15,12 +15,13 @@ from tilefuzz.core.axes import axis_names, axis_size
 
 Values = tuple[int, ...]  # of every slot
 Group = tuple[int, ...]  # some slots, by position
+Probe = Callable[[Values], bool]
 
 _SMALL = 16  # a size up to this is cheap enough to probe as it is
 _STEPS = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
 _DIVISORS = (16, 32, 64, 128, 256, 2, 4, 8)
 _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23)
-_MOST_SUBSETS = 1200
+_MOST_SUBSETS, _MOST_MULTIPLES = 1200, 21
 
 
 class Slot(NamedTuple):
@@ -81,9 +82,12 @@ def substituted(text: str, name: str, formula: str) -> str:
     )
 
 
-def infer_axes(slots: Sequence[Slot], runs: Callable[[Values], bool]) -> Axes | None:
-    """Returns the axes of these slots, or None if the reference runs neither on the example nor on a smaller one."""
-    prober = _Prober(slots, cache(lambda values: min(values, default=1) >= 0 and runs(values)))
+def infer_axes(slots: Sequence[Slot], runs: Probe, traces: Probe = lambda values: True) -> Axes | None:
+    """Returns the axes of these slots, or None if the reference runs neither on the example nor on a smaller one.
+
+    `traces` is a slower and stricter probe, which has the last word on whether two equal sizes may differ.
+    """
+    prober = _Prober(slots, cache(lambda values: min(values, default=1) >= 0 and runs(values)), traces)
     if not prober.shrink():
         return None
     prober.grow_ones()
@@ -100,8 +104,8 @@ def infer_axes(slots: Sequence[Slot], runs: Callable[[Values], bool]) -> Axes | 
 class _Prober:
     """Finds the sets of slots that change together."""
 
-    def __init__(self, slots: Sequence[Slot], runs: Callable[[Values], bool]) -> None:
-        self.slots, self.runs = slots, runs
+    def __init__(self, slots: Sequence[Slot], runs: Probe, traces: Probe) -> None:
+        self.slots, self.runs, self._traces = slots, runs, traces
         self.values = tuple(slot.value for slot in slots)
 
     def _with(self, group: Group, value: int) -> Values:
@@ -157,7 +161,12 @@ class _Prober:
                 axes.sizes[first.name], axes.example[first.name] = value, first.value
                 for at in group:
                     axes.formulas[at] = first.name
-        order = dict.fromkeys(formula for formula in axes.formulas if formula in axes.sizes)
+                if multiples := self._multiples(group):
+                    factor = f"{self.slots[multiples[0]].name}_group"
+                    axes.sizes[factor], axes.example[factor] = 2, 1
+                    for at in multiples:
+                        axes.formulas[at] = f"{first.name}*{factor}"
+        order = dict.fromkeys(name for formula in axes.formulas for name in axis_names(formula))
         axes.sizes, axes.example = ({name: known[name] for name in order} for known in (axes.sizes, axes.example))
         return axes
 
@@ -183,17 +192,32 @@ class _Prober:
                 yield group
         yield left
 
+    def _multiples(self, group: Group) -> Group:
+        """Returns the slots of a group that may be any multiple of the rest, as query heads may be of key heads."""
+        value = self.values[group[0]]
+        # A last axis may only seem so, since a reference often flattens its tensor to rows of the expected length.
+        inner = [at for at in group if 0 < self.slots[at].position < len(self.slots[at].shape) - 1]
+        for some in islice(chain(combinations(inner, 1), combinations(inner, 2)), _MOST_MULTIPLES):
+            sizes = {2 * value: True, 3 * value: True, 2 * value + 1: False}
+            if len(some) < len(group) and all(self.runs(self._with(some, size)) == sizes[size] for size in sizes):
+                return some
+        return ()
+
     def _can_change(self, group: Group) -> bool:
         """Whether slots can both grow and shrink. A loop takes a tensor that is too long, but no short one."""
         value = self.values[group[0]]
-        grows = any(self.runs(self._with(group, size)) for size in (value + 1, 2 * value))
-        return grows and any(self.runs(self._with(group, size)) for size in (value - 1, value // 2))
+        larger, smaller = (
+            [self._with(group, size) for size in sizes] for sizes in ((value + 1, 2 * value), (value - 1, value // 2))
+        )
+        return all(any(map(self.runs, probes)) for probes in (larger, smaller)) and all(
+            any(map(self._traces, filter(self.runs, probes))) for probes in (larger, smaller)
+        )
 
 
 class _Refiner:
     """Finds how the axes depend on each other, and which sizes each may have."""
 
-    def __init__(self, axes: Axes, runs: Callable[[Values], bool]) -> None:
+    def __init__(self, axes: Axes, runs: Probe) -> None:
         self.axes, self._runs = axes, runs
 
     def runs(self, **changes: int) -> bool:

@@ -13,7 +13,7 @@ from tilefuzz.core.arrays import to_numpy
 from tilefuzz.core.axes import axis_names
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.declaration import Described
-from tilefuzz.core.errors import UsageError
+from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.formats import Array, dtype_name
 from tilefuzz.core.tensor import PACKED, Offsets, Size, Tensor
 from tilefuzz.fuzz.user_ops import described
@@ -22,7 +22,7 @@ from tilefuzz.fuzz.user_ops.examples.declaration import case_dtype, with_values
 from tilefuzz.fuzz.user_ops.examples.values import even_lengths, plain_values, ragged_total
 from tilefuzz.oracles.tracing.frontends import front_end
 from tilefuzz.oracles.tracing.places import error_text
-from tilefuzz.oracles.tracing.reference import Reference
+from tilefuzz.oracles.tracing.reference import Reference, Trace
 from tilefuzz.targets.adapters import Example, is_array
 
 # A small integer is more likely an axis's number or an option than a size, unless its name says so.
@@ -60,7 +60,7 @@ class ExampleInference:
         self._is_abstract = self.framework == "jax" and self._runs_abstractly(self._arrays | self._scalars)
         # Zeros are valid indices at any size. Where the reference refuses them, it gets ones, or the example's own.
         for self._largest_index in (0, 1, None):
-            if axes := infer_axes(self._slots, self._runs):
+            if axes := infer_axes(self._slots, self._runs, self._traces):
                 break
         else:
             assert self._error is not None
@@ -161,6 +161,17 @@ class ExampleInference:
         except Exception as error:
             self._error = error
             return False
+        return True
+
+    def _traces(self, values: Values) -> bool:
+        """Whether the traced reference takes these sizes too. torch skips its checks where an operand is empty."""
+        if self.framework == "torch":
+            try:
+                Trace(Reference(self._example.call_reference, "torch"), self._inputs(values))
+            except (UsageError, Unsupported):
+                pass  # which says nothing of the sizes
+            except Exception:
+                return False
         return True
 
     def _settle_scalars(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilefuzz.core.arrays import to_torch
 from tilefuzz.core.case import Inputs
@@ -38,7 +39,8 @@ def trace(
 
 
 def run(reference: Callable[..., Any], inputs: Inputs) -> tuple[Any, Inputs]:
-    with torch.inference_mode():
+    # The fused attention kernel does not check its operands' shapes.
+    with torch.inference_mode(), sdpa_kernel(SDPBackend.MATH):
         arguments = {
             name: to_torch(value) if isinstance(value, np.ndarray) else value for name, value in inputs.items()
         }

@@ -1,5 +1,6 @@
 """Runs a reference on tracked tensors, and gives each ATen call to the rule for it."""
 
+import contextlib
 import re
 from functools import reduce
 from typing import Any
@@ -45,6 +46,11 @@ def _tensors_in(value: Any) -> list[Tracked]:
     found: list[Tracked] = []
     _mapped(found.append, Tracked, value)
     return found
+
+
+def _without_mkldnn() -> Any:
+    """Keeps torch from decomposing an LSTM into one opaque call for each layer."""
+    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
 
 
 def _plain(tensor: Tracked) -> torch.Tensor:
@@ -163,7 +169,7 @@ class Tracer(TorchDispatchMode):
         self._within.append(func)
         self._fused += is_fused
         try:
-            with self:
+            with self, _without_mkldnn() if name == "lstm" else contextlib.nullcontext():
                 return steps(*args, **kwargs)
         except CannotBound as error:
             if len(self._within) > 1 or f".{name}" in str(error):
