@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 LIBTPU := .venv/libtpu
 WHEELS := .venv/wheels
-WORKFLOWS := $(patsubst %,tests/fuzz/test_%.py,against campaign several_outputs smoke) tests/corpus/test_reproducer.py
+WORKFLOWS := $(patsubst %,tests/fuzz/test_%.py,against campaign examples problems several_outputs smoke) tests/corpus/test_reproducer.py
 
 .PHONY: fuzz test test-workflows test-detection test-builtin test-browser test-cluster test-npu test-libtpu test-package lint bench docs
 

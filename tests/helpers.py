@@ -142,6 +142,16 @@ class Project:
 LOG_CALL = 'print(x.dtype, x.shape, zlib.crc32(x.tobytes()), file=open(os.environ.get("LOG", "calls"), "a"))'
 
 
+WITHOUT = "import runpy, sys; sys.modules.update(tilefuzz=None, hypothesis=None); del sys.argv[0]; "
+
+
+def reproduce(project, *arguments):
+    """Runs the script that was exported to the folder `report`, where tilefuzz cannot be imported."""
+    command = [sys.executable, "-c", f"{WITHOUT}runpy.run_path(sys.argv[0])", project.folder / "report/repro.py"]
+    done = subprocess.run([*command, *arguments], cwd="/", env=ENVIRONMENT, capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
 def alive(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"

@@ -169,6 +169,8 @@ def _result_names(draft: Declaration, runs: Runs, updated: Collection[str]) -> t
     in_place = [
         name for name in draft.tensors if name in named or (name in changed and (name in updated or not first.returned))
     ]
+    if not (first.returned or in_place):
+        raise UsageError("the reference must return a tensor, or a tuple or dict of them, or change an argument.")
     returned = returned_besides(first, in_place)
     unused = (name for name in ("out", *(f"out{at}" for at in range(2, 1000))) if name not in draft.arguments)
     names = [name or default for (name, _), default in zip(returned, unused, strict=False)]

@@ -72,8 +72,6 @@ class Trace:
             for name, tensor in self.arguments.items()
             if not np.array_equal(tensor.traced.ids, self._inputs[name].traced.ids)
         }
-        if not (self.returned or self.updated):
-            raise UsageError("the reference must return a tensor, or a tuple or dict of them, or change an argument.")
         # A result may be far larger than any step, if it is only gathered.
         for _, result in self.returned:
             self.graph.count_work(result.traced.ids.size)

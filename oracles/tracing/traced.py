@@ -74,6 +74,9 @@ class Traced:
         return self.apply(primitives.FUNCTION_PRIMITIVES[name])
 
     def compare(self, relation: str, other: Any) -> "Traced":
+        if relation in ("eq", "ne") and isinstance(other, Traced) and np.array_equal(self.ids, other.ids):
+            is_nan = self.function("isnan")  # which no rounding changes, unlike whether two numbers are equal
+            return is_nan if relation == "ne" else is_nan.choose(0, 1)
         return self.apply(primitives.COMPARISONS[relation], other)
 
     def logic(self, name: str, *others: Any) -> "Traced":

@@ -68,7 +68,9 @@ def pretend_to_have_a_gpu() -> None:
     for context in (torch.cuda.device, torch.accelerator.device_index):
         for method in ("__init__", "__enter__", "__exit__"):
             setattr(context, method, lambda *_, **__: None)
-    _tensor_mode().__enter__()
+    mode = _tensor_mode()
+    mode.__enter__()
+    _keep_in_backward_passes(mode)
     if find_spec("triton"):
         _stand_in_for_the_driver()
 
@@ -114,6 +116,20 @@ def _tensor_mode() -> Any:
             return func(*args, **kwargs or {})
 
     return OnCpu()
+
+
+def _keep_in_backward_passes(mode: Any) -> None:
+    """Enters the mode for each custom backward function. torch leaves it for the length of `autograd.grad`."""
+    import torch
+
+    node: Any = torch.autograd.function.BackwardCFunction
+    real_apply = node.apply
+
+    def apply(*args: Any) -> Any:
+        with mode:
+            return real_apply(*args)
+
+    node.apply = apply
 
 
 def _stand_in_for_the_driver() -> None:

@@ -1,15 +1,12 @@
 """The exported script fails while the kernel is wrong and passes once it is right, without tilefuzz."""
 
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from helpers import ENVIRONMENT, KERNELS
+from helpers import KERNELS, reproduce
 
-WITHOUT = "import runpy, sys; sys.modules.update(tilefuzz=None, hypothesis=None); del sys.argv[0]; "
 SMALL = '"dtype": "float16", "rows": range(1, 5), "cols": range(1, 60)'
 
 
@@ -17,12 +14,6 @@ def export(project, *arguments, target="k.py", cases=30):
     (found, *_) = project.run(*arguments, target=target, cases=cases).target["findings"]
     assert "repro.py" in project.cli("export", found["id"], "--out", "report").out
     return found
-
-
-def reproduce(project, *arguments):
-    command = [sys.executable, "-c", f"{WITHOUT}runpy.run_path(sys.argv[0])", project.folder / "report/repro.py"]
-    done = subprocess.run([*command, *arguments], cwd="/", env=ENVIRONMENT, capture_output=True, text=True)
-    return done.returncode, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(

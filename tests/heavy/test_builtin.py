@@ -5,7 +5,7 @@ from tilefuzz.corpus.store import SHIPPED
 
 def test_the_torch_kernels_show_only_their_known_faults(project):
     result = project.run(target="torch.sdpa*", cases=100)
-    assert result.status == 0 and [len(each["findings"]) for each in result.json["targets"]] == [2, 0]
+    assert result.status == 0 and [len(each["findings"]) for each in result.json["targets"]] == [2, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -26,8 +26,10 @@ def test_pallas_kernels_show_only_their_known_faults(project, kernel, cases):
         (["torch.[!s]*", "torch.s[!d]*", "model.torch_*"], 20),
         (["jax.*", "model.jax_*", "pallas.gpu_[lrs]*", "pallas.tpu_*gmm"], 4),
         (["pallas.tpu_[adelm]*", "pallas.tpu_[gr][es]*", "pallas.tpu_s[ipqu]*", "pallas.tpu_tanh"], 6),
+        (["liger.*_backward"], 12),
+        (["pallas.*_backward"], 2),
     ],
-    ids=["torch", "jax", "pallas"],
+    ids=["torch", "jax", "pallas", "liger_backward", "pallas_backward"],
 )
 def test_every_other_builtin_runs_clean(project, patterns, cases):
     result = project.cli("run", *patterns, "--cases", cases, "--seed", 1)
@@ -36,7 +38,8 @@ def test_every_other_builtin_runs_clean(project, patterns, cases):
 
 def test_every_op_has_a_builtin_that_runs_here(project):
     listed = project.cli("list").json
-    assert {each["op"] for each in listed["targets"] if each["available"]} == {each["name"] for each in listed["ops"]}
+    ops = {each["op"].removesuffix("+backward") for each in listed["targets"] if each["available"]}
+    assert ops == {each["name"] for each in listed["ops"]}
 
 
 def test_a_shipped_finding_replays_by_its_id(project):

@@ -1,6 +1,5 @@
 """The bound that is derived from a plain PyTorch reference, through `assert_correct`."""
 
-import itertools
 import math
 
 import numpy as np
@@ -10,9 +9,7 @@ import torch.nn.functional as F
 
 import tilefuzz
 from tilefuzz import Tensor, oracles, strategies
-from tilefuzz.core.ops import find_op
-from tilefuzz.core.space import Space
-from tilefuzz.strategies.sampling.stream import stream
+from traced import some_inputs
 
 X, XY, NORM = {"x": "m n"}, {"x": "m n", "y": "m n"}, {"x": "m n", "w": "n"}
 QKV = {"q": "h s d", "k": "h t d", "v": "h t d"}
@@ -100,6 +97,15 @@ REFERENCES = {
     "linear": ({"x": "b m k", "w": "n k", "bias": "n"}, lambda x, w, bias: F.linear(x, w, bias)),
     "vector": ({"x": "k", "w": "k n"}, lambda x, w: x @ w),
     "convolution": ({"x": "b c n", "w": "c 1 3"}, lambda x, w: F.conv1d(F.pad(x, (2, 0)), w, groups=len(w))),
+    "max_pool": ({"x": "b c n+1"}, lambda x: F.max_pool1d(x, 2, 1)),
+    "average_pool": ({"x": "b c h w"}, lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)),
+    "transposed_convolution": ({"x": "b c n", "w": "c o 3"}, lambda x, w: F.conv_transpose1d(x, w, stride=2)),
+    "batch_norm": ({"x": "b+1 c n"}, lambda x: F.batch_norm(x, None, None, training=True)),
+    "gathered_by_rank": (X, lambda x: x.gather(1, x.topk(1).indices)),
+    "indices_in_numpy": (
+        X | {"rows": Tensor("k", below="m")}, lambda x, rows: x[torch.from_numpy(rows.cpu().numpy()).long()],
+    ),
+    "scalar_argument": (X | {"scale": ""}, lambda x, scale: x * scale),
     "sdpa": (QKV, lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True)),
     "manual_attention": (QKV, manual_attention),
     "rope": ({"x": "s 2*half"}, interleaved_rope),
@@ -120,12 +126,6 @@ REFERENCES = {
         lambda x, w, scale: x.float() @ (w.float() * scale),
     ),
 }  # fmt: skip
-
-
-def some_inputs(op, count):
-    space = Space.of(find_op(op))
-    small = (case for case in stream(space, "tests", compiles=False) if space.op.cost(case) < 100_000)
-    return map(strategies.materialise, itertools.islice(small, count))
 
 
 def in_float32(reference, inputs):
@@ -228,16 +228,12 @@ def test_what_the_reference_pins_down_is_required(reference, kernel):
     [
         (lambda x: torch.fft.fft(x).real, "cannot bound aten.fft_fft"),
         (lambda x: torch.linalg.svdvals(x), "cannot bound aten.linalg_svdvals"),
-        (lambda x: F.max_pool1d(x, 2), "cannot bound aten.max_pool1d"),
         (lambda x: x.lgamma(), "cannot bound aten.lgamma"),
         (lambda x: torch.erfinv(x), "cannot bound aten.erfinv"),
         (lambda x: x + torch.rand_like(x), "aten.rand_like.*random"),
         (lambda x: F.dropout(x, 0.5), "aten.dropout.*random"),
-        (lambda x: x.argmax(-1), "indices of aten.argmax"),
-        (lambda x: x.gather(1, x.topk(1).indices), "indices of aten.topk"),
         (lambda x: x / x.sum().item(), "Tensor.item"),
         (lambda x: torch.from_numpy(np.exp(x.numpy())), "Tensor.numpy"),
-        (lambda x: x.view(torch.int16), "aten.view"),
         (lambda x: None, "must return a tensor"),
         (lambda x: x.view(7, 11, 13), "the reference raised RuntimeError.*where"),
     ],
@@ -252,7 +248,7 @@ def test_what_cannot_be_bounded_is_named(reference, phrase):
     [
         ({"y": "m n"}, {}, "unknown parameter of the function 'y'"),
         ({}, {}, "x is not described"),
-        ({"x": "m (n)"}, {}, "1 to 5 axes"),
+        ({"x": "m n^2"}, {}, "up to 8 axes"),
         ({"x": []}, {}, "x has no values"),
         ({"x": [1.0]}, {}, "at least one tensor"),
         ({"x": "m seed"}, {}, "field named seed"),

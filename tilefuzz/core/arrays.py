@@ -37,9 +37,9 @@ def by_name(returned: object, names: Sequence[str]) -> dict[str, Any] | None:
 
     Returns None if they are not those that `names` asks for.
     """
+    if isinstance(returned, Mapping) and set(returned) == set(names):
+        return {name: returned[name] for name in names}
     if len(names) == 1:
         return {names[0]: returned}
-    if isinstance(returned, Mapping):
-        return {name: returned[name] for name in names} if set(returned) == set(names) else None
     fits = isinstance(returned, tuple | list) and len(returned) == len(names)
     return dict(zip(names, returned, strict=True)) if fits else None  # type: ignore[call-overload]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain, combinations, islice, permutations
+from itertools import chain, combinations, islice, permutations, product
 from typing import NamedTuple
 
 from tilefuzz.core.axes import axis_names, axis_size
@@ -93,6 +93,7 @@ def infer_axes(slots: Sequence[Slot], runs: Probe, traces: Probe = lambda values
     prober.grow_ones()
     axes = prober.split()
     refiner = _Refiner(axes, prober.runs)
+    refiner.find_block_counts()
     refiner.find_formulas()
     refiner.find_steps()
     refiner.make_distinct()
@@ -231,10 +232,19 @@ class _Refiner:
             and (size < 3 or self.runs(**{name: size - 1}))
         )
 
+    def find_block_counts(self) -> None:
+        """Finds the axes that count another's blocks, of which the last may be short."""
+        example = self.axes.example
+        for (name, other), block in product(list(permutations(example, 2)), _DIVISORS):
+            if name in example and other in example and example[name] == -(-example[other] // block):
+                probes = {(2, 2 * block): True, (2, 2 * block + 1): False, (3, 2 * block + 1): True}
+                if all(self.runs(**{name: count, other: size}) == probes[count, size] for count, size in probes):
+                    self.axes.substitute(name, f"cdiv({other},{block})")
+
     def find_formulas(self) -> None:
         sizes = self.axes.sizes
         bound, sources = [name for name in sizes if not self._is_free(name)], set[str]()
-        for rank in range(3):
+        for rank in range(2):
             for name in sorted(bound, key=sizes.__getitem__, reverse=True):
                 if name in sources:
                     continue
@@ -251,7 +261,6 @@ class _Refiner:
         sizes, example = self.axes.sizes, self.axes.example
         formulas = [
             [f"{a}{sign}{b}" for sign in ("*", "+", "+2*") for a, b in permutations(others, 2)],
-            [f"cdiv({other},{divisor})" for other in others for divisor in _DIVISORS],
             [
                 *(f"{sizes[name] // sizes[other]}*{other}" for other in others if sizes[name] >= 2 * sizes[other]),
                 *(f"{other}+{more}" for other in others for more in (1, 2)),
@@ -272,9 +281,7 @@ class _Refiner:
             probes = [{source: 2 * size + 1}, {source: 3 * size - 1}]
             if not all(self.runs(**probe, **{name: axis_size(formula, sizes | probe)}) for probe in probes):
                 probes = [{source: 2 * size}, {source: 3 * size}]
-                if "cdiv" in formula or not all(
-                    self.runs(**probe, **{name: axis_size(formula, sizes | probe)}) for probe in probes
-                ):
+                if not all(self.runs(**probe, **{name: axis_size(formula, sizes | probe)}) for probe in probes):
                     return False
             if all(self.runs(**probe) for probe in probes):
                 return False

@@ -1,0 +1,136 @@
+"""What `from_example` infers from a reference and one call."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilefuzz
+from tilefuzz.fuzz.reporting.declaration_text import inferred_text
+from tilefuzz.targets.declare import DECLARED
+from traced import some_inputs
+
+
+def randn(*shapes):
+    generator = torch.Generator().manual_seed(0)
+    return tuple(torch.randn(shape, generator=generator) for shape in shapes)
+
+
+CACHE_WRITE = (*randn((4, 16), (32, 16)), torch.tensor([5, -1, 0, 17]))
+
+
+def op_of(reference, example, **options):
+    tilefuzz.from_example(reference, reference, example, **options)
+    return DECLARED.pop().spec.space.op
+
+
+def described(reference, example, **options):
+    arguments = op_of(reference, example, **options).declaration.arguments
+    return {name: getattr(each, "axes", None) or each for name, each in arguments.items()}
+
+
+def grouped_attention(q, k, v):
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v)
+
+
+def write_cache(key, cache, slots):
+    cache[slots[slots >= 0]] = key[slots >= 0]
+
+
+def ragged_sum(x, cu_seqlens):
+    ends = cu_seqlens.cpu().numpy()
+    return torch.stack([x[ends[at] : ends[at + 1]].sum(0) for at in range(len(ends) - 1)])
+
+
+@pytest.mark.parametrize(
+    ("reference", "example", "axes"),
+    [
+        (lambda a, b: a @ b, randn((64, 64), (64, 64)), {"a": "a_0 a_1", "b": "a_1 b_1"}),
+        (lambda a, b: a @ b, [x.numpy() for x in randn((8, 8), (8, 8))], {"a": "a_0 a_1", "b": "a_1 b_1"}),
+        (lambda a, b: a @ b, [jnp.asarray(x) for x in randn((8, 8), (8, 8))], {"a": "a_0 a_1", "b": "a_1 b_1"}),
+        (lambda x, w: x * w, randn((1, 32, 64), (64,)), {"x": "x_0 x_1 x_2", "w": "x_2"}),
+        (
+            lambda x, s: x * s.repeat_interleave(128, 1)[:, : x.shape[1]], randn((4, 512), (4, 4)),
+            {"x": "x_0 x_1", "s": "x_0 cdiv(x_1,128)"},
+        ),
+        (
+            grouped_attention, randn(*[(2, 4, 16, 8)] * 3),
+            {"q": "q_0 q_1*q_1_group q_2 q_3", "k": "q_0 q_1 k_2 q_3", "v": "q_0 q_1 k_2 v_3"},
+        ),
+    ],
+    ids=["equal by chance", "numpy", "jax", "a batch of one", "scales of blocks", "groups of one head"],
+)  # fmt: skip
+def test_sizes_are_tied_only_where_the_reference_ties_them(reference, example, axes):
+    assert described(reference, example) == axes
+
+
+def test_a_number_that_is_a_size_follows_its_axis_and_others_stay():
+    arguments = described(lambda x, n_cols, eps: x.sum(1) / n_cols + eps, (*randn((8, 96)), 96, 1e-6))
+    assert arguments["x"] == "x_0 n_cols" and arguments["n_cols"] == tilefuzz.Size("n_cols")
+    assert list(arguments["eps"]) == [1e-6]
+
+
+def test_written_slots_are_distinct_and_the_cache_is_the_result():
+    op = op_of(write_cache, CACHE_WRITE)
+    slots = tilefuzz.Tensor("key_0", dtype="int64", below="cache_0", unique=True, pad=-1)
+    assert (op.declaration.arguments["slots"], op.results) == (slots, ("cache",))
+
+
+def test_a_call_that_only_pads_changes_nothing():
+    op = tilefuzz.op(op_of(write_cache, CACHE_WRITE).declaration.arguments)(write_cache)
+    key, cache, _ = CACHE_WRITE
+    tilefuzz.oracles.assert_correct(op, {"key": key, "cache": cache, "slots": torch.full((4,), -1)}, cache)
+
+
+def test_cumulative_lengths_are_recognised():
+    op = op_of(ragged_sum, (*randn((40, 8)), torch.tensor([0, 7, 8, 40], dtype=torch.int32)))
+    assert op.declaration.arguments["cu_seqlens"] == tilefuzz.Offsets("cu_seqlens_0", total="x_0")
+
+
+def test_floats_are_restricted_only_where_the_reference_or_their_structure_says_so():
+    x, y, z = randn((8, 9), (8, 9), (8, 9))
+    arguments = op_of(lambda x, y, p: x + y.log() + p, (x.abs(), y.abs(), z.softmax(-1))).declaration.arguments
+    assert [each.options for each in arguments.values()] == [{}, {"positive": True}, {"structure": "probabilities"}]
+
+
+def test_a_modules_weights_are_arguments_and_have_gradients():
+    op = op_of(torch.nn.Linear(12, 5), randn((3, 12)), backward=True)
+    assert op.results == ("out", "d_input", "d_weight", "d_bias")
+
+
+def test_optional_arguments_and_a_result_without_axes():
+    op = op_of(lambda x, bias, *, scale: (x * scale).sum() + (bias or 0), (*randn((3, 7)), None), kwargs={"scale": 0.5})
+    assert list(op.declaration.arguments) == ["x", "scale"] and op.declaration.results["out"].axes == ""
+
+
+def test_what_was_inferred_can_be_overridden():
+    arguments = described(lambda a, b: a @ b, randn((8, 8), (8, 8)), where={"b_1": "a_0"})
+    assert arguments == {"a": "a_0 a_1", "b": "a_1 a_0"}
+    arguments = described(lambda x, eps: x + eps, (*randn((3, 7)), 1e-6), arguments={"eps": [1e-6, 0.1]})
+    assert list(arguments["eps"]) == [1e-6, 0.1]
+
+
+def test_the_printed_declaration_can_be_pasted():
+    inferred = op_of(write_cache, CACHE_WRITE)
+    pasted = eval(inferred_text(inferred).removeprefix("@"))(write_cache)
+    inputs = next(some_inputs(pasted, 1))
+    assert list(inputs) == ["key", "cache", "slots"] and inputs["slots"].dtype == np.int64
+
+
+@pytest.mark.parametrize(
+    ("reference", "example", "options", "phrase"),
+    [
+        (lambda x: x, (1, 2), {}, "the example has no array"),
+        (lambda x: x @ x, randn((3, 4)), {}, r"the reference raises on the example.*test_inference.py, line \d+"),
+        (lambda x: x.lgamma(), randn((3, 4)), {}, r"cannot bound aten.lgamma.*test_inference.py, line \d+"),
+        (lambda x: x + 1, randn((3, 4)), {"backwards": True}, "Did you mean 'backward'"),
+        (lambda x: x + 1, randn((3, 4)), {"arguments": {"y": "n"}}, "unknown name in arguments 'y'"),
+        (lambda x: x + 1, (torch.ones(3, dtype=torch.complex64),), {}, "dense array of real numbers"),
+        (None, randn((3, 4)), {}, "the kernel is None"),
+    ],
+)
+def test_a_bad_example_is_explained(reference, example, options, phrase):
+    with pytest.raises(tilefuzz.UsageError, match=phrase):
+        op_of(reference, example, **options)

@@ -1,0 +1,93 @@
+"""The gradients that are derived from a reference, against those of torch's autograd and of jax.vjp."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilefuzz
+from tilefuzz import Tensor, oracles
+from traced import some_inputs
+
+X, XY, NORM = {"x": "m n"}, {"x": "m n", "y": "m n"}, {"x": "m n+1", "w": "n+1"}
+LABELS = {"labels": Tensor("m", below="n", dtype="int64", pad=-100)}
+REFERENCES = {
+    "gelu": (X, lambda x: F.gelu(x)),
+    "gated": (XY, lambda x, y: F.silu(x) * y),
+    "softmax": (X, lambda x: x.softmax(-1)),
+    "log_sum_exp": (X, lambda x: x.logsumexp(0)),
+    "rms_norm": (NORM, lambda x, w: F.rms_norm(x, w.shape, w, 1e-6)),
+    "layer_norm": (NORM, lambda x, w: F.layer_norm(x, w.shape, w)),
+    "linear": ({"x": "b m k", "w": "n k", "bias": "n"}, lambda x, w, bias: F.linear(x, w, bias)),
+    "convolution": ({"x": "b c n", "w": "o c 3"}, lambda x, w: F.conv1d(x, w, padding=1, stride=2)),
+    "running_sum": (X, lambda x: x.cumsum(-1).flip(0)),
+    "cross_entropy": (X | LABELS, lambda x, labels: F.cross_entropy(x, labels, reduction="sum")),
+    "embedding": ({"table": "v n", "ids": Tensor("m", below="v")}, lambda table, ids: F.embedding(ids, table)),
+    "detached": (XY, lambda x, y: x * y.detach() + y),
+    "attention": (
+        {"q": "h s d", "k": "h t d", "v": "h t d"}, lambda q, k, v: F.scaled_dot_product_attention(q, k, v),
+    ),
+}  # fmt: skip
+SMALL = {"dtype": "float32", "values": ["normal", "small"]}
+
+
+def by_autograd(reference, inputs):
+    leaves = {name: torch.tensor(array) for name, array in inputs.items() if name != "d_out"}
+    floats = {name: leaf.requires_grad_() for name, leaf in leaves.items() if leaf.is_floating_point()}
+    result = reference(**leaves)
+    gradients = torch.autograd.grad(result, list(floats.values()), torch.tensor(inputs["d_out"]).view_as(result))
+    return {f"d_{name}": gradient.numpy() for name, gradient in zip(floats, gradients, strict=True)}
+
+
+def count_caught(op, inputs, gradients):
+    """Asserts that the gradients pass, and returns for each whether it is caught when 5% off."""
+    oracles.assert_correct(op, inputs, gradients)
+    caught = []
+    for name, gradient in gradients.items():
+        try:
+            oracles.assert_correct(op, inputs, gradients | {name: gradient * np.float32(1.05)})
+        except AssertionError:
+            caught.append(True)
+        else:
+            caught.append(False)
+    return caught
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_autograd_passes_and_an_error_of_five_percent_in_any_gradient_does_not(name):
+    arguments, reference = REFERENCES[name]
+    op = tilefuzz.backward(tilefuzz.op(arguments, where=SMALL)(reference))
+    caught = [count_caught(op, inputs, by_autograd(reference, inputs)) for inputs in some_inputs(op, 12, 400_000)]
+    assert (np.mean(caught, axis=0) >= 0.5).all()  # a cotangent of ones leaves some gradients at zero
+
+
+def test_a_jax_reference_has_gradients():
+    def reference(x, w):
+        return jax.nn.softmax(jnp.tanh(x) @ w)
+
+    op = tilefuzz.backward(tilefuzz.op({"x": "m k", "w": "k n"})(reference))
+    x, w, d_out = (np.random.default_rng(0).normal(size=shape).astype("f4") for shape in [(3, 4), (4, 5), (3, 5)])
+    d_x, d_w = jax.vjp(reference, x, w)[1](d_out)
+    assert all(count_caught(op, {"x": x, "w": w, "d_out": d_out}, {"d_x": np.asarray(d_x), "d_w": np.asarray(d_w)}))
+
+
+def test_a_built_in_op_has_gradients():
+    x, weight, d_out = (np.random.default_rng(0).normal(size=shape).astype("f4") for shape in [(3, 9), 9, (3, 9)])
+    inputs = {"x": x, "weight": weight, "d_out": d_out}
+    gradients = by_autograd(lambda x, weight: F.rms_norm(x, (9,), weight, 1e-6), inputs)
+    assert all(count_caught(tilefuzz.backward("rms_norm"), inputs | {"eps": 1e-6}, gradients))
+
+
+@pytest.mark.parametrize(
+    ("op", "phrase"),
+    [
+        (lambda: "paged_attention", "has no gradient here. These do: attention"),
+        (lambda: tilefuzz.backward("softmax"), "no second derivatives"),
+        (lambda: tilefuzz.op(X)(lambda x: x.argmax(-1)), "for want of a floating result"),
+    ],
+)
+def test_an_op_without_gradients_is_refused(op, phrase):
+    with pytest.raises(tilefuzz.UsageError, match=phrase):
+        tilefuzz.strategies.cases(tilefuzz.backward(op()))
