@@ -10,11 +10,13 @@ from common import TESTS, in_parallel, results, table
 
 FILES = sys.argv[1:] or ["gradient_faults", "gradient_faults_jax", "example_faults"]
 SHORT, LONG, SOUND_CASES = 60, 2000, 300
+# A case of 30,000 programs would keep the interpreter busy for the whole default, and is then left out anyway.
+TIMEOUT = 5
 
 
 def fuzz(pattern: str, cases: int) -> list[dict]:
     with tempfile.TemporaryDirectory() as folder:
-        runs = results(folder, f"{TESTS}/kernels/{pattern}", "--cases", cases, "--seed", 1)
+        runs = results(folder, f"{TESTS}/kernels/{pattern}", "--cases", cases, "--seed", 1, "--timeout", TIMEOUT)
     for run in runs:
         found = [
             f"{each['kind']} in {each['output']} at case {each['found_at_case']}: {each['report']['smallest']}"

@@ -13,7 +13,7 @@ from pathlib import Path
 from common import in_parallel, results, table
 
 SECONDS_EACH = int(sys.argv[1]) if sys.argv[1:] else 30
-FOLDER = Path(__file__).with_name("outside")
+FOLDER = Path(__file__).with_name("outside_kernels")
 
 
 def fuzz_file(path: Path) -> list[dict]:
