@@ -19,7 +19,9 @@ _, kernels = benchmark()
 kernels |= {
     spec.name: spec
     for spec in SPECS
-    if spec.op not in OWN_GROUP and spec.precision == Precision() and spec.name.startswith(("torch.", "jax.", "model."))
+    if spec.op in FAMILY_OF.keys() - OWN_GROUP
+    and spec.precision == Precision()
+    and spec.name.startswith(("torch.", "jax.", "model."))
 }
 groups = defaultdict(list)
 for target, spec in kernels.items():

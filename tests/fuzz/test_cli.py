@@ -13,12 +13,11 @@ README = Path(__file__).parents[2] / "README.md"
 
 
 def test_the_readme_example_works_as_pasted(project):
-    kernel, test = re.findall(r"```python\n(.*?)```", README.read_text(), re.S)
+    _, kernel, test = re.findall(r"```python\n(.*?)```", README.read_text(), re.S)
     (project.folder / "kernels.py").write_text(kernel)
     assert len(kernel.splitlines()) <= 12
     result = project.run(target="kernels.py", cases=200, own_process=True)
-    shown = re.search(r"```text\nFAIL.*?\n(smallest.*?)ran on", README.read_text(), re.S)[1]
-    assert result.status == 1 and shown in result.out
+    assert result.status == 1 and "rows=1 cols=33" in result.out
     (project.folder / "test_it.py").write_text(test)
     assert subprocess.run([sys.executable, "-m", "pytest", "-q", "test_it.py"], cwd=project.folder).returncode == 0
 

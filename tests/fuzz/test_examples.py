@@ -1,12 +1,15 @@
 """`from_example` as a user meets it: a run, its report, the replay, the reproducer and the smoke test."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from helpers import ENVIRONMENT, reproduce
 
+ROOT = Path(__file__).parents[2]
 FIXED = 'os.path.exists(os.path.join(os.path.dirname(__file__), "fixed"))'
 TRITON = f"""
 import torch, triton, triton.language as tl
@@ -135,3 +138,19 @@ def test_it_can_be_smoke_tested(project):
     (project.folder / "test_k.py").write_text("import tilefuzz, k\ntest_it = tilefuzz.smoke(k.target)")
     done = subprocess.run([sys.executable, "-m", "pytest"], cwd=project.folder, env=ENVIRONMENT, capture_output=True)
     assert done.returncode == 1 and b"FAIL best" in done.stdout, done.stdout.decode()
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def test_the_readmes_first_example_works_as_pasted(project):
+    (project.folder / "rms.py").write_text(blocks("README.md")[0])
+    result = project.run("--where", "x_0=1..64", target="rms.py", cases=10)
+    assert result.status == 1 and re.search("smallest.*?ran on", blocks("README.md", "text")[0], re.S)[0] in result.out
+
+
+@pytest.mark.parametrize(("page", "number"), [("examples", 0), ("gradients", 0), ("gradients", 1), ("own-ops", 0)])
+def test_the_manuals_examples_run_clean(project, page, number):
+    (project.folder / "k.py").write_text(blocks(f"docs/{page}.md")[number])
+    assert project.run(cases=10).target["status"] == "ok"

@@ -26,7 +26,7 @@ def test_pallas_kernels_show_only_their_known_faults(project, kernel, cases):
         (["torch.[!s]*", "torch.s[!d]*", "model.torch_*"], 20),
         (["jax.*", "model.jax_*", "pallas.gpu_[lrs]*", "pallas.tpu_*gmm"], 4),
         (["pallas.tpu_[adelm]*", "pallas.tpu_[gr][es]*", "pallas.tpu_s[ipqu]*", "pallas.tpu_tanh"], 6),
-        (["liger.*_backward"], 12),
+        (["triton.*_backward"], 12),
         (["pallas.*_backward"], 2),
     ],
     ids=["torch", "jax", "pallas", "liger_backward", "pallas_backward"],

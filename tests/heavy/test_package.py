@@ -29,7 +29,7 @@ def test_it_fuzzes_the_readmes_kernel(tmp_path, source):
     def tilefuzz(*arguments):
         return run(programs / "tilefuzz", *arguments, cwd=tmp_path)
 
-    (tmp_path / "kernels.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
+    (tmp_path / "kernels.py").write_text(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
     fuzzed = tilefuzz("run", "kernels.py", "--cases", 50, "--seed", 1)
     assert fuzzed.returncode == 1 and "cols=33" in fuzzed.stdout, fuzzed.stderr
     (saved,) = (tmp_path / "tilefuzz-corpus").glob("*/*/case.json")
