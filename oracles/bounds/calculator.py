@@ -209,6 +209,11 @@ class Calculator:
             a = replace(a, error=a.error + relative * a.most)
         return a
 
+    def in_range(self, a: Bounded) -> Bounded:
+        """Adds the overflow and the underflow of the input dtype, for a rounding that is counted at another scale."""
+        underflow = np.minimum(self.storage.underflow, a.most)
+        return replace(a, error=np.where(a.most > self.storage.largest, np.inf, a.error + underflow))
+
     def operand_rounding(self, a: Bounded, axis: int) -> Array:
         """Returns the error with which an exact operand may enter a product that sums along this axis."""
         return self._operand(a, axis).rounded_to(self._matrix_unit.operands).error

@@ -202,6 +202,9 @@ class _Backward:
         if (name := step.primitive.name) not in _RULES:
             raise CannotBound(f"the gradient of {name}")
         first_new = len(graph.steps)
+        if self._storage is not FLOAT32 and name in ("multiply", "divide") and self._scales_a_product(step):
+            # Attention's kernels round the gradient of the scores for the next product, and scale only its result.
+            g = g.apply(primitives.IN_RANGE)
         for rule, operand in zip(_RULES[name], step.operands, strict=True):
             if rule and not self._wanted.isdisjoint(operand.sources):
                 self.send(rule(g, y, *operands), operand.ids)
@@ -211,6 +214,12 @@ class _Backward:
             for new_step in graph.steps[first_new:]:
                 if new_step.primitive:
                     new_step.keep_in(step.kept_in)
+
+    def _scales_a_product(self, step: Step) -> bool:
+        sources = [self._graph.steps[source] for operand in step.operands for source in operand.sources]
+        return any(source.primitive is primitives.MATMUL for source in sources) and any(
+            not source.primitive and source.stop - source.start == 1 for source in sources
+        )
 
     def _allow_for_saved_output(self, g: Traced, output: Traced, weights: Traced) -> None:
         """Allows for flash attention's way to the gradient of its scores.

@@ -143,6 +143,7 @@ MINIMUM = _monotonic("minimum", np.minimum, is_pointwise=True)
 WHERE = _pointwise("where", _where, Calculator.select)
 # The step's `kept_in` does the rounding.
 CAST = _pointwise("cast", np.positive, lambda calc, a: a)
+IN_RANGE = _pointwise("in_range", np.positive, Calculator.in_range)
 STOP_GRADIENT = replace(CAST, name="stop_gradient")
 
 FUNCTION_PRIMITIVES = {

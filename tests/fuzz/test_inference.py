@@ -89,6 +89,12 @@ def test_cumulative_lengths_are_recognised():
     assert op.declaration.arguments["cu_seqlens"] == tilefuzz.Offsets("cu_seqlens_0", total="x_0")
 
 
+@pytest.mark.parametrize(("second", "has_empty"), [(7, False), (8, True)])
+def test_sequences_are_empty_only_if_one_in_the_example_is(second, has_empty):
+    op = op_of(ragged_sum, (*randn((40, 8)), torch.tensor([0, second, 8, 40], dtype=torch.int32)))
+    assert any(0 in np.diff(inputs["cu_seqlens"]) for inputs in some_inputs(op.name, 60)) == has_empty
+
+
 def test_floats_are_restricted_only_where_the_reference_or_their_structure_says_so():
     x, y, z = randn((8, 9), (8, 9), (8, 9))
     arguments = op_of(lambda x, y, p: x + y.log() + p, (x.abs(), y.abs(), z.softmax(-1))).declaration.arguments

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import tilefuzz
+from kernels.backward import attention_from_saved_output
 from tilefuzz import Tensor, oracles
 from traced import some_inputs
 
@@ -78,6 +79,18 @@ def test_a_built_in_op_has_gradients():
     inputs = {"x": x, "weight": weight, "d_out": d_out}
     gradients = by_autograd(lambda x, weight: F.rms_norm(x, (9,), weight, 1e-6), inputs)
     assert all(count_caught(tilefuzz.backward("rms_norm"), inputs | {"eps": 1e-6}, gradients))
+
+
+def test_the_gradient_of_the_scores_may_overflow_before_it_is_scaled():
+    q, k, v, d_out = (
+        np.array(rows, np.float16)[None, None]
+        for rows in ([[0, 0]], [[0.853, 1.344], [-0.449, -0.778]], [[38432, 31408], [31168, 35680]], [[7.34, -48.9]])
+    )
+    inputs = {"q": q, "k": k, "v": v, "scale": 0.5, "causal": False, "d_out": d_out}
+    with np.errstate(all="ignore"):
+        gradients = attention_from_saved_output(**inputs)
+    assert np.isinf(gradients[0]).all()  # although the exact d_q is about 42,700
+    oracles.assert_correct(tilefuzz.backward("attention"), inputs, gradients)
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,7 @@ def _inferred_op(call: Example, inference: ExampleInference, given: Mapping[str,
         arguments[name] = described(name, description)
     about = (inspect.getdoc(call.reference) or "").partition("\n")[0] if inspect.isfunction(call.reference) else ""
     draft = draft_of(name_of(call.reference, (), options["name"]), about, arguments, inference.axes, inference.dtype)
+    draft = replace(draft, where={**draft.where, **inference.with_empty_sequences(draft)})
     fields = {field.name for field in declared_op(draft).fields}
     options["where"] = {name: where.pop(name) for name in list(where) if name not in fields or name == "strides"}
     draft = replace(draft, where={**draft.where, **where_domains(replace(draft, where={}), where)})

@@ -12,9 +12,11 @@ import numpy as np
 from tilefuzz.core.arrays import to_numpy
 from tilefuzz.core.axes import axis_names
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.declaration import Described
+from tilefuzz.core.declaration import Declaration, Described
+from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.formats import Array, dtype_name
+from tilefuzz.core.ops.declared import declared_op, lengths_field
 from tilefuzz.core.tensor import PACKED, Offsets, Size, Tensor
 from tilefuzz.fuzz.user_ops import described
 from tilefuzz.fuzz.user_ops.examples.axes import Axes, Slot, Values, infer_axes
@@ -247,6 +249,16 @@ class ExampleInference:
         }
         found = tensors | scalars
         return {name: found[name] for name in self._example.leaves if name in found}
+
+    def with_empty_sequences(self, draft: Declaration) -> dict[str, Domain]:
+        """Returns the domain, with 0, of the lengths behind each tensor in which the example has an empty sequence."""
+        defaults = {field.name: field.default for field in declared_op(draft).fields}
+        names = [
+            lengths_field(name, draft.tensors[name])
+            for name, (_, cumulative) in self._totals.items()
+            if not (np.diff(self._arrays[name]) if cumulative else self._arrays[name]).all()
+        ]
+        return {name: Domain.of(range(defaults[name].numbers[-1] + 1)) for name in names if name in defaults}
 
     def _tensor(self, name: str) -> Tensor:
         axes, dtype = self._axes_of(name), self._arrays[name].dtype.name
