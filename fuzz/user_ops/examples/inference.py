@@ -19,8 +19,9 @@ from tilefuzz.core.formats import Array, dtype_name
 from tilefuzz.core.ops.declared import declared_op, lengths_field
 from tilefuzz.core.tensor import PACKED, Offsets, Size, Tensor
 from tilefuzz.fuzz.user_ops import described
-from tilefuzz.fuzz.user_ops.examples.axes import Axes, Slot, Values, infer_axes
+from tilefuzz.fuzz.user_ops.examples.axes import Axes, Slot, Values
 from tilefuzz.fuzz.user_ops.examples.declaration import case_dtype, with_values
+from tilefuzz.fuzz.user_ops.examples.probing import infer_axes
 from tilefuzz.fuzz.user_ops.examples.values import even_lengths, plain_values, ragged_total
 from tilefuzz.oracles.tracing.frontends import front_end
 from tilefuzz.oracles.tracing.places import error_text

@@ -27,8 +27,9 @@ from tilefuzz.core.errors import UsageError
 from tilefuzz.core.op import Op
 from tilefuzz.core.tensor import Size, Tensor
 from tilefuzz.fuzz.user_ops.definitions import TracedReference
-from tilefuzz.fuzz.user_ops.examples.axes import Axes, Slot, Values, infer_axes
+from tilefuzz.fuzz.user_ops.examples.axes import Axes, Slot, Values
 from tilefuzz.fuzz.user_ops.examples.declaration import case_dtype, draft_of, with_values
+from tilefuzz.fuzz.user_ops.examples.probing import infer_axes
 from tilefuzz.fuzz.user_ops.problems.constants import ProblemFile
 from tilefuzz.fuzz.user_ops.problems.targets import declare_solution
 from tilefuzz.fuzz.user_ops.shape_inference import resolved_op
