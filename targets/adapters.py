@@ -56,32 +56,82 @@ def module_tensors(module: Any) -> dict[str, Any]:
 def share_weights(reference: Any, kernel: Any) -> dict[str, str]:
     """Copies a module's tensors into another's. Returns the kernel's name for each weight that may be replaced.
 
-    Tensors are paired by name, and else by shape in their order. No weight may be replaced if the kernel holds a tensor
-    without a partner, since that may have been worked out from the weights.
+    Tensors are paired by their values, else by name, else by shape in their order. One that the kernel holds in another
+    arrangement is left as it is. No weight may be replaced if a tensor has no partner, since the kernel may have worked
+    its own out from the weights.
     """
     own, theirs = module_tensors(reference), module_tensors(kernel)
-    pairs = {name: name for name in own if name in theirs and theirs[name].shape == own[name].shape}
     weights = [name for name in own if name in dict(reference.named_parameters()) or ".running_" in f".{name}"]
-    for name in weights:
-        free = [other for other in theirs if other not in pairs.values() and theirs[other].shape == own[name].shape]
-        # Of a weight and a bias of one shape, each takes its own kind first.
-        free.sort(key=lambda other: ("bias" in other or "beta" in other) != ("bias" in name))
-        if name not in pairs and free:
-            pairs[name] = free[0]
-    for name, other in pairs.items():
-        if name in weights or name == other:
-            theirs[other].data.copy_(own[name].data)
+    pairs: dict[str, str] = {}
+    rearranged: dict[str, str] = {}
+
+    def pair(found: dict[str, str], names: Collection[str], fits: Callable[[str, str], bool]) -> None:
+        for name in names:
+            free = [other for other in theirs if other not in (*pairs.values(), *rearranged.values())]
+            # Of a weight and a bias of one shape, each takes its own kind first.
+            free.sort(key=lambda other: (other != name, ("bias" in other or "beta" in other) != ("bias" in name)))
+            if name not in pairs | rearranged and (other := next((each for each in free if fits(name, each)), None)):
+                found[name] = other
+
+    def has_shape(name: str, other: str) -> bool:
+        return bool(own[name].shape == theirs[other].shape)
+
+    def has_values(name: str, other: str) -> bool:
+        return has_shape(name, other) and bool(own[name].equal(theirs[other].to(own[name])))
+
+    def has_values_in_any_order(name: str, other: str) -> bool:
+        both = own[name], theirs[other]
+        return both[0].numel() == both[1].numel() and bool(
+            both[0].flatten().sort().values.equal(both[1].to(both[0]).flatten().sort().values)
+        )
+
+    pair(pairs, own, lambda name, other: name == other and has_values(name, other))
+    pair(pairs, weights, has_values)
+    pair(rearranged, weights, has_values_in_any_order)
+    pair(pairs, own, lambda name, other: name == other and has_shape(name, other))
+    pair(pairs, weights, has_shape)
+    copy_weights(reference, kernel, pairs)
     is_whole = pairs.keys() >= set(weights) and all(
         name in pairs.values() or not theirs[name].is_floating_point() for name in theirs
     )
     return {name: pairs[name] for name in weights} if is_whole else {}
 
 
+def copy_weights(reference: Any, kernel: Any, pairs: Mapping[str, str]) -> None:
+    own, theirs = module_tensors(reference), module_tensors(kernel)
+    for name, other in pairs.items():
+        theirs[other].data.copy_(own[name].data)
+
+
+def _longest(name: str, lengths: Any) -> int:
+    """Returns the longest sequence in a tensor of lengths, or of cumulative ones."""
+    numbers = lengths.tolist()
+    is_cumulative = re.search(r"(^|_)cu_|indptr|offset|start_loc", name)
+    return int(max([end - start for start, end in itertools.pairwise(numbers)] if is_cumulative else numbers))
+
+
+def _axes_by_stride(array: Any) -> list[int]:
+    """Returns the axes of an array from the outermost in memory. Those that have no say keep their places."""
+    strides = array.stride() if hasattr(array, "stride") else getattr(array, "strides", None) or [0] * array.ndim
+    movable = [axis for axis in range(array.ndim) if array.shape[axis] > 1 and strides[axis]]
+    places = dict(zip(movable, sorted(movable, key=lambda axis: -abs(strides[axis])), strict=True))
+    return [places.get(axis, axis) for axis in range(array.ndim)]
+
+
+def _laid_out(array: Any, order: list[int]) -> Any:
+    """Returns the array with its axes in memory in this order, from the outermost."""
+    back = sorted(range(len(order)), key=order.__getitem__)
+    if hasattr(array, "permute"):
+        return array.permute(order).contiguous().permute(back)
+    return array.transpose(order).copy().transpose(back)
+
+
 class Example:
     """One call of a kernel and of its reference, whose arrays and numbers have names and can be replaced.
 
     Attributes:
-        leaves: those arrays and numbers, and then the weights of modules.
+        leaves: those arrays and numbers, and then the weights of modules. A number such as `max_seqlen` is none, since
+            it follows from the lengths.
         weights: for each weight among them, its name in the reference and in the kernel.
     """
 
@@ -95,12 +145,30 @@ class Example:
         self._keywords = dict(kwargs or {})
         self.leaves: dict[str, Any] = {}
         self._filled(self.leaves.setdefault)
+        self._lengths_behind = {name: found for name in list(self.leaves) if (found := self._find_lengths(name))}
+        for name in self._lengths_behind:
+            del self.leaves[name]
+        orders = {name: _axes_by_stride(leaf) for name, leaf in self.leaves.items() if is_array(leaf)}
+        self._orders = {name: order for name, order in orders.items() if order != sorted(order)}
         self.weights: dict[str, tuple[str, str]] = {}
         if is_module(kernel) and is_module(reference):
             for name, kernels_name in share_weights(reference, kernel).items():
                 label = re.sub(r"^(?=\d)", "layer_", name.replace(".", "_"))
                 label += "_" * (label in self.leaves)
                 self.weights[label], self.leaves[label] = (name, kernels_name), module_tensors(reference)[name]
+
+    def _find_lengths(self, name: str) -> str | None:
+        """Returns the tensor of lengths of which a number is the longest, if it is that."""
+        if type(self.leaves[name]) is not int or not re.search(r"max.*(len|seq)", name):
+            return None
+        fitting = [
+            other
+            for other, leaf in self.leaves.items()
+            if is_array(leaf) and leaf.ndim == 1 and len(leaf) > 1 and "int" in str(leaf.dtype)
+            and not type(leaf).__module__.startswith("jax")  # whose reference sees no values
+            and _longest(other, leaf) == self.leaves[name]
+        ]  # fmt: skip
+        return max(fitting, key=lambda other: len(set(other.split("_")) & set(name.split("_"))), default=None)
 
     def _filled(self, leaf: Callable[[str, Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         def fill(name: str, value: Any) -> Any:
@@ -117,21 +185,29 @@ class Example:
         return args, {name: fill(name, value) for name, value in self._keywords.items()}
 
     def _call(self, side: int, values: Mapping[str, Any]) -> Any:
+        copies = {name: _laid_out(values[name], order) for name, order in self._orders.items() if side}
+
         def leaf(name: str, original: Any) -> Any:
-            value = values.get(name, original)
+            if lengths := self._lengths_behind.get(name):
+                return _longest(lengths, values[lengths])
+            value = copies.get(name, values.get(name, original))
             return value.view(original.dtype) if side and "float4" in str(getattr(original, "dtype", "")) else value
 
         function, (args, kwargs) = (self.reference, self.kernel)[side], self._filled(leaf)
-        if not self.weights:
-            return function(*args, **kwargs)
         # Running statistics are no result, so a module updates copies of them.
         weights = {
             names[side]: values[label].clone() if "running_" in names[0] else values[label]
             for label, names in self.weights.items()
         }
-        return sys.modules["torch"].func.functional_call(function, weights, tuple(args), kwargs)
+        if weights:
+            returned = sys.modules["torch"].func.functional_call(function, weights, tuple(args), kwargs)
+        else:
+            returned = function(*args, **kwargs)
+        for name, copy in copies.items():  # which the kernel may have updated
+            (values[name].data if hasattr(copy, "permute") else values[name])[...] = copy
+        return returned
 
-    def call_reference(self, **values: Any) -> Any:
+    def call_reference(self, /, **values: Any) -> Any:
         returned = self._call(0, values)
         is_flat = isinstance(returned, Mapping) and all(
             is_array(item) and str(key).isidentifier() for key, item in returned.items()

@@ -10,6 +10,7 @@ from typing import Any
 
 from tilefuzz.core.element_counts import ElementCounts
 from tilefuzz.core.failure import Failure
+from tilefuzz.core.op import EXAMPLE
 from tilefuzz.core.space import Space
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Entry
@@ -101,6 +102,10 @@ class TargetRun:
             doubts = doubts_of_cases(self.undecided, self.cases)
         if 0 < self.without_launch == self.cases - self.failing:
             doubts.append("it never launched a Triton kernel, so only its Python code was tested. Check its wrapper")
+        example = self.space.op.presets.get(EXAMPLE, {})
+        for line, cases in self.refused.items():
+            if any(example.items() <= case.items() for case in cases):
+                doubts.append(f"it refused the example's own sizes, at {line}. Check that it takes the example")
         if 0 < self.cases < self.fewest_cases:
             doubts.append(f"only {count(self.cases, 'case')} ran. {self._remedy_for_few_cases}")
         if (kills := self.notes[OutsideEvent.KILLED]) >= max(_MANY_KILLS, self.cases / 20):

@@ -172,7 +172,9 @@ def returned_besides(trace: Trace, in_place: list[str]) -> list[tuple[str | None
 def named_results(trace: Trace, names: list[str], in_place: list[str]) -> dict[str, Typed]:
     """Returns a trace's results under these names, of which those `in_place` are arguments."""
     by_key = {name: result for name, result in trace.returned if name}
-    wanted, returned = [name for name in names if name not in in_place], returned_besides(trace, in_place)
+    wanted, returned = [name for name in names if name not in in_place], trace.returned
+    if len(returned) > len(wanted):
+        returned = returned_besides(trace, in_place)
     if len(returned) > len(wanted):  # an argument that it returns, and did not change on this case
         unchanged = [trace.arguments[name].traced.ids for name in in_place]
         returned = [pair for pair in returned if not any(np.array_equal(pair[1].traced.ids, ids) for ids in unchanged)]

@@ -241,5 +241,15 @@ class _Backward:
         for operand in step.operands:
             if operand.ids.shape == step.shape and not self._wanted.isdisjoint(operand.sources):
                 behind = operand.ids.take(ids - step.start)
-                return self._scores_behind(behind) if step.primitive.name in _KEEP_WEIGHTS else behind
+                return self._scores_behind(behind) if step.primitive.name in _KEEP_WEIGHTS else self._unshifted(behind)
         return None
+
+    def _unshifted(self, ids: Array) -> Array:
+        """Returns scores as they were before each row's maximum was subtracted, whose gradient would cancel a term."""
+        sources = self._graph.operand(ids).sources
+        step = self._graph.steps[sources[0]] if len(sources) == 1 and ids.all() else None
+        if step and step.primitive is primitives.ADD and step.shape and step.operands[0].ids.shape == step.shape:
+            shift = np.broadcast_to(step.operands[1].ids, step.shape)
+            if (shift == shift[..., :1]).all():
+                return np.asarray(step.operands[0].ids.take(ids - step.start))
+        return ids

@@ -49,6 +49,9 @@ def declared_inputs(declaration: Declaration, case: Case) -> Inputs:
         elif recipe in _ON_ONE_TENSOR and noise.option(f"sign of {name}", (True, True, False)):
             x = np.abs(x)
         inputs[name] = _restricted(name, _structured(x, tensor.structure), tensor, format).reshape(shape)
+        if tensor.structure == "additive_mask":  # in which the first of each row is visible, as in a causal one
+            is_masked = (x < 0) & (np.arange(x.shape[-1]) > 0)
+            inputs[name] = np.where(is_masked, -np.inf, 0.0).astype(format.dtype).reshape(shape)
     sizes = {name: size for name, size in declaration.arguments.items() if isinstance(size, Size)}
     return inputs | {name: axis_size(size.axis, case) for name, size in sizes.items()}
 
@@ -132,6 +135,8 @@ def _structured(x: Array, structure: str | None) -> Array:
                 x = x / np.sqrt(np.square(x).sum(-1, keepdims=True))
         case "signs":
             x = np.where(x < 0, -1.0, 1.0)
+        case "zeros_and_ones":
+            x = np.where(x < 0, 0.0, 1.0)
         case "upper" | "lower":
             x = np.triu(x) if structure == "upper" else np.tril(x)
         case "symmetric":

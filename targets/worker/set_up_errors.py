@@ -14,6 +14,7 @@ _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno
 _WRONG_ARGUMENTS = re.compile(
     r"\(\) (got an unexpected keyword|got multiple values|missing \d+ required|takes .* positional argument)"
 )
+_CHECKS_A_RESULT = re.compile(r"isnan|isinf|isfinite|allclose|assert_close|\bnans?\b", re.IGNORECASE)
 _REFUSAL = re.compile(r"support|must|require|expect|exceed", re.IGNORECASE)
 _FRAMEWORK = re.compile(r"-packages/(torch|triton|jax|numpy)/")
 # Frames in which a launch passes its arguments on.
@@ -58,6 +59,8 @@ def asserted_limit(error: BaseException) -> str | None:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not _FRAMEWORK.search(frame.filename) and not _only_passes_on(frame)]
     line = (own[-1].line or "") if own else ""
+    if _CHECKS_A_RESULT.search(f"{line} {error}"):
+        return None
     is_raised_there = bool(own) and own[-1] is frames[-1]
     is_assertion = isinstance(error, AssertionError) and (is_raised_there or "static_assert" in line)
     says_so = isinstance(error, ValueError | NotImplementedError) or _REFUSAL.search(str(error))

@@ -118,6 +118,22 @@ def test_a_limit_that_the_kernel_asserts_is_named_with_its_line_and_its_where(pr
     assert (again["status"], again["declined_because"]) == ("ok", {})
 
 
+@pytest.mark.parametrize(
+    ("check", "status"),
+    [("not np.isnan(x * (np.nan if len(x) % 2 else 1)).any()", "failed"), ("len(x) != 32", "inconclusive")],
+    ids=["of its result", "that the example fails"],
+)
+def test_some_assertions_are_no_limit(project, check, status):
+    project.write(f"""
+        def double(x):
+            assert {check}
+            return x + x
+
+        tilefuzz.from_example(double, lambda x: 2 * x, (np.linspace(-1, 1, 32, dtype="f4"),))
+    """)
+    assert project.run(cases=60).target["status"] == status
+
+
 def test_a_result_that_the_statistical_bound_decided_says_so(project):
     project.write("""
         def layers(x, w):

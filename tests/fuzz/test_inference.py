@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import tilefuzz
 from tilefuzz.fuzz.reporting.declaration_text import inferred_text
+from tilefuzz.targets.adapters import Example, share_weights
 from tilefuzz.targets.declare import DECLARED
 from traced import some_inputs
 
@@ -84,6 +85,83 @@ def test_a_call_that_only_pads_changes_nothing():
     tilefuzz.oracles.assert_correct(op, {"key": key, "cache": cache, "slots": torch.full((4,), -1)}, cache)
 
 
+def test_slots_that_are_read_and_then_written_are_distinct():
+    def update(state, x, at):
+        state[at] = new = state[at] / 2 + x
+        return new
+
+    op = op_of(update, (*randn((10, 8), (4, 8)), torch.tensor([7, 2, 9, 0])))
+    assert op.declaration.arguments["at"].unique
+    # Here the result and the updated argument happen to be the same elements.
+    inputs = {"state": torch.ones(1, 2), "x": torch.ones(1, 2), "at": torch.tensor([0])}
+    tilefuzz.oracles.assert_correct(op.name, inputs, {"out": inputs["x"] * 1.5, "state": inputs["x"] * 1.5})
+
+
+@pytest.mark.parametrize(
+    ("special", "options"),
+    [
+        (torch.arange(12).flip(0), {"dtype": "int64", "below": "special_0", "unique": True}),
+        (torch.full((6, 6), -torch.inf).triu(1), {"structure": "additive_mask"}),
+        (torch.tensor([[1.0, 0, 1, 1]] * 3), {"structure": "zeros_and_ones"}),
+    ],
+)
+def test_permutations_and_masks_stay_so(special, options):
+    op = op_of(lambda x, special: (x * 2, special + 0), (*randn((3,)), special))
+    assert op.declaration.arguments["special"].options == options
+    if special.is_floating_point():
+        drawn = np.concatenate([inputs["special"].ravel() for inputs in some_inputs(op.name, 20)])
+        assert set(drawn) == set(special.flatten().tolist())
+
+
+@pytest.mark.parametrize(
+    ("reference", "example", "fixed"),
+    [
+        (lambda x, group_size: x.view(len(x), -1, group_size).amax(-1), (*randn((4, 128)), 128), "group_size"),
+        (lambda x, k: x.topk(k).values, (*randn((8, 64)), 8), "k"),
+    ],
+)
+def test_a_setting_that_equals_a_size_by_chance_stays(reference, example, fixed):
+    arguments = described(reference, example)
+    assert arguments["x"] == "x_0 x_1" and list(arguments[fixed]) == [example[1]]
+
+
+def test_lengths_that_add_up_to_their_padded_width_are_no_offsets():
+    def masked(x, lens):
+        return x * (torch.arange(x.shape[1]) < lens[:, None])
+
+    assert op_of(masked, (*randn((3, 16)), torch.tensor([3, 5, 8]))).declaration.arguments["lens"].high == "x_1"
+
+
+def test_the_batches_of_queries_and_keys_are_tied():
+    arguments = described(lambda q, k, cos: (q * cos, k * cos), randn((2, 4, 9, 8), (2, 3, 9, 8), (9, 8)))
+    assert (arguments["q"], arguments["k"]) == ("q_0 q_1 q_2 q_3", "q_0 k_1 q_2 q_3")
+
+
+def test_the_longest_length_follows_the_offsets_and_a_matrix_keeps_its_strides():
+    def kernel(x, cu_seqlens, max_seqlen):
+        x[0] = 7
+        return max_seqlen, x.stride()
+
+    example = Example(kernel, kernel, (randn((8, 40))[0].T, torch.tensor([0, 7, 8, 40]), 32), None)
+    x = torch.zeros(5, 3)
+    assert example.kernel_for(["a", "b", "c"], ())(x=x, cu_seqlens=torch.tensor([0, 1, 5])) == (4, 1, 5)
+    assert (x[0] == 7).all()
+
+
+def module(**weights):
+    made = torch.nn.Module()
+    for name, weight in weights.items():
+        made.register_parameter(name, torch.nn.Parameter(weight.clone()))
+    return made
+
+
+def test_weights_are_paired_by_value_first_and_a_transposed_one_is_left_alone():
+    a, b = randn((4, 4), (4, 4))
+    assert share_weights(module(gate=a, up=b), module(w1=b, w2=a)) == {"gate": "w2", "up": "w1"}
+    assert share_weights(module(w=a), transposed := module(w=a.T)) == {} and transposed.w.equal(a.T)
+    assert share_weights(module(w=a), other := module(v=b)) == {"w": "v"} and other.v.equal(a)
+
+
 def test_cumulative_lengths_are_recognised():
     op = op_of(ragged_sum, (*randn((40, 8)), torch.tensor([0, 7, 8, 40], dtype=torch.int32)))
     assert op.declaration.arguments["cu_seqlens"] == tilefuzz.Offsets("cu_seqlens_0", total="x_0")
@@ -116,6 +194,7 @@ def test_what_was_inferred_can_be_overridden():
     assert arguments == {"a": "a_0 a_1", "b": "a_1 a_0"}
     arguments = described(lambda x, eps: x + eps, (*randn((3, 7)), 1e-6), arguments={"eps": [1e-6, 0.1]})
     assert list(arguments["eps"]) == [1e-6, 0.1]
+    assert described(lambda x, w: x * w, randn((3, 7), (7,)), arguments={"x": "m n"}) == {"x": "m n", "w": "n"}
 
 
 def test_the_printed_declaration_can_be_pasted():
@@ -134,6 +213,11 @@ def test_the_printed_declaration_can_be_pasted():
         (lambda x: x + 1, randn((3, 4)), {"backwards": True}, "Did you mean 'backward'"),
         (lambda x: x + 1, randn((3, 4)), {"arguments": {"y": "n"}}, "unknown name in arguments 'y'"),
         (lambda x: x + 1, (torch.ones(3, dtype=torch.complex64),), {}, "dense array of real numbers"),
+        (lambda x: x + 1, randn([2] * 9), {}, "9 axes, past the limit of 8"),
+        (lambda x, n: x + 1, (*randn((3,)), 2**70), {}, "does not fit 64 bits"),
+        (lambda x: x + 1, randn((3,)), {"framework": "jax"}, "its example is in torch"),
+        (lambda x: x + 1, randn((3,)), {"name": 5}, "name must be a string"),
+        (torch.nn.ReLU, randn((3,)), {}, "an instance of a module"),
         (None, randn((3, 4)), {}, "the kernel is None"),
     ],
 )

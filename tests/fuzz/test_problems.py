@@ -146,6 +146,18 @@ def test_a_fault_is_found_replayed_shrunk_and_exported(project, reference, targe
     assert statuses() == (0, False, 0)
 
 
+def test_a_definition_as_flashinfer_writes_it(project):
+    """It has no imports, no function `run`, an unknown dtype, and an output that its reference leaves out."""
+    definition = DEFINITION | {
+        "reference": REFERENCE.replace("import torch", "").replace("def run", "def _sum_reference"),
+        "inputs": DEFINITION["inputs"] | {"indptr": {"shape": ["len_indptr"], "dtype": "unknown"}},
+        "outputs": DEFINITION["outputs"] | {"weight": DEFINITION["inputs"]["weight"]},
+    }
+    write(project, problem_json=definition, mine_py=REFERENCE.replace("return out", "return out, weight.zero_()"))
+    target = run(project, "mine.py", "problem.json", cases=10).target
+    assert (target["status"], [output["name"] for output in target["outputs"]]) == ("ok", ["output"])
+
+
 @pytest.mark.parametrize(
     ("files", "target", "reference", "phrase"),
     [

@@ -81,6 +81,20 @@ def test_a_built_in_op_has_gradients():
     assert all(count_caught(tilefuzz.backward("rms_norm"), inputs | {"eps": 1e-6}, gradients))
 
 
+def test_flash_attention_passes_against_a_softmax_that_is_written_out():
+    def reference(q, k, v):
+        scores = q @ k.T
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        return weights / weights.sum(-1, keepdim=True) @ v
+
+    op = tilefuzz.backward(tilefuzz.op({"q": "s d", "k": "t d", "v": "t d"})(reference))
+    q, k, v, d_out = np.random.default_rng(0).normal(size=(4, 1, 1, 32, 64)).astype("f4")
+    k *= 2**20  # so that one key has all the weight, and the exact d_q is 0
+    gradients = attention_from_saved_output(q, k, v, 1.0, False, d_out)
+    inputs = {"q": q[0, 0], "k": k[0, 0], "v": v[0, 0], "d_out": d_out[0, 0]}
+    oracles.assert_correct(op, inputs, tuple(gradient[0, 0] for gradient in gradients))
+
+
 def test_the_gradient_of_the_scores_may_overflow_before_it_is_scaled():
     q, k, v, d_out = (
         np.array(rows, np.float16)[None, None]

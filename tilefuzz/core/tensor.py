@@ -17,7 +17,17 @@ WHOLE_RANGES = {
 }
 # Formats of several numbers in one element, each with the dtype that holds them.
 PACKED = {"float4_e2m1fn_x2": "uint8", "int4_x2": "uint8", "int4_x8": "int32"}
-STRUCTURES = ("weights", "unit_rows", "probabilities", "signs", "upper", "lower", "symmetric")
+STRUCTURES = (
+    "weights",
+    "unit_rows",
+    "probabilities",
+    "signs",
+    "zeros_and_ones",
+    "additive_mask",
+    "upper",
+    "lower",
+    "symmetric",
+)
 # The most axes that values can be drawn for.
 MOST_AXES = 8
 

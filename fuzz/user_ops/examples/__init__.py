@@ -12,6 +12,7 @@ from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops.backward import differentiable_inputs
 from tilefuzz.core.ops.declared import declared_op
+from tilefuzz.core.tensor import Tensor
 from tilefuzz.fuzz.user_ops import described, where_domains
 from tilefuzz.fuzz.user_ops.definitions import TracedReference
 from tilefuzz.fuzz.user_ops.examples.declaration import draft_of
@@ -52,17 +53,24 @@ def from_example(
     for option in options.keys() - set(valid):
         raise unknown("option of from_example", option, ["kwargs", "arguments", *valid])
     for label, function in (("kernel", kernel), ("reference", reference)):
-        if not callable(function):
-            raise UsageError(f"in from_example(kernel, reference, example), the {label} is {function!r:.60}.")
+        if not callable(function) or inspect.isclass(function):
+            raise UsageError(
+                f"in from_example(kernel, reference, example), the {label} is {function!r:.60}. "
+                "Give a function, or an instance of a module."
+            )
     for label, given in (("kwargs", kwargs), ("arguments", arguments), ("where", options.get("where"))):
-        if not isinstance(given, Mapping | None):
-            raise UsageError(f"{label} must be a dict, not {given!r:.80}.")
+        if not isinstance(given, Mapping | None) or not all(isinstance(key, str) for key in given or ()):
+            raise UsageError(f"{label} must be a dict whose keys are names, not {given!r:.80}.")
+    if not isinstance(options.get("name"), str | None):
+        raise UsageError(f"name must be a string, not {options['name']!r:.80}.")
     name = options["name"] = options.get("name") or name_of(
         kernel, [declared.spec.name for declared in DECLARED if declared.home == importing_file()]
     )
     try:
         call = Example(kernel, reference, example, kwargs)
         inference = ExampleInference(call)
+        if str(options.get("framework", inference.framework)).replace("triton", "torch") != inference.framework:
+            raise UsageError(f"its example is in {inference.framework}, so leave out framework=.")
         op = _inferred_op(call, inference, arguments or {}, options)
     except UsageError as error:
         if not is_in_worker():
@@ -98,11 +106,15 @@ def _inferred_op(call: Example, inference: ExampleInference, given: Mapping[str,
             if other not in inference.axes.sizes:
                 raise unknown(f"axis to tie {axis} to", other, inference.axes.sizes)
             inference.rename(axis, where.pop(axis))
+    descriptions = {name: described(name, description) for name, description in given.items()}
+    for name, description in descriptions.items():
+        if isinstance(description, Tensor):
+            inference.name_axes(name, description)
     arguments = inference.arguments()
-    for name, description in given.items():
+    for name, description in descriptions.items():
         if name not in arguments:
             raise unknown("name in arguments", name, arguments)
-        arguments[name] = described(name, description)
+        arguments[name] = description
     about = (inspect.getdoc(call.reference) or "").partition("\n")[0] if inspect.isfunction(call.reference) else ""
     draft = draft_of(name_of(call.reference, (), options["name"]), about, arguments, inference.axes, inference.dtype)
     draft = replace(draft, where={**draft.where, **inference.with_empty_sequences(draft)})
@@ -119,7 +131,8 @@ def _inferred_op(call: Example, inference: ExampleInference, given: Mapping[str,
         call.call_reference, draft, framework=inference.framework, is_example=True,
         check=check if inference.framework == "torch" else None,
     )  # fmt: skip
-    return resolved_op(draft, definition, start=inference.axes.sizes | inference.axes.start)
+    start = inference.axes.sizes | inference.axes.start
+    return resolved_op(draft, definition, start={name: start[name] for name in draft.sizes if name in start})
 
 
 def _inputs_with_gradients(call: Example, op: Op) -> list[str]:

@@ -46,10 +46,13 @@ def with_values(
         updated = [arguments[name] for name, array in arrays.items() if is_float(array.dtype.name)]
         return [to_numpy(result) for result in (*flattened(returned), *updated)]
 
-    def dead_memory(arrays: Arrays) -> Mapping[str, Array]:
+    def dead_memory(arrays: Arrays) -> list[Arrays]:
         with declining("the reference"):
             trace = Trace(reference, probes | dict(arrays))
-        return trace.dead_memory([*trace.updated.values(), *(result for _, result in trace.returned)])
+        return [
+            trace.dead_memory([result])
+            for result in (*trace.updated.values(), *(result for _, result in trace.returned))
+        ]
 
     arrays = {name: value for name, value in probes.items() if isinstance(value, np.ndarray)}
     inference = ValueInference(tensors, examples, arrays, sizes, example_sizes, results)

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.formats import Array, dtype_name
 from tilefuzz.core.ops.declared import declared_op, lengths_field
-from tilefuzz.core.tensor import PACKED, Offsets, Size, Tensor
+from tilefuzz.core.tensor import MOST_AXES, PACKED, Offsets, Size, Tensor
 from tilefuzz.fuzz.user_ops import described
 from tilefuzz.fuzz.user_ops.examples.axes import Axes, Slot, Values
 from tilefuzz.fuzz.user_ops.examples.declaration import case_dtype, with_values
@@ -26,13 +27,15 @@ from tilefuzz.fuzz.user_ops.examples.values import even_lengths, plain_values, r
 from tilefuzz.oracles.tracing.frontends import front_end
 from tilefuzz.oracles.tracing.places import error_text
 from tilefuzz.oracles.tracing.reference import Reference, Trace
-from tilefuzz.targets.adapters import Example, is_array
+from tilefuzz.targets.adapters import Example, flattened, is_array
 
 # A small integer is more likely an axis's number or an option than a size, unless its name says so.
 _SMALLEST_SIZE = 5
 _SIZE_NAMES = re.compile(r"^(n|m|k|b|h|t|d)$|(^|_)(n|num|len|length|size|batch|heads|rows|cols|shape)($|_)|seqlen")
 _CACHE_NAMES = re.compile(r"cache|pages|pool|buffer")
-_TILE_NAMES = re.compile(r"block|tile|chunk|warps|stages|window")
+# These are settings of a kernel, even if they equal a size. But a block's size may be that of a cache's pages.
+_TILE_NAMES = re.compile(r"(?<!num_)(?<!n_)(block|tile|chunk)|group_?size|warps|stages|window")
+_PAGE_NAMES = re.compile(r"(block|page)_?size")
 
 
 class ExampleInference:
@@ -54,6 +57,9 @@ class ExampleInference:
         self.framework = next((name for name in ("torch", "jax") if name in homes), "numpy")
         self._arrays = {name: _read(name, array) for name, array in arrays.items()}
         self._scalars = {name: np.asarray(leaf).item() for name, leaf in example.leaves.items() if name not in arrays}
+        for name, value in self._scalars.items():
+            if type(value) is int and abs(value) >= 2**63:
+                raise UsageError(f"{name} does not fit 64 bits. Bind it with functools.partial.")
         self._device = next((array.device for array in arrays.values()), None) if self.framework == "torch" else None
         self.dtype = case_dtype(self._arrays)
         self._twins = _twins(self._arrays)
@@ -71,6 +77,7 @@ class ExampleInference:
         self.axes: Axes = axes
         self._settle_scalars()
         self._settle_offsets()
+        self._tie_batches()
 
     def run(self, inputs: Inputs) -> tuple[Any, Inputs]:
         """Calls the reference untraced, where the example lies."""
@@ -107,7 +114,9 @@ class ExampleInference:
             is_size = (
                 type(value) is int and value in sizes and (value >= _SMALLEST_SIZE or _SIZE_NAMES.search(name.lower()))
             )
-            if is_size and value > 1:
+            inner_sizes = {slot.value for slot in slots if 0 < slot.position < len(slot.shape) - 1}
+            is_page = _PAGE_NAMES.search(name.lower()) and value in inner_sizes
+            if is_size and value > 1 and (is_page or not (_TILE_NAMES.search(name.lower()) or self._is_top_k(name))):
                 slots.append(Slot(name, value, name))
         return slots
 
@@ -119,7 +128,11 @@ class ExampleInference:
                 fitting = [
                     at
                     for at, slot in enumerate(self._slots)
-                    if slot.value == found[0] and slot.owner != name and slot.shape
+                    if slot.value == found[0]
+                    and slot.owner != name
+                    and slot.shape
+                    # A tensor with a row for each sequence is padded, and its width is their total only by chance.
+                    and (found[1] or len(array) == 1 or len(array) not in slot.shape[: slot.position])
                 ]
                 # Positions such as 0, 1, 2 look like offsets too, but then a tensor has as many rows.
                 if fitting and not (found[1] and len(array) > 2 and (np.diff(array) == 1).all() and "cu_" not in name):
@@ -180,7 +193,7 @@ class ExampleInference:
     def _settle_scalars(self) -> None:
         """Decides on each integer that equals a size, although the reference lets it differ.
 
-        A kernel often takes a size that its reference reads from a shape, so it is that size unless it names a tile.
+        A kernel often takes a size that its reference reads from a shape, so it is that size.
         """
         axes = self.axes
         of_tensors = [formula for formula, slot in zip(axes.formulas, self._slots, strict=True) if slot.shape]
@@ -194,7 +207,7 @@ class ExampleInference:
             ]
             # Of equal sizes, a name such as `n_rows` or `m` means the first, and any other the last.
             tied = equal[0] if re.search(r"rows?$|batch|^[mb]$", slot.name.lower()) else equal[-1]
-            for formula in ([] if _TILE_NAMES.search(slot.name.lower()) else [tied]) + [str(slot.value)]:
+            for formula in (tied, str(slot.value)):
                 trial = replace(
                     axes, formulas=[formula if position == at else own for position, own in enumerate(axes.formulas)]
                 )
@@ -206,6 +219,29 @@ class ExampleInference:
         for formula, slot in zip(list(axes.formulas), self._slots, strict=True):
             if not slot.shape and formula in axes.sizes and formula != slot.name:
                 self.rename(formula, slot.name)
+
+    def _is_top_k(self, name: str) -> bool:
+        """Whether a number says how many elements to select, and is not the size that a product sums over."""
+        if not re.fullmatch(r"k|top_?k", name):
+            return False
+        inputs = self._arrays | self._scalars
+        try:
+            results = [flattened(self.run(inputs | {name: self._scalars[name] - less})[0]) for less in (0, 1)]
+        except Exception:
+            return False
+        return [np.shape(result) for result in results[0]] != [np.shape(result) for result in results[1]]
+
+    def _tie_batches(self) -> None:
+        """Ties the batches of tensors that the reference handles side by side, as RoPE does queries and keys."""
+        for names in combinations((name for name, array in self._arrays.items() if array.ndim > 2), 2):
+            first, second = map(self._axes_of, names)
+            are_alike = len(first) == len(second) and first[-1] == second[-1] and first[0] != second[0]
+            if are_alike and self.axes.example.get(first[0], 0) == self.axes.example.get(second[0]):
+                is_indexed = any(_CACHE_NAMES.search(name.lower()) for name in names)
+                if not (is_indexed or self._totals) and self._runs(
+                    self.axes.values(**{second[0]: self.axes.sizes[first[0]]})
+                ):
+                    self.rename(second[0], first[0])
 
     def _settle_offsets(self) -> None:
         """Names the count of sequences behind each tensor of offsets, which is one less than its length."""
@@ -220,11 +256,17 @@ class ExampleInference:
     def rename(self, old: str, new: str) -> None:
         """Gives an axis another name, which ties it to the axis of that name if there is one."""
         axes = self.axes
-        for known in (axes.sizes, axes.example, axes.ranges):
+        for known in (axes.sizes, axes.example, axes.ranges, axes.start):
             if old in known:
                 known.setdefault(new, known[old])  # type: ignore[arg-type]
         axes.substitute(old, new)
         axes.limits = [(small, large) for small, large in axes.limits if small != large]
+
+    def name_axes(self, name: str, tensor: Tensor) -> None:
+        """Gives the axes of an argument, wherever they occur, the new names that they have in a description of it."""
+        for position, new in enumerate(tensor.axes.split()[: self._arrays[name].ndim] if name in self._arrays else ()):
+            if (old := self._axes_of(name)[position]) in self.axes.sizes and new.isidentifier() and new != old:
+                self.rename(old, new)
 
     def _axes_of(self, name: str) -> list[str]:
         axes = list(map(str, self._arrays[name].shape))
@@ -291,5 +333,7 @@ def _read(name: str, array: Any) -> Array:
     """Returns an example's array in numpy. There is no case in float64, so that becomes float32."""
     if "complex" in str(array.dtype) or getattr(array, "is_meta", False) or getattr(array, "is_sparse", False):
         raise UsageError(f"{name} must be a dense array of real numbers, which holds its values.")
+    if array.ndim > MOST_AXES:
+        raise UsageError(f"{name} has {array.ndim} axes, past the limit of {MOST_AXES}.")
     read = to_numpy(array)
     return read.astype(np.float32) if read.dtype == np.float64 else read

@@ -22,7 +22,7 @@ Run = Callable[[Arrays], list[Array] | None]
 # Fewer elements than this may have a sign or a structure by chance.
 _ENOUGH = 8
 _POSITIVE_NAMES = re.compile(r"scale|(^|_)(var|variance|std|rstd|temperature|dt|delta)($|_)")
-_SHARE_NAMES = re.compile(r"(^|_)(beta|betas|probs?|decay|topk_weights)($|_)")
+_SHARE_NAMES = re.compile(r"(^|_)(beta|betas|probs?|decay|forget|g|topk_weights)($|_)")
 _LENGTH_NAMES = re.compile(r"len|size|count|num|used")
 
 
@@ -50,12 +50,14 @@ def even_lengths(count: int, total: int, *, cumulative: bool) -> Array:
 
 def structure_of(example: Array) -> str | None:
     """Returns what is plainly no accident about a tensor of floats."""
-    if (
-        example.size < _ENOUGH
-        or not np.isfinite(x := decoded(example[:64] if example.ndim > 2 else example)).all()
-        or x.min() == x.max()
-    ):
+    if example.size < _ENOUGH or (x := decoded(example[:64] if example.ndim > 2 else example)).min() == x.max():
         return None
+    if ((x == 0) | (x == -np.inf)).all():
+        return "additive_mask"
+    if not np.isfinite(x).all():
+        return None
+    if ((x == 0) | (x == 1)).all() and not (x.sum(-1) == 1).all():
+        return "zeros_and_ones"
     if (np.abs(x) == 1).all():
         return "signs"
     if x.ndim > 1 and min(x.shape[-2:]) > 2:
@@ -133,6 +135,8 @@ class ValueInference:
             return {}
         least, most = int(example.min()), int(example.max())
         if tensor.dtype in ("int32", "int64") and most < 2**24:
+            if _is_permutation(example) and self._limit(name, most) in (None, {"below": tensor.axes}):
+                return {"below": tensor.axes, "unique": True}
             negatives = np.unique(example[example < 0])
             if len(negatives) <= 1 and (limit := self._limit(name, most)):
                 return limit | ({"pad": least} if len(negatives) else {"low": min(least, 1)} if "high" in limit else {})
@@ -171,6 +175,10 @@ class ValueInference:
         return [*axes, *products]
 
 
+def _is_permutation(example: Array) -> bool:
+    return example.ndim == 1 and len(example) > 3 and np.array_equal(np.sort(example), np.arange(len(example)))
+
+
 def _count_nan(results: list[Array] | None) -> float:
     if results is None:
         return np.inf
@@ -186,9 +194,12 @@ def _are_equal(first: list[Array] | None, second: list[Array] | None) -> bool:
 
 
 def with_unique_indices(
-    tensors: Mapping[str, Tensor], probes: Arrays, sizes: Sizes, dead_memory: Callable[[Arrays], Mapping[str, Array]]
+    tensors: Mapping[str, Tensor], probes: Arrays, sizes: Sizes, dead_memory: Callable[[Arrays], list[Arrays]]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yields each tensor of indices that must be distinct, since the writes through equal ones overwrite each other."""
+    """Yields each tensor of indices that must be distinct, since the writes through equal ones overwrite each other.
+
+    `dead_memory` returns, for each result, the elements of the inputs that it does not depend on.
+    """
     for name, tensor in tensors.items():
         if not (tensor.below and tensor.axes):
             continue
@@ -196,8 +207,10 @@ def with_unique_indices(
         distinct = np.broadcast_to(np.arange(probe.shape[-1]) % axis_size(tensor.below, sizes), probe.shape)
         written = [other for other in tensors if own_axis in tensors[other].axes.split()]
         with contextlib.suppress(Unsupported, UsageError):
-            masks = [dead_memory({**probes, name: values.astype(probe.dtype)}) for values in (distinct, distinct * 0)]
-            counts = [sum(int(mask[other].sum()) for other in written if other in mask) for mask in masks]
+            counts = [
+                [sum(int(masks[other].sum()) for other in written if other in masks) for masks in dead_memory(arrays)]
+                for arrays in ({**probes, name: values.astype(probe.dtype)} for values in (distinct, distinct * 0))
+            ]
             is_gathered = any(tensor.below in tensors[other].axes.split() for other in written)
-            if counts[1] > counts[0] and not is_gathered:
+            if any(equal > unequal for unequal, equal in zip(*counts, strict=False)) and not is_gathered:
                 yield name, replace(tensor, unique=True)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import os
 import re
 import sys
@@ -14,7 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from tilefuzz.core.arrays import to_numpy
 from tilefuzz.core.axes import axis_names, is_axis, split_axes
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.declaration import Described
@@ -39,6 +42,7 @@ Record = dict[str, Any]
 _DTYPES = {"float4_e2m1": "float4_e2m1fn_x2"}
 # A definition gives no values for its scalars.
 _SCALARS = {"bool": (False, True), "eps": (1e-6, 1e-5), "float": (0.125, 1.0), "int": (1,)}
+_INDEX_NAMES = re.compile(r"indptr|indices|idx|ids|lens?$|table|offsets|positions")
 _PROBE_SIZES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43)
 
 
@@ -58,13 +62,19 @@ def declare(solution_path: Path, definition_path: Path) -> None:
     shapes = {name: " ".join(definition["outputs"][name]["shape"] or ()) for name in definition["outputs"]}
 
     def kernel(**values: Any) -> Any:
+        # An updated argument that the reference gives no value for cannot be judged.
+        values |= {name: values[name].clone() for name in shapes.keys() - outputs.keys()}
         arguments = [values[name] for name in inputs]
-        if not fills_outputs:
-            results = flattened(function(*arguments))
-        else:
-            results = [values[name] if shapes[name] else values[name].view(()) for name in shapes]
-            function(*arguments, *results)
-        return results[0] if len(results) == 1 else tuple(results)
+        if fills_outputs:
+            function(*arguments, *(values[name] if shapes[name] else values[name].view(()) for name in shapes))
+            return None
+        results = flattened(function(*arguments))
+        if len(results) == len(shapes):
+            for name, result in zip(shapes, results, strict=True):
+                if name in inputs:
+                    values[name].copy_(result)
+            results = [result for name, result in zip(shapes, results, strict=True) if name not in inputs]
+        return results[0] if len(results) == 1 else tuple(results) or None
 
     names = [*inputs, *(name for name in outputs if fills_outputs and name not in inputs)]
     parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
@@ -114,12 +124,23 @@ def _solution(path: Path, inputs: int) -> tuple[Callable[..., Any], bool, str]:
 
 
 def _reference(definition: Record, path: Path) -> Callable[..., Any]:
-    names: dict[str, Any] = {"__name__": "reference"}
+    # The definitions that FlashInfer writes leave their imports out.
+    names: dict[str, Any] = {"__name__": "reference", "math": math, "torch": torch, "F": torch.nn.functional}
     exec(compile(definition["reference"], f"the reference in {path.name}", "exec"), names)
-    own = [value for value in names.values() if inspect.isfunction(value) and value.__globals__ is names]
+    functions = filter(inspect.isfunction, names.values())
+    own = [function for function in functions if inspect.unwrap(function).__globals__ is names]
     if not (function := names.get("run") or (own[-1] if own else None)):
         raise UsageError(f"the reference in {path} has no function `run`.")
-    return lambda **values: tuple(flattened(function(*(values[name] for name in definition["inputs"]))))
+    outputs = list(definition["outputs"])
+    fresh = [name for name in outputs if name not in definition["inputs"]]
+
+    def reference(**values: Any) -> dict[str, Any]:
+        returned = flattened(function(*(values[name] for name in definition["inputs"])))
+        if len(returned) not in (len(outputs), len(fresh)):
+            raise UsageError(f"the reference in {path} returns {len(returned)} results for {', '.join(outputs)}.")
+        return dict(zip(outputs if len(returned) == len(outputs) else fresh, returned, strict=True))
+
+    return reference
 
 
 def _axes(definition: Record) -> tuple[Axes, dict[str, str]]:
@@ -155,6 +176,8 @@ def _op(definition: Record, path: Path) -> Op:
 
     def tensor(name: str, spec: Record) -> Tensor:
         own, shape = _DTYPES.get(spec["dtype"], spec["dtype"]), [formulas[axis] for axis in spec["shape"] or ()]
+        if own == "unknown":  # which FlashInfer writes for what the traced call was not given
+            own = "int32" if _INDEX_NAMES.search(name) else dtype
         if name in totals:
             if not shape[0].endswith("+1"):  # its length is an axis of its own
                 raise UsageError(
@@ -191,6 +214,10 @@ def _op(definition: Record, path: Path) -> Op:
     )
     fixed = {name: Domain.of([axes.sizes[name]]) for name in draft.sizes if definition["axes"][name]["type"] == "const"}
     results = {name: tensor(name, spec) for name, spec in definition["outputs"].items()}
+    returned, after = run(probes)
+    for name in results.keys() & tensors.keys() - returned.keys():
+        if to_numpy(after[name]).tobytes() == probes[name].tobytes():  # so the reference gives no value for it
+            del results[name]
     draft = replace(
         draft,
         where={**draft.where, **fixed},

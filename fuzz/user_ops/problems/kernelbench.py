@@ -36,7 +36,7 @@ from tilefuzz.fuzz.user_ops.shape_inference import resolved_op
 from tilefuzz.oracles.tracing.frontends import front_end
 from tilefuzz.oracles.tracing.places import error_text
 from tilefuzz.oracles.tracing.reference import Reference
-from tilefuzz.targets.adapters import flattened, module_tensors, share_weights
+from tilefuzz.targets.adapters import copy_weights, flattened, module_tensors, share_weights
 from tilefuzz.targets.worker.loader import import_file
 
 MOST_WEIGHTS = 30_000_000
@@ -206,10 +206,11 @@ class Problem:
             solution = self.solution and built(self.solution).train(reference.training)
         except Exception as error:  # which is the solution's to report
             return reference, error
-        if weights == "random" and (solution is None or share_weights(reference, solution)):
+        pairs = share_weights(reference, solution) if solution is not None else None
+        if weights == "random" and pairs != {}:
             _randomise(reference)
-        if solution is not None:
-            share_weights(reference, solution)
+            if pairs:
+                copy_weights(reference, solution, pairs)
         return reference, solution
 
     def _call(self, side: int, values: Mapping[str, Any]) -> Any:
