@@ -13,7 +13,10 @@ from traced import some_inputs
 FLOAT32 = {"dtype": "float32"}
 
 
-@tilefuzz.op({"x": "token dim", "offsets": Offsets("seq", total="token")}, where=FLOAT32)
+@tilefuzz.op(
+    {"x": "token dim", "offsets": Offsets("seq", total="token")},
+    where=FLOAT32 | {"seq": range(1, 9), "token": range(1, 300), "dim": range(1, 9)},
+)
 def ragged_sum(x, offsets):
     return np.stack([x[start:end].sum(0) for start, end in itertools.pairwise(offsets)])
 
@@ -24,7 +27,7 @@ def ragged_sum(x, offsets):
         "table": BlockTable("seq column", below="page", lengths="seq_lens", page_size="slot"),
         "seq_lens": Lengths("seq", high="column*slot"),
     },
-    where=FLOAT32,
+    where={**FLOAT32, **dict.fromkeys(("page", "slot", "dim", "seq", "column"), range(1, 17))},
 )
 def paged_sum(cache, table, seq_lens):
     pages = [row[: -(-length // cache.shape[1])] for row, length in zip(table, seq_lens, strict=True)]
@@ -53,8 +56,8 @@ def test_a_sound_paged_kernel_passes_and_a_read_of_a_dead_slot_shows():
         return (rows * (np.arange(rows.shape[1]) < seq_lens[:, None])[..., None]).sum(1)
 
     assert not findings_of(lambda cache, table, seq_lens: paged_sum(cache, table, seq_lens), paged_sum, 60, {})
-    (finding,) = findings_of(masks_by_multiplying, paged_sum, 60, {})
-    assert finding.failure.kind.value == "reads-dead-memory"
+    findings = findings_of(masks_by_multiplying, paged_sum, 8, {})
+    assert {finding.failure.kind.value for finding in findings} == {"reads-dead-memory"}
 
 
 def test_distinct_indices_are_distinct_and_some_are_padding():

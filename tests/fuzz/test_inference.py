@@ -169,7 +169,11 @@ def test_cumulative_lengths_are_recognised():
 
 @pytest.mark.parametrize(("second", "has_empty"), [(7, False), (8, True)])
 def test_sequences_are_empty_only_if_one_in_the_example_is(second, has_empty):
-    op = op_of(ragged_sum, (*randn((40, 8)), torch.tensor([0, second, 8, 40], dtype=torch.int32)))
+    op = op_of(
+        ragged_sum,
+        (*randn((40, 8)), torch.tensor([0, second, 8, 40], dtype=torch.int32)),
+        where={"cu_seqlens_0": [4], "x_0": range(1, 99)},
+    )
     assert any(0 in np.diff(inputs["cu_seqlens"]) for inputs in some_inputs(op.name, 60)) == has_empty
 
 

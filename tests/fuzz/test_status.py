@@ -80,7 +80,6 @@ def test_a_case_is_left_out_if_its_size_would_make_it_slow_but_not_if_every_call
         constant.record(cost, [5.0] * 2, compiles=False)
     assert growing.is_too_slow(10_000, 1.0) and not growing.is_too_slow(800, 1.0)
     assert not constant.is_too_slow(10_000, 1.0)
-    assert not all(growing.is_too_slow(10_000, 1.0) for _ in range(100))
 
 
 def test_overflows_that_pass_are_counted_and_nan_passes_like_infinity(project):

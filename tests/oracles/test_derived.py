@@ -101,7 +101,6 @@ REFERENCES = {
     "average_pool": ({"x": "b c h w"}, lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)),
     "transposed_convolution": ({"x": "b c n", "w": "c o 3"}, lambda x, w: F.conv_transpose1d(x, w, stride=2)),
     "batch_norm": ({"x": "b+1 c n"}, lambda x: F.batch_norm(x, None, None, training=True)),
-    "gathered_by_rank": (X, lambda x: x.gather(1, x.topk(1).indices)),
     "indices_in_numpy": (
         X | {"rows": Tensor("k", below="m")}, lambda x, rows: x[torch.from_numpy(rows.cpu().numpy()).long()],
     ),
@@ -173,6 +172,14 @@ def test_the_truth_is_in_float64_and_a_cast_in_the_reference_is_a_permitted_roun
     with pytest.raises(AssertionError, match=r"expected -6.104e-05"):
         oracles.assert_correct(plain, inputs, rounded)
     oracles.assert_correct(plain, inputs, rounded, precision=tilefuzz.Precision(operands="input"))
+
+
+def test_an_index_that_the_reference_uses_must_not_be_a_tie():
+    op = tilefuzz.op(XY)(lambda x, y: y.gather(1, x.topk(1).indices))
+    y = torch.tensor([[5.0, 7.0]])
+    oracles.assert_correct(op, {"x": torch.tensor([[1.0, 2.0]]), "y": y}, y[:, 1:])
+    with pytest.raises(tilefuzz.UsageError, match="a tie or rounding decides an index"):
+        oracles.assert_correct(op, {"x": torch.tensor([[2.0, 2.0]]), "y": y}, y[:, 1:])
 
 
 def test_copysign_may_read_the_sign_of_zero():

@@ -46,7 +46,7 @@ def target_view(campaign: Campaign, record: Record) -> dict[str, Any]:
     return {
         "record": record, "campaign": campaign,
         "doubts": record.get("doubts", doubts_of_cases(record["vacuous"], record["cases"])),
-        "undecided": {name: share(undecided, total) for name, (total, undecided, _) in elements.items() if undecided},
+        "undecided": {name: share(undecided, total) for name, (total, undecided, *_) in elements.items() if undecided},
         "counts": {name: f"{cases:,}" for name, cases in counts.items() if cases},
         "cases": f"{count(record['cases'], 'case')} in {duration(record['seconds'])}",
         "started": time.strftime("%Y-%m-%d %H:%M", time.gmtime(campaign.started)),

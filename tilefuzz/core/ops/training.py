@@ -22,6 +22,7 @@ _DECLARATIONS = (
             "label_smoothing": Domain((0.0, 0.1)),
         },
         {}, results={"out": Tensor("rows")}, cost=((24, {"rows": 1, "cols": 1}), (150, {"rows": 1})),
+        limits=(("1", "cols"),),
     ),
 )  # fmt: skip
 TRAINING_OPS = tuple(replace(declared_op(declaration), name=declaration.name) for declaration in _DECLARATIONS)
