@@ -26,10 +26,9 @@ def test_pallas_kernels_show_only_their_known_faults(project, kernel, cases):
         (["torch.[!s]*", "torch.s[!d]*", "model.torch_*"], 20),
         (["jax.*", "model.jax_*", "pallas.gpu_[lrs]*", "pallas.tpu_*gmm"], 4),
         (["pallas.tpu_[adelm]*", "pallas.tpu_[gr][es]*", "pallas.tpu_s[ipqu]*", "pallas.tpu_tanh"], 6),
-        (["triton.*_backward"], 12),
         (["pallas.*_backward"], 2),
     ],
-    ids=["torch", "jax", "pallas", "liger_backward", "pallas_backward"],
+    ids=["torch", "jax", "pallas", "pallas_backward"],
 )
 def test_every_other_builtin_runs_clean(project, patterns, cases):
     result = project.cli("run", *patterns, "--cases", cases, "--seed", 1)

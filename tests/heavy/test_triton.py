@@ -37,10 +37,15 @@ def test_what_the_interpreter_cannot_do_is_not_blamed_on_the_kernel(project):
     result = project.cli("run", f"{SAMPLES}::needs_*", f"{SAMPLES}::declared_as_torch", *ON_CPU, "--time", 1)
     assert result.status == 2 and not project.files()
     assert "cannot run it: inline_asm" in result.out and 'framework="triton"' in result.err
-    assert result.out.count("its Python code needs a GPU") == 3
+    assert result.out.count("its Python code needs a GPU") == 1
 
 
-@pytest.mark.parametrize(("pattern", "count"), [("triton.[pl]*", 4), ("triton.fla_*", 2)])
+def test_a_wrapper_may_take_a_gpu_for_granted_but_must_launch_a_kernel(project):
+    target = project.run(*ON_CPU, target=f"{SAMPLES}::takes_a_gpu_for_granted", cases=10).target
+    assert (target["cases"], target["without_launch"], target["status"]) == (10, 10, "inconclusive")
+
+
+@pytest.mark.parametrize(("pattern", "count"), [("triton.[pl]*", 8), ("triton.fla_*", 2)])
 def test_the_builtin_triton_kernels_run_clean(project, pattern, count):
     result = project.cli("run", pattern, "--cases", 6, "--seed", 1, "--where", "batch=1,2")
     assert result.status == 0 and [each["cases"] for each in result.json["targets"]] == [6] * count, result.out

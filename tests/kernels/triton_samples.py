@@ -83,19 +83,15 @@ def sound_atomic_add(x, y):
 
 
 @target("exp")
-def needs_a_cuda_tensor(x):
-    assert x.is_cuda
-
-
-@target("exp")
-def needs_a_cuda_context(x):
+def takes_a_gpu_for_granted(x):
+    assert x.is_cuda and triton.runtime.driver.active.get_current_device() == 0
     with torch.cuda.device(x.device):
-        pass
+        return x.float().exp()
 
 
 @target("exp")
-def needs_a_driver(x):
-    return triton.runtime.driver.active.get_current_device()
+def needs_a_cuda_stream(x):
+    return torch.cuda.default_stream()
 
 
 @target("exp")
