@@ -56,9 +56,9 @@ def module_tensors(module: Any) -> dict[str, Any]:
 def share_weights(reference: Any, kernel: Any) -> dict[str, str]:
     """Copies a module's tensors into another's. Returns the kernel's name for each weight that may be replaced.
 
-    Tensors are paired by their values, else by name, else by shape in their order. One that the kernel holds in another
-    arrangement is left as it is. No weight may be replaced if a tensor has no partner, since the kernel may have worked
-    its own out from the weights.
+    Tensors are paired by value if all can be, else by name, else by shape in their order. One that the kernel holds in
+    another arrangement is left as it is. No weight may be replaced if a tensor has no partner, since the kernel may
+    have worked its own out from the weights.
     """
     own, theirs = module_tensors(reference), module_tensors(kernel)
     weights = [name for name in own if name in dict(reference.named_parameters()) or ".running_" in f".{name}"]
@@ -88,6 +88,9 @@ def share_weights(reference: Any, kernel: Any) -> dict[str, str]:
     pair(pairs, own, lambda name, other: name == other and has_values(name, other))
     pair(pairs, weights, has_values)
     pair(rearranged, weights, has_values_in_any_order)
+    if not (pairs | rearranged).keys() >= set(weights):  # so equal values are chance, as from one seed in another order
+        pairs.clear()
+        rearranged.clear()
     pair(pairs, own, lambda name, other: name == other and has_shape(name, other))
     pair(pairs, weights, has_shape)
     copy_weights(reference, kernel, pairs)

@@ -11,11 +11,9 @@ labels = torch.tensor([3, 95, -100, 17])
 
 from_example(liger.liger_rms_norm, lambda x, w, eps: F.rms_norm(x, w.shape, w, eps), (x, weight, 1e-6), backward=True)
 from_example(
-    liger.liger_layer_norm,
-    lambda x, w, b, eps: F.layer_norm(x, w.shape, w, b, eps),
-    (x, weight, bias, 1e-6),
+    liger.liger_layer_norm, lambda x, w, b, eps: F.layer_norm(x, w.shape, w, b, eps), (x, weight, bias, 1e-6),
     backward=True,
-)
+)  # fmt: skip
 from_example(liger.liger_swiglu, lambda a, b: F.silu(a) * b, (x, y), backward=True)
 from_example(liger.liger_geglu, lambda a, b: F.gelu(a, approximate="tanh") * b, (x, y), backward=True)
 from_example(liger.liger_softmax, lambda x: x.softmax(-1), (x,), backward=True)

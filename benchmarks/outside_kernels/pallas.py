@@ -17,19 +17,13 @@ x, weight, q = normal(2, 5, 96), normal(96), normal(1, 128, 2, 32)
 interpreted = {"device": "cpu", "runs_as": "Pallas interpreter"}
 
 from_example(
-    partial(rms_norm.rms_norm, interpret=True),
-    rms_norm.rms_norm_reference,
-    (x, weight, weight),
-    backward=True,
+    partial(rms_norm.rms_norm, interpret=True), rms_norm.rms_norm_reference, (x, weight, weight), backward=True,
     **interpreted,
-)
+)  # fmt: skip
 from_example(
-    partial(layer_norm.layer_norm, interpret=True),
-    layer_norm.layer_norm_reference,
-    (x, weight, weight),
-    backward=True,
-    **interpreted,
-)
+    partial(layer_norm.layer_norm, interpret=True), layer_norm.layer_norm_reference, (x, weight, weight),
+    backward=True, **interpreted,
+)  # fmt: skip
 from_example(partial(softmax.softmax, interpret=True), jax.nn.softmax, (x,), **interpreted)
 from_example(
     partial(attention.mha, interpret=True), attention.mha_reference, (q, q, q, None),

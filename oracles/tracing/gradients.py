@@ -210,6 +210,8 @@ class _Backward:
                 self.send(rule(g, y, *operands), operand.ids)
         if name == "matmul":
             self._allow_for_saved_output(g, y, operands[0])
+            # An einsum may have put the weights second.
+            self._allow_for_saved_output(g.transposed, y.transposed, operands[1].transposed)
         if graph.rounds_as_written and step.kept_in is not FLOAT32:
             for new_step in graph.steps[first_new:]:
                 if new_step.primitive:

@@ -159,6 +159,7 @@ def test_weights_are_paired_by_value_first_and_a_transposed_one_is_left_alone():
     a, b = randn((4, 4), (4, 4))
     assert share_weights(module(gate=a, up=b), module(w1=b, w2=a)) == {"gate": "w2", "up": "w1"}
     assert share_weights(module(w=a), transposed := module(w=a.T)) == {} and transposed.w.equal(a.T)
+    assert share_weights(module(w=a, bias=b), module(w=b, bias=a + 1)) == {"w": "w", "bias": "bias"}
     assert share_weights(module(w=a), other := module(v=b)) == {"w": "v"} and other.v.equal(a)
 
 

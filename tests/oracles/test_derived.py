@@ -104,6 +104,7 @@ REFERENCES = {
     "indices_in_numpy": (
         X | {"rows": Tensor("k", below="m")}, lambda x, rows: x[torch.from_numpy(rows.cpu().numpy()).long()],
     ),
+    "shaped_like_a_result": (X, lambda x: F.normalize(x.tanh()).flatten().view_as(x.exp())),
     "scalar_argument": (X | {"scale": ""}, lambda x, scale: x * scale),
     "sdpa": (QKV, lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True)),
     "manual_attention": (QKV, manual_attention),

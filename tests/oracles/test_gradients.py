@@ -81,11 +81,12 @@ def test_a_built_in_op_has_gradients():
     assert all(count_caught(tilefuzz.backward("rms_norm"), inputs | {"eps": 1e-6}, gradients))
 
 
-def test_flash_attention_passes_against_a_softmax_that_is_written_out():
+@pytest.mark.parametrize("product", [lambda p, v: p @ v, lambda p, v: (v.T @ p.T).T], ids=["p first", "p second"])
+def test_flash_attention_passes_against_a_softmax_that_is_written_out(product):
     def reference(q, k, v):
         scores = q @ k.T
         weights = (scores - scores.amax(-1, keepdim=True)).exp()
-        return weights / weights.sum(-1, keepdim=True) @ v
+        return product(weights / weights.sum(-1, keepdim=True), v)
 
     op = tilefuzz.backward(tilefuzz.op({"q": "s d", "k": "t d", "v": "t d"})(reference))
     q, k, v, d_out = np.random.default_rng(0).normal(size=(4, 1, 1, 32, 64)).astype("f4")

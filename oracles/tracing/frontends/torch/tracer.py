@@ -128,7 +128,8 @@ class Tracer(TorchDispatchMode):
         if name == "detach" and self._graph.is_differentiated and args[0].is_floating_point():
             return Tracked.of(args[0].traced.without_gradient(), args[0].dtype)
         if func.is_view:
-            views = func(args[0].ids, *_mapped(_plain, Tracked, args[1:]), **kwargs)
+            # view_as and its kin read only the shape of their other tensor.
+            views = func(args[0].ids, *_mapped(_ids if name.endswith("_as") else _plain, Tracked, args[1:]), **kwargs)
             return _mapped(lambda ids: Tracked(self._graph, ids, args[0].dtype), torch.Tensor, views)
         if name in MOVES and func._schema.arguments[0].name in _MOVED:
             return self._move(func, args, kwargs)
