@@ -16,7 +16,7 @@ from tilefuzz.oracles.tracing.primitives import MATMUL
 from tilefuzz.oracles.tracing.worst_case import WorstCase
 
 RUNS = 6
-# The bound, in spreads. docs/results.md has how close sound kernels come to it.
+# The bound, in spreads. docs/bounds.md describes it.
 MARGIN = 24.0
 # Truncation and the errors of functions lean one way in a whole tensor, so this share of the noise does too.
 _LEANING = 0.25
