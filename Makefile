@@ -4,7 +4,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 LIBTPU := .venv/libtpu
 WHEELS := .venv/wheels
-WORKFLOWS := $(patsubst %,tests/fuzz/test_%.py,against campaign examples problems several_outputs smoke) tests/corpus/test_reproducer.py
+WORKFLOWS := $(patsubst %,tests/fuzz/test_%.py,against campaign declarations examples problems rare_failures several_outputs smoke) \
+	tests/corpus/test_reproducer.py tests/corpus/test_tidy.py tests/oracles/test_front_ends.py
 
 .PHONY: fuzz test test-workflows test-detection test-builtin test-browser test-cluster test-npu test-libtpu test-package lint bench docs
 
@@ -16,7 +17,7 @@ fuzz: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n $$(($$(nproc) + 1)) --dist worksteal $(addprefix --ignore=,$(WORKFLOWS))
 
-# Campaigns, pairs, smoke tests and reproducers, each of which starts many processes.
+# Campaigns, pairs, smoke tests, reproducers and the like, which start many processes or compile many shapes.
 test-workflows: $(READY)
 	$(BIN)/pytest -n $$(($$(nproc) + 1)) --dist worksteal $(WORKFLOWS)
 
