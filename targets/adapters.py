@@ -61,7 +61,8 @@ def share_weights(reference: Any, kernel: Any) -> dict[str, str]:
     have worked its own out from the weights.
     """
     own, theirs = module_tensors(reference), module_tensors(kernel)
-    weights = [name for name in own if name in dict(reference.named_parameters()) or ".running_" in f".{name}"]
+    parameters = dict(reference.named_parameters())
+    weights = [name for name in own if name in parameters or ".running_" in f".{name}"]
     pairs: dict[str, str] = {}
     rearranged: dict[str, str] = {}
 

@@ -234,10 +234,14 @@ class _Backward:
             # With the sign that the sum has in the gradient, so that noise in the two does not cancel.
             self.send(weights * -total.apply(primitives.deviation(total.value)), scores)
 
+    def _only_step(self, ids: Array) -> Step | None:
+        """Returns the step that made all of these elements, if one did."""
+        sources = self._graph.operand(ids).sources
+        return self._graph.steps[sources[0]] if len(sources) == 1 and ids.all() else None
+
     def _scores_behind(self, ids: Array) -> Array | None:
         """Returns the scores of which these elements are the softmax or the exponential, if they are."""
-        sources = self._graph.operand(ids).sources
-        step: Step | None = self._graph.steps[sources[0]] if len(sources) == 1 and ids.all() else None
+        step = self._only_step(ids)
         if step is None or step.primitive is None or step.primitive.name not in ("softmax", "exp", *_KEEP_WEIGHTS):
             return None
         for operand in step.operands:
@@ -248,8 +252,7 @@ class _Backward:
 
     def _unshifted(self, ids: Array) -> Array:
         """Returns scores as they were before each row's maximum was subtracted, whose gradient would cancel a term."""
-        sources = self._graph.operand(ids).sources
-        step = self._graph.steps[sources[0]] if len(sources) == 1 and ids.all() else None
+        step = self._only_step(ids)
         if step and step.primitive is primitives.ADD and step.shape and step.operands[0].ids.shape == step.shape:
             shift = np.broadcast_to(step.operands[1].ids, step.shape)
             if (shift == shift[..., :1]).all():

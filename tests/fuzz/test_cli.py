@@ -17,7 +17,9 @@ def test_the_readme_example_works_as_pasted(project):
     (project.folder / "kernels.py").write_text(kernel)
     assert len(kernel.splitlines()) <= 12
     result = project.run(target="kernels.py", cases=200, own_process=True)
-    assert result.status == 1 and "rows=1 cols=33" in result.out
+    assert result.status == 1 and "smallest    dtype=float16 rows=1 cols=33 values=ones\n" in result.out
+    assert "got 0.03125, expected 0.0303, allowed ±7.9e-06 (119×)" in result.out
+    assert "fails if    cols > 32 and cols % 32 != 0" in result.out and "passes if   cols=32 or 64;" in result.out
     (project.folder / "test_it.py").write_text(test)
     assert subprocess.run([sys.executable, "-m", "pytest", "-q", "test_it.py"], cwd=project.folder).returncode == 0
 
