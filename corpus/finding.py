@@ -3,10 +3,13 @@
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from tilefuzz.core.budget import LARGEST_COST
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.field import TRITON_CONFIG
+from tilefuzz.core.flush import End, Flush
 from tilefuzz.core.formats import WIDE_FLOATS
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.ops import find_op, op_in_record, op_record
@@ -19,8 +22,6 @@ from tilefuzz.corpus.files import Newer
 from tilefuzz.corpus.heat import Heat
 
 FORMAT = 1
-# Part of the format, and far above any run's budget: no host could hold the oracle's arrays for such a case.
-_LARGEST_COST = 2**38
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Report:
     """What a person reads. Any entry may be empty."""
 
     smallest: str = ""
+    config: str = ""
     cause: str = ""
     where: str = ""
     worst: str = ""
@@ -64,6 +66,7 @@ class Calling:
     inplace: str | list[str] | None
     atomics: bool
     result_dtype: str | None = None
+    readable_padding: int = 0
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "Calling":
@@ -79,7 +82,14 @@ class Calling:
             raise ValueError(f"{result_dtype!r} is no dtype of a result")
         names = list(map(str, record["parameters"]))
         return Calling(
-            str(record["name"]), str(record["framework"]), names, layout, inplace, bool(record["atomics"]), result_dtype
+            str(record["name"]),
+            str(record["framework"]),
+            names,
+            layout,
+            inplace,
+            bool(record["atomics"]),
+            result_dtype,
+            int(record.get("readable_padding", 0)),
         )
 
 
@@ -90,11 +100,12 @@ class Finding:
     id: str
     target: str
     kind: Kind
-    # These four are as in `Failure`.
+    # These five are as in `Failure`.
     output: str | None = None
     exception: str = ""
     non_finite: bool = False
     timeout: float | None = None
+    flush: Flush | None = None
     also_wrong: list[str] | None = None  # the other outputs that are wrong on its case, if that was tried
     case: Case
     knobs: list[str] = field(default_factory=list)  # which of the case's fields are the kernel's own
@@ -103,6 +114,8 @@ class Finding:
     forced: dict[str, Domain] = field(default_factory=dict)  # by --force-where
     known: str | None = None  # why this does not fail a run
     shrunk: bool = False
+    is_sampled: bool = False  # whether its case is so large that a sample was judged
+    is_first_call: bool = False  # whether it fails only as the first call of a process
     flaky: bool = False
     rate: Rate | None = None  # of a flaky one
     seen: int = 1
@@ -140,6 +153,7 @@ class Finding:
             exception=self.exception,
             non_finite=self.non_finite,
             timeout=self.timeout,
+            flush=self.flush,
             metrics=self.metrics,
             cause=self.report.cause,
             where=self.report.where,
@@ -173,6 +187,7 @@ class Finding:
             "optional": self.case.optional,
             **record,
             "failure": {"exception": self.exception, "non_finite": self.non_finite, "timeout": self.timeout},
+            "flush": self.flush and self.flush._asdict(),
             "case": dict(self.case),
             "before": [dict(case) for case in self.before],
             "forced": {name: domain.to_json() for name, domain in self.forced.items()},
@@ -190,7 +205,7 @@ class Finding:
     @staticmethod
     def from_json(record: dict[str, Any]) -> "Finding":
         """Reads a case.json. Raises KeyError, TypeError or ValueError if it is not a valid finding."""
-        record = with_structured_fields(record)
+        record = _with_triton_config(with_structured_fields(record))
         plain = {name: record[name] for name in _PLAIN_TYPES}
         for name, value in plain.items():
             if not isinstance(value, _PLAIN_TYPES[name]):
@@ -208,6 +223,9 @@ class Finding:
             exception=str(failure["exception"]),
             non_finite=bool(failure["non_finite"]),
             timeout=failure["timeout"] and float(failure["timeout"]),
+            flush=_valid_flush(record["flush"]) if record.get("flush") else None,
+            is_sampled=bool(record.get("is_sampled")),
+            is_first_call=bool(record.get("is_first_call")),
             also_wrong=None if record.get("also_wrong") is None else list(map(str, record["also_wrong"])),
             case=case,
             before=before,
@@ -250,6 +268,8 @@ _AS_THEY_ARE = (
     "leaks",
     "rule",
     "needs_other_shape",
+    "is_sampled",
+    "is_first_call",
 )
 
 
@@ -259,6 +279,19 @@ def with_structured_fields(record: dict[str, Any]) -> dict[str, Any]:
         return record
     outputs = op_in_record(record).output_names(record["optional"])
     return legacy.structured_fields(record["kind"], record["report"], outputs) | record
+
+
+def _with_triton_config(record: dict[str, Any]) -> dict[str, Any]:
+    """Gives a Triton kernel's finding the first configuration, if it is of a release that ran no other."""
+    if (record.get("calling") or {}).get("framework") != "triton" or TRITON_CONFIG in record["knobs"]:
+        return record
+    case, *before = (values | {TRITON_CONFIG: 0} for values in (record["case"], *record["before"]))
+    return record | {"knobs": [*record["knobs"], TRITON_CONFIG], "case": case, "before": before}
+
+
+def _valid_flush(record: dict[str, Any]) -> Flush:
+    (name,) = record["unmapped"]
+    return Flush(End(record["end"]), (str(name),), int(record["slack"]), max(1, int(record["alignment"])))
 
 
 def _valid_rate(record: dict[str, Any]) -> Rate:
@@ -271,9 +304,12 @@ def _valid_rate(record: dict[str, Any]) -> Rate:
 def _valid_case(record: dict[str, Any], values: dict[str, Any]) -> Case:
     op = op_in_record(record)
     space = Space.of(op, record["optional"], {name: Domain.of([values[name]]) for name in record["knobs"]})
+    values = values | {
+        name: field.default[0] for name, field in space.fields.items() if field.is_new and name not in values
+    }
     case = Case(op.name, values, space.optional)
     if space.pinned_to(values).nearest_valid(values) != case:
         raise UsageError("its fields do not describe a valid case")
-    if (cost := op.cost(case)) > _LARGEST_COST:
-        raise UsageError(f"its case has about {cost:.1e} elements, past the limit of {_LARGEST_COST:.1e} of the format")
+    if (cost := op.cost(case)) > LARGEST_COST:
+        raise UsageError(f"its case has about {cost:.1e} elements, past the limit of {LARGEST_COST:.1e} of the format")
     return case

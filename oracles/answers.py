@@ -18,10 +18,15 @@ from tilefuzz.oracles.selection import Selection
 Answers = Mapping[str, Expected | Selection]
 
 
-@cache
-def _family(name: str) -> ModuleType:
-    """Returns a module of `oracles.ops`. Each has `answers_for(op, inputs, arithmetic, conventions)`."""
-    return importlib.import_module(f"tilefuzz.oracles.ops.{name}")
+_import = cache(importlib.import_module)
+
+
+def family_of(op: Op) -> ModuleType:
+    """Returns a module of `oracles.ops`. Each has `answers_for(op, inputs, arithmetic, conventions)`.
+
+    If a sample of its cases takes more than indexing each tensor, `sampled(inputs, part, sample)` returns the rest.
+    """
+    return _import(f"tilefuzz.oracles.ops.{op.family}")
 
 
 def compute_answers(op: Op, inputs: Inputs, precision: Precision, conventions: Conventions) -> Answers:
@@ -31,5 +36,5 @@ def compute_answers(op: Op, inputs: Inputs, precision: Precision, conventions: C
     """
     arithmetic = Arithmetic.of(precision, op.input_format(inputs), matrix_unit=op.uses_matrix_unit)
     with np.errstate(all="ignore"):
-        answers: Answers = _family(op.family).answers_for(op, inputs, arithmetic, conventions)
+        answers: Answers = family_of(op).answers_for(op, inputs, arithmetic, conventions)
     return answers

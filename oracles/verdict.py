@@ -58,6 +58,7 @@ class Judge:
     ) -> None:
         """Raises UsageError if the inputs make no sense, and Unsupported if a user's reference refuses them."""
         self.op, self.inputs, self.optional = op, inputs, optional
+        self._oracle_inputs = inputs
         self.precision, self.conventions = precision, conventions
         op.axis_sizes(inputs, optional)
         self.answers = compute_answers(op, inputs, precision, conventions)
@@ -89,6 +90,10 @@ class Judge:
         if not failure.non_finite and any(self._passes_under(weak, name, got) for weak in WEAK):
             failure = replace(failure, kind=Kind.PRECISION)
         return Verdict(failure)
+
+    def position(self, name: str, index: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns where an element of an output lies in its answer, and in what `ratio` and `errors` return."""
+        return index
 
     def _numbers(self, name: str, got: Array) -> Array:
         """Widens an output of integers in uint8, which would otherwise be read as HiFloat8."""
@@ -140,9 +145,9 @@ class Judge:
 
     def count_elements(self, name: str, got: Array | None = None) -> ElementCounts:
         """Counts the elements of an output that no bound decides, and the overflows in a result that passed."""
-        answer, (shape, dtype) = self.answers[name], self.buffers[name]
+        answer, dtype = self.answers[name], self.buffers[name][1]
         if isinstance(answer, Selection):
-            return ElementCounts(math.prod(shape), answer.count_undecided())
+            return ElementCounts(math.prod(answer.shape), answer.count_undecided())
         overflowed = 0
         if got is not None and not (is_finite := np.isfinite(got)).all():
             overflowed = int(np.count_nonzero(~is_finite & np.isfinite(answer.value) & (answer.bound < np.inf)))
@@ -176,7 +181,9 @@ class Judge:
     def _passes_under(self, precision: Precision, name: str, got: Array) -> bool:
         if precision not in self._weak_answers:
             try:
-                self._weak_answers[precision] = compute_answers(self.op, self.inputs, precision, self.conventions)
+                self._weak_answers[precision] = compute_answers(
+                    self.op, self._oracle_inputs, precision, self.conventions
+                )
             except Unsupported:  # such arithmetic could change an index, after which there is no bound
                 self._weak_answers[precision] = self.answers
         weak, declared = self._weak_answers[precision][name], self.answers[name]

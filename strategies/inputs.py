@@ -11,11 +11,11 @@ from tilefuzz.core.budget import DEFAULT_BUDGET, Budget
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import E8M0, Array, format_of, raw
-from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
+from tilefuzz.core.large_index import elements_before
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.space import Space
-from tilefuzz.core.strides import place, style_for
+from tilefuzz.core.strides import broadcast_axis, place, style_for
 from tilefuzz.core.tensor_spec import ScalarSpec
 from tilefuzz.strategies.values.noise import Noise
 
@@ -44,7 +44,7 @@ def materialise(case: Case) -> Inputs:
     """
     if not isinstance(case, Case):
         raise UsageError(f"materialise takes a case from tilefuzz.strategies.cases, not {type(case).__name__}.")
-    if case["strides"] in LARGE_INDEX_STRIDES:
+    if elements_before(case["strides"]):
         raise UsageError(f"strides={case['strides']} needs a target. Use `tilefuzz run` or tilefuzz.smoke.")
     op = find_op(case.op)
     inputs = build_inputs(op, case)
@@ -53,7 +53,11 @@ def materialise(case: Case) -> Inputs:
             shape, dtype = op.buffers(inputs, case.optional)[output.name]
             inputs[output.name] = np.full(shape, np.nan, dtype)
     for name, value in inputs.items():
-        if isinstance(value, np.ndarray) and (style := style_for(op, case, name)) != "contiguous":
+        if not isinstance(value, np.ndarray):
+            continue
+        if (
+            style := style_for(op, case, name, None if name in op.output_names(case.optional) else value)
+        ) != "contiguous":
             placement = place(value.shape, style)
             gaps = np.full(placement.span * value.itemsize, 0xFF, np.uint8)
             inputs[name] = placement.view(gaps, 0, value.dtype)
@@ -63,11 +67,28 @@ def materialise(case: Case) -> Inputs:
 
 def build_inputs(op: Op, case: Case, budget: Budget = DEFAULT_BUDGET) -> Inputs:
     """Returns the arguments of a case, contiguous and in the op's own axis order, with poison in dead memory."""
-    budget.check(op.cost(case), "this case")
-    inputs = live_inputs(op, case)
-    for name, mask in op.dead(inputs).items():
+    budget.check(op, case, "this case")
+    inputs = _with_broadcasts(op, case, live_inputs(op, case))
+    for name, mask in dead_memory(op, case, inputs).items():
         _fill_dead(inputs[name], mask, case["poison"])
+    return _with_broadcasts(op, case, inputs)  # again, since poison need not be the same throughout
+
+
+def _with_broadcasts(op: Op, case: Case, inputs: Inputs) -> Inputs:
+    """Makes each input that the case has broadcast repeat its last entry along that axis."""
+    for name, value in inputs.items():
+        if isinstance(value, np.ndarray) and (axis := broadcast_axis(op, case, name, value.shape)) is not None:
+            inputs[name] = value.take([-1] * value.shape[axis], axis)
     return inputs
+
+
+def dead_memory(op: Op, case: Case, inputs: Inputs) -> dict[str, Array]:
+    """Returns a mask for each input that has dead memory. Elements that share an address are dead only if all are."""
+    masks = dict(op.dead(inputs))
+    for name, mask in masks.items():
+        if (axis := broadcast_axis(op, case, name, inputs[name].shape)) is not None and axis < mask.ndim:
+            masks[name] = np.broadcast_to(mask.all(axis, keepdims=True), mask.shape)
+    return {name: mask for name, mask in masks.items() if mask.any()}
 
 
 def live_inputs(op: Op, case: Case) -> Inputs:

@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tilefuzz.core.case import Case
-from tilefuzz.core.domain import Domain
+from tilefuzz.core.domain import Domain, is_integer
 from tilefuzz.core.errors import UsageError, unknown
+from tilefuzz.core.field import TORCH_COMPILE, TRITON_CONFIG
 from tilefuzz.core.formats import WIDE_FLOATS, dtype_name
-from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
+from tilefuzz.core.large_index import elements_before
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops import find_op
@@ -23,9 +24,13 @@ from tilefuzz.core.space import Space
 from tilefuzz.targets.adapters import differentiated
 from tilefuzz.targets.devices import device_kind, is_in_worker
 from tilefuzz.targets.frameworks import FRAMEWORKS
+from tilefuzz.targets.frameworks.autotuning import with_chosen_config
+from tilefuzz.targets.frameworks.torch_compile import with_torch_compile
 from tilefuzz.targets.spec import Spec
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+_MOST_CONFIGS, _MOST_PADDING = 1024, 2**20
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,8 @@ def target(
     atomics: bool = False,
     compiles: bool | None = None,
     runs_as: str | Callable[[], str | None] | None = None,
+    readable_padding: int = 0,
+    torch_compile: bool = False,
 ) -> Callable[[Kernel], Kernel]:
     """Declares a function as a kernel to fuzz, and returns it unchanged.
 
@@ -99,6 +106,8 @@ def target(
             and with Triton on a GPU.
         runs_as: what really runs if it is not the kernel on its hardware, such as "interpreter".
             A function is called in the worker, and may return None.
+        readable_padding: the bytes before and after each tensor that the kernel may read, if it ignores what they hold.
+        torch_compile: whether to run cases under `torch.compile` too. That adds the knob "torch.compile".
     """
     updated = inplace if inplace is None or isinstance(inplace, str) else _names("inplace", inplace)
     try:
@@ -112,13 +121,19 @@ def target(
     if not isinstance(framework, str) or framework not in FRAMEWORKS:
         raise unknown("framework", framework, FRAMEWORKS)
     for label, value, wanted in (
-        ("name", name, str), ("compiles", compiles, bool),
+        ("name", name, str), ("compiles", compiles, bool), ("torch_compile", torch_compile, bool),
         ("where", where, Mapping), ("layout", layout, Mapping), ("knobs", knobs, Mapping),
         ("conventions", conventions, Mapping), ("precision", precision, Precision),
     ):  # fmt: skip
         if value is not None and not isinstance(value, wanted):
             kind = "dict" if wanted is Mapping else wanted.__name__
             raise UsageError(f"{label} must be a {kind}, not {value!r}.")
+    if not is_integer(readable_padding) or not 0 <= readable_padding <= _MOST_PADDING:
+        raise UsageError(
+            f"readable_padding must be a number of bytes up to {_MOST_PADDING:,}, not {readable_padding!r}."
+        )
+    if torch_compile and framework not in ("torch", "triton"):
+        raise UsageError(f'torch_compile needs framework="torch" or "triton", not "{framework}".')
     devices = _devices(framework, device)
     drivers = ["torch_npu"] if devices == ["npu"] else []
     modules = [*FRAMEWORKS[framework].modules, *drivers, *map(str, _listed(needs))]
@@ -132,12 +147,13 @@ def target(
         try:
             domains, knob_values = _knobs(signature, knobs or {})
             parameters, left_at_default = _parameters(function, signature, list(domains))
+            called, added_knobs = _with_added_knobs(function, framework, torch_compile)
+            domains, parameters = domains | added_knobs, [*parameters, *added_knobs]
             space = Space.of(signature, [name for name in signature.optional if name in parameters], domains)
             _check_inplace(signature, parameters, updated, layout or {})
-            called: Callable[..., Any] = function
             narrowed = dict(where or {})
             if backward is not False:
-                called, space = _with_backward(function, space, domains, parameters, framework, updated, backward)
+                called, space = _with_backward(called, space, domains, parameters, framework, updated, backward)
                 parameters += [argument.name for argument in space.op.arguments[len(signature.arguments) :]]
                 if framework != "jax":  # autograd hands a kernel whatever the next operation made
                     narrowed.setdefault(COTANGENT_STRIDES.name, [*COTANGENT_STRIDES.default, *COTANGENT_STRIDES.opt_in])
@@ -162,7 +178,8 @@ def target(
                 precision=precision or Precision(),
                 conventions=signature.resolve_conventions(conventions),
                 atomics=bool(atomics),
-                compiles=compiles,
+                compiles=True if torch_compile and compiles is None else compiles,
+                readable_padding=readable_padding,
                 filters=requires is not None,
             )
         except UsageError as error:
@@ -178,6 +195,18 @@ def _names(option: str, given: object) -> list[str]:
     if not (isinstance(given, list | tuple) and all(isinstance(name, str) for name in given)):
         raise UsageError(f"{option} must be a list of the names of arguments, not {given!r}.")
     return list(given)
+
+
+def _with_added_knobs(
+    function: Callable[..., Any], framework: str, torch_compile: bool
+) -> tuple[Callable[..., Any], dict[str, Domain]]:
+    """Returns a function that also takes the knobs which tilefuzz adds, and their domains."""
+    knobs = {}
+    if torch_compile:
+        function, knobs[TORCH_COMPILE] = with_torch_compile(function), Domain((False, True))
+    if framework == "triton":  # only a call shows whether it launches an autotuned kernel
+        function, knobs[TRITON_CONFIG] = with_chosen_config(function), Domain((), range(_MOST_CONFIGS))
+    return function, knobs
 
 
 def _result_dtype(given: object) -> str | None:
@@ -306,7 +335,8 @@ def _check_omissions(space: Space, parameters: list[str], framework: str) -> Non
             continue
         hint = f" If the kernel fixes it, pin it: where={{{name!r}: ...}}." if name in space.domains else ""
         raise UsageError(f"the function does not take {name}. {space.op.name} needs {', '.join(required)}.{hint}")
-    if not FRAMEWORKS[framework].guarded and {*space.domains["strides"]} - {"contiguous", *LARGE_INDEX_STRIDES}:
+    has_strides = any(strides != "contiguous" and not elements_before(strides) for strides in space.domains["strides"])
+    if has_strides and not FRAMEWORKS[framework].guarded:
         raise UsageError(f"{framework} arrays have no strides, so where cannot ask for them.")
 
 

@@ -11,20 +11,23 @@ import numpy as np
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Refused, Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind, Limit
+from tilefuzz.core.flush import Flush
 from tilefuzz.core.formats import Array, numpy_dtype, stored_name
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.op import Buffers
 from tilefuzz.core.precision import explicit_parts
 from tilefuzz.core.strides import style_for
 from tilefuzz.targets.spec import Spec
+from tilefuzz.targets.worker import large_index
 from tilefuzz.targets.worker.allocator import give_back_now_and_then
 from tilefuzz.targets.worker.arena import WIDEST_RESULT, Staged, TensorToStage, aligned
-from tilefuzz.targets.worker.large_index import growth_for, is_out_of_memory, out_of_memory_error
 from tilefuzz.targets.worker.messages import (
     ArrayInRegion,
     CallKernel,
     CheckRequires,
+    Configs,
     Declined,
+    Growth,
     Returned,
     SetUpError,
     Stopped,
@@ -37,6 +40,8 @@ _CALLS_PER_WORKER = 10_000
 # And after this long, which bounds what a slow kernel's leaks and compiled shapes can add up to.
 _SECONDS_PER_WORKER = 240
 _SECONDS_BETWEEN_MEMORY_CHECKS = 0.1
+# A kernel that takes more to read a few entries of a huge tensor is copying it, and need not be waited for.
+_MEMORY_FOR_A_LOOKUP = 2**29
 _OPTION_FOR = {Limit.TIME: "--timeout", Limit.MEMORY: "--memory"}
 _AS_IT_IS = Layout()
 
@@ -71,6 +76,8 @@ class Outcome:
         stop: why there are no outputs, if the call as a whole failed.
         damage: writes to guards and to inputs.
         launches: the Triton kernels that it launched.
+        configs: the configurations in which it launched those that are autotuned.
+        library: whose code ran into an unmapped page, if any did.
     """
 
     outputs: dict[str, Array] = field(default_factory=dict)
@@ -80,6 +87,8 @@ class Outcome:
     seconds: float = 0.0
     listing: str = ""
     launches: int = 0
+    configs: Configs = ()
+    library: str | None = None
 
 
 @dataclass(eq=False)
@@ -185,6 +194,7 @@ class Runner:
         fill: FillBytes,
         timeout: float | None = None,
         wants_listing: bool = False,
+        flush: Flush | None = None,
     ) -> Ticket:
         """Stages a call, which `flush` or any wait then sends to the worker. Raises Unsupported if it cannot be staged.
 
@@ -196,7 +206,13 @@ class Runner:
             inputs = self.op.with_neutral_arguments(inputs, spec.space.optional)
             shapes = {name: shape for name, (shape, _) in buffers.items()}
             all_buffers = self.op.buffers(inputs, spec.space.optional, shapes)
-        growth, inputs = growth_for(spec, case, inputs)
+        growth: Growth = {}
+        memory_limit = self.limits.memory
+        if grown := large_index.grown(self.op, case, inputs, all_buffers):
+            shapes = {name: shape for name, (shape, _) in all_buffers.items()}
+            growth = large_index.laid_out(spec, grown, shapes | {name: np.shape(x) for name, x in inputs.items()})
+            inputs = large_index.with_moved_integers(self.op, case, inputs, grown.skipped)
+            memory_limit = self._memory_limit(case, grown)
         scalars = {name: case[name] for name in spec.knobs}
         scalars |= {name: value for name, value in inputs.items() if not isinstance(value, np.ndarray)}
         returns = {}
@@ -204,7 +220,8 @@ class Runner:
             shape, dtype = buffers[name]
             returns[name] = self._layout(name).shape(shape, dtype.itemsize), stored_name(dtype)
         returned_bytes = sum(aligned(math.prod(shape) * WIDEST_RESULT) for shape, _ in returns.values())
-        staged = self.supervisor.arena.stage(self._tensors(case, inputs, all_buffers, fill), fill.fresh, returned_bytes)
+        tensors = self._tensors(case, inputs, all_buffers, fill)
+        staged = self.supervisor.arena.stage(tensors, fill.fresh, returned_bytes, spec.readable_padding, flush)
         message = CallKernel(
             region=staged.region.number,
             region_size=len(staged.region.memory),
@@ -216,14 +233,18 @@ class Runner:
             growth=growth,
             wants_listing=wants_listing,
         )
-        memory_limit = self.limits.memory
-        for name in growth.keys() & buffers.keys():  # a kernel does write all of a huge output
-            shape, dtype = buffers[name]
-            memory_limit += growth[name][1] * math.prod(shape[1:]) * dtype.itemsize
         request = self._send(message, timeout or self.limits.timeout, memory_limit)
         history = self.supervisor.history
         history.cases.append(case)
         return Ticket(case, buffers, staged, message, request, history, len(history.cases) - 1)
+
+    def _memory_limit(self, case: Case, grown: large_index.Grown) -> int:
+        """Returns the bytes that a call on huge tensors may take."""
+        growth = self.op.large_index(case)
+        if growth and growth.is_indexed and not grown.axes.keys() & self.spec.returned:
+            is_unasked = case["strides"] in self.spec.space.domains["strides"].unlisted
+            return min(self.limits.memory, _MEMORY_FOR_A_LOOKUP) if is_unasked else self.limits.memory
+        return self.limits.memory + grown.size  # it does write all of a huge output
 
     def flush(self) -> None:
         """Starts the calls that have been submitted."""
@@ -248,12 +269,9 @@ class Runner:
             ticket.history.cases.append(ticket.case)
             self.supervisor.wait(ticket.request)
         try:
-            outcome = self._outcome(ticket)
+            return self._outcome(ticket)
         finally:
             self.supervisor.arena.release(ticket.staged)
-        if ticket.message.growth and outcome.stop and is_out_of_memory(outcome.stop):
-            raise out_of_memory_error(self.spec, ticket.case)
-        return outcome
 
     def _outcome(self, ticket: Ticket) -> Outcome:
         reply: Returned | Stopped | Declined | SetUpError | WorkerLost = ticket.request.reply
@@ -269,9 +287,9 @@ class Runner:
             # A write that runs off a tensor ends in a segfault once it has crossed the whole region.
             return Outcome(stop=damage[0] if damage and damage[0].kind is Kind.OUT_OF_BOUNDS else failure)
         self.ran_on = reply.ran_on or self.ran_on
-        outcome = Outcome(damage=damage, seconds=reply.seconds, listing=reply.listing)
+        outcome = Outcome(damage=damage, seconds=reply.seconds, listing=reply.listing, configs=reply.configs)
         if isinstance(reply, Stopped):
-            outcome.stop = reply.failure
+            outcome.stop, outcome.library = reply.failure, reply.library
         else:
             outcome.launches = reply.launches
             self._read_outputs(ticket, reply, outcome)
@@ -284,9 +302,9 @@ class Runner:
         tensors = {}
         for name, value in inputs.items():
             if isinstance(value, np.ndarray):
-                data = self._layout(name).apply(value)
+                data, is_output = self._layout(name).apply(value), name in self.spec.updated_arguments.values()
                 guard = fill.integer_guard if value.dtype.kind == "i" else fill.float_guard
-                style, is_output = style_for(self.op, case, name), name in self.spec.updated_arguments.values()
+                style = style_for(self.op, case, name, None if is_output else value, self._layout(name))
                 tensors[name] = TensorToStage(data.shape, data.dtype, style, guard, data, is_output)
         for name, (shape, dtype) in buffers.items():
             if name in self.spec.parameters and name not in inputs:

@@ -34,12 +34,15 @@ class Spec:
     filters: bool  # has a `requires`
     result_dtype: str | None = None
     expects_launch: bool = False  # whether a call that launches no Triton kernel has tested nothing
+    readable_padding: int = 0
 
     @cached_property
     def space(self) -> Space:
         op = find_op(self.op)
         optional = [name for name in op.optional if name in self.parameters]
-        return Space.of(op, optional, self.knobs).where(self.where)
+        space = Space.of(op, optional, self.knobs).where(self.where)
+        is_opted_out = self.where.get(space.strides_field) == Domain(("contiguous",))
+        return space if is_opted_out or self.framework == "program" else space.with_huge_tensors()
 
     @cached_property
     def updated_arguments(self) -> dict[str, str]:

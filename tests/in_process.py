@@ -16,7 +16,8 @@ from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.ran_on import RanOn
 from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz.campaign.findings import FindingStore
-from tilefuzz.fuzz.execute.checks import CaseCalls, run_all_checks
+from tilefuzz.fuzz.execute.case_calls import CaseCalls
+from tilefuzz.fuzz.execute.checks import run_all_checks
 from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.reporting.results import TargetRun
 from tilefuzz.fuzz.triage.loop import Triage

@@ -10,7 +10,7 @@ from tilefuzz.corpus.store import Corpus
 from tilefuzz.fuzz.campaign.findings import FindingStore
 from tilefuzz.fuzz.campaign.plan import Plan
 from tilefuzz.fuzz.campaign.progress import TaskProgress
-from tilefuzz.fuzz.campaign.protocol import Batch, CannotRun, JobReport, NextBatch, NoBatch, ToStore
+from tilefuzz.fuzz.campaign.protocol import Allowance, Batch, CannotRun, JobReport, NextBatch, NoBatch, ToStore
 from tilefuzz.fuzz.reporting.events import Event, Finished, Listener, Notice, Progress
 from tilefuzz.fuzz.reporting.results import TargetRun
 from tilefuzz.fuzz.triage.messages import Message
@@ -22,8 +22,8 @@ _MOST_LOSSES = 3
 _FAIR_TRIES = 100
 # A failure that is found at the last moment still gets this long, or a tenth of the run, to be shrunk.
 _LEAST_SHRINK_SECONDS = 8.0
-# However short a run, it leaves out no case whose call should take less than this.
-_LEAST_CALL_SECONDS = 1.0
+# A run of this many seconds, or without --time of this many cases, also tries huge tensors.
+_LONG_SECONDS, _MANY_CASES = 60.0, 200
 # A task with too few cases to be called ok goes before others, until it has had this many times its share.
 _MOST_SHARES_TO_CATCH_UP = 3
 
@@ -128,8 +128,9 @@ class Coordinator:
         others_wait = any(self._is_open(other) for other in self.tasks if other is not task)
         own_seconds = max(0.0, self._seconds_left) / (2 if others_wait else 1)
         overtime = max(_LEAST_SHRINK_SECONDS, (self.plan.seconds or 0) / 10)
-        call_seconds = max(_LEAST_CALL_SECONDS, turn.share / (2 * task.runs[0].fewest_cases))
-        return Batch(self.tasks.index(task), positions, own_seconds + overtime, call_seconds)
+        is_long = self.plan.seconds >= _LONG_SECONDS if self.plan.seconds else (wanted or 0) >= _MANY_CASES
+        allowance = Allowance(turn.share, task.runs[0].seconds / self.jobs, is_long)
+        return Batch(self.tasks.index(task), positions, own_seconds + overtime, allowance)
 
     def _next_turn(self, ready: list[TaskProgress]) -> _Turn:
         """Starts a turn on the task that has had the least time for its weight, or without a time limit on the next."""

@@ -1,32 +1,35 @@
 """One target in one job: decides whether a case is run, starts its calls, and takes its failures to triage."""
 
-import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilefuzz.core.case import Case
+from tilefuzz.core.case import Case, OptionalCase
 from tilefuzz.core.errors import Refused, Unsupported, UsageError
 from tilefuzz.core.failure import Failure
+from tilefuzz.core.flush import End, Flush
 from tilefuzz.core.op import EXAMPLE
+from tilefuzz.fuzz.campaign.optional_cases import OptionalCases
+from tilefuzz.fuzz.campaign.pace import Pace
 from tilefuzz.fuzz.campaign.plan import Side
 from tilefuzz.fuzz.campaign.protocol import CaseResult, CaseStatus
-from tilefuzz.fuzz.campaign.speed import Speed
-from tilefuzz.fuzz.execute.checks import CaseCalls, run_all_checks
+from tilefuzz.fuzz.campaign.reached import Reached
+from tilefuzz.fuzz.execute.case_calls import CaseCalls
+from tilefuzz.fuzz.execute.checks import run_all_checks
 from tilefuzz.fuzz.execute.executor import Executor
+from tilefuzz.fuzz.execute.overreads import flush_fill
 from tilefuzz.fuzz.execute.prepared import POISONED, ZEROED, PreparedCase
 from tilefuzz.fuzz.triage.dedup.comparison import has_the_sizes_of
 from tilefuzz.fuzz.triage.loop import Triage
 from tilefuzz.fuzz.triage.messages import Send
 from tilefuzz.fuzz.triage.minimise import OnlySlow
-from tilefuzz.strategies.sampling.coverage import Coverage
+from tilefuzz.strategies.sampling.stream import CHUNK
 from tilefuzz.targets.worker.supervisor import History
 
 # Once this many more of the cases with a hang's sizes have hung than have passed, such cases are avoided.
 _HANGS_BEFORE_AVOIDING = 4
 # One in this many of them is still run, in case the pattern has gaps.
 _RUN_DESPITE_HANGS = 16
-# One in this many slow cases is still run, since the domain may have no smaller ones.
-_RUN_DESPITE_COST = 256
 
 
 @dataclass(eq=False)
@@ -37,6 +40,7 @@ class Attempt:
         result: what became of it, if that is settled without a call.
         error: a broken set-up that preparing it met. It is raised in its turn, so that earlier cases count first.
         likely_hang: the id of a hang or a runaway that it may well repeat.
+        ends: those of its tensors at which it is also run next to an unmapped page.
     """
 
     case: Case
@@ -47,6 +51,8 @@ class Attempt:
     result: CaseResult | None = None
     error: UsageError | None = None
     likely_hang: str | None = None
+    ends: Sequence[End] = ()
+    has_been_submitted: bool = False
 
 
 class Fuzzer:
@@ -55,11 +61,10 @@ class Fuzzer:
     def __init__(self, side: Side, executor: Executor, send: Send) -> None:
         self._space = side.space
         self.triage = Triage(executor, send, side.selected.address, side.forced)
-        self._coverage = Coverage(side.space)
-        self._unreached = (1 << len(self._coverage.cells)) - 1  # the cells that this job has yet to report
-        self._most_cost = math.inf  # falls if large cases prove too slow for the timeout
-        self.call_seconds = math.inf  # the most that a call should take
-        self._speed = Speed()
+        self.pace = Pace(side.space, executor.runner.limits.timeout)
+        self._reached = Reached(side.space)
+        self._optional = OptionalCases(side.space, self.pace)
+        self._large_cases = 0
         # For each finding: the cases that repeated it, minus those that were expected to hang like it but returned.
         self._net_repeats = Counter[str]()
 
@@ -71,6 +76,7 @@ class Fuzzer:
     def executor(self, executor: Executor) -> None:
         """Goes on in another worker. What was learnt about the target still holds."""
         executor.times, executor.precision = self.executor.times, self.executor.precision
+        executor.has_overread = self.executor.has_overread
         self.triage.experiments.executor = executor
 
     def prepare(self, case: Case, position: int, is_accepted: bool) -> Attempt:
@@ -79,16 +85,26 @@ class Fuzzer:
         attempt.result = self._reason_to_skip(attempt) if is_accepted else CaseResult(CaseStatus.REJECTED)
         if attempt.result is None:
             try:
-                attempt.prepared = self.executor.prepare(case)
+                with self._optional.timing(case):
+                    attempt.prepared = self.executor.prepare(case)
             except Unsupported as reason:
-                attempt.result = CaseResult(CaseStatus.DECLINED, str(reason))
+                attempt.result = self._declined(attempt, reason)
             except UsageError as error:
                 attempt.error = error
         return attempt
 
+    def _declined(self, attempt: Attempt, reason: Unsupported) -> CaseResult:
+        if isinstance(attempt.case, OptionalCase):
+            return self._optional.declined(attempt.case, reason)
+        return CaseResult(
+            CaseStatus.DECLINED, str(reason), case=dict(attempt.case) if isinstance(reason, Refused) else None
+        )
+
     def _reason_to_skip(self, attempt: Attempt) -> CaseResult | None:
-        is_slow = self._speed.is_too_slow(attempt.cost, self.call_seconds) and attempt.position % _RUN_DESPITE_COST != 0
-        if attempt.cost >= self._most_cost or is_slow:
+        if isinstance(attempt.case, OptionalCase):
+            if left_out := self._optional.reason_to_skip(self.executor, attempt.case, attempt.prepared):
+                return left_out
+        elif attempt.prepared is None and self.pace.is_too_slow(attempt.case, attempt.cost):
             return CaseResult(CaseStatus.TOO_SLOW)
         for bucket in self.triage.buckets:
             hangs = (failing for failing in bucket.cases if failing.failure.slow_to_repeat)
@@ -106,11 +122,28 @@ class Fuzzer:
         Poison makes nearly every leak a wrong result, so what only a rerun shows is rare, and mostly shows on any case.
         Large cases get more reruns, since kernels split their work there.
         """
+        if isinstance(attempt.case, OptionalCase):
+            return False
         if attempt.position < 16:
             return True
         if attempt.cost > self._space.budget.large:
             return attempt.position % 4 == 0
         return attempt.position % (8 if attempt.position < 128 else 32) == 0
+
+    def _ends_to_flush(self, attempt: Attempt) -> list[End]:
+        """Returns the ends of its tensors at which a case that passes is run again next to an unmapped page."""
+        position, period = attempt.position, 1 if attempt.position < 16 else 3 if attempt.position < CHUNK else 15
+        ends = [end for end, every in ((End.LAST, period), (End.FIRST, 4 * period)) if position % every == 1 % every]
+        return ends if ends and self.executor.can_flush(attempt.case) else []
+
+    def _is_first_call(self, attempt: Attempt) -> bool:
+        """Whether a case gets a fresh worker, where no small call has set anything up yet."""
+        if attempt.cost <= self._space.budget.large or attempt.has_been_submitted:
+            return False
+        self._large_cases += 1
+        # A new worker loses all that was compiled, and may take another import.
+        is_dear = self.executor.runner.compiles or self.executor.runner.supervisor.handshake.is_host
+        return self._large_cases % (256 if is_dear else 16) == (8 if is_dear else 1)
 
     def submit(self, attempt: Attempt) -> None:
         """Starts the calls that a case gets if it passes. Since it was prepared, a hang may have been found."""
@@ -120,14 +153,19 @@ class Fuzzer:
             attempt.result = reason
             return
         executor = self.executor
+        if self._is_first_call(attempt):
+            executor.runner.restart()
         executor.runner.restart_if_old()
-        attempt.calls = CaseCalls(executor, attempt.prepared, executor.short_timeout if attempt.likely_hang else None)
+        timeout = executor.short_timeout if attempt.likely_hang else self._optional.timeout(executor, attempt.case)
+        attempt.calls, attempt.has_been_submitted = CaseCalls(executor, attempt.prepared, timeout), True
+        attempt.ends = self._ends_to_flush(attempt)
         try:
-            attempt.calls.submit(POISONED)
-            if self._is_rerun(attempt):
-                attempt.calls.submit(ZEROED)
+            with self._optional.timing(attempt.case):
+                attempt.calls.submit(POISONED)
+            for fill in [ZEROED] * self._is_rerun(attempt) + [flush_fill(Flush(end)) for end in attempt.ends]:
+                attempt.calls.submit(fill)
         except Unsupported as declined:
-            attempt.calls, attempt.result = None, CaseResult(CaseStatus.DECLINED, str(declined))
+            attempt.calls, attempt.result = None, self._declined(attempt, declined)
 
     def wait(self, attempt: Attempt, seconds: float) -> bool:
         """Waits up to this long, and returns whether the worker is done with the calls that `submit` started."""
@@ -155,33 +193,27 @@ class Fuzzer:
             return attempt.result
         calls, first_call = attempt.calls, attempt.calls.pending[POISONED].ticket
         try:
-            failures = run_all_checks(calls, rerun_if_passing=self._is_rerun(attempt))
+            with self._optional.timing(attempt.case, waited=first_call.request.watched):
+                failures = run_all_checks(calls, rerun_if_passing=self._is_rerun(attempt), ends=attempt.ends)
         except Unsupported as reason:
+            return self._declined(attempt, reason)
+        finally:
             calls.discard_pending()
-            return CaseResult(
-                CaseStatus.DECLINED, str(reason), case=dict(attempt.case) if isinstance(reason, Refused) else None
-            )
-        calls.discard_pending()
-        self._speed.record(attempt.cost, calls.seconds, compiles=self.executor.runner.compiles)
+        self.pace.record(attempt.case, attempt.cost, calls.seconds, compiles=self.executor.runner.compiles)
         if attempt.likely_hang and not any(failure.slow_to_repeat for failure in failures):
             self._net_repeats[attempt.likely_hang] -= 1
+        first = calls.result(POISONED)
         if failures:
-            return self._triage(attempt, calls.prepared, failures, first_call.earlier_calls)
-        verdicts = calls.result(POISONED).verdicts
-        return CaseResult(
-            CaseStatus.PASSED,
-            elements=tuple((name, verdict.elements) for name, verdict in verdicts.items()),
-            closest=max(verdict.closest for verdict in verdicts.values()),
-            cells=self._cells_of(attempt.case),
-            has_launched=bool(calls.result(POISONED).outcome.launches) or not self.executor.spec.expects_launch,
-            case=dict(attempt.case) if EXAMPLE in self._space.op.presets else None,
-        )
-
-    def _cells_of(self, case: Case) -> int:
-        """Returns the coverage cells that a case lies in, or none once every cell has been reported."""
-        cells = self._coverage.of(case) if self._unreached else 0
-        self._unreached &= ~cells
-        return cells
+            result = self._triage(attempt, calls.prepared, failures, first_call.earlier_calls)
+        else:
+            result = CaseResult(
+                CaseStatus.PASSED,
+                elements=tuple((name, verdict.elements) for name, verdict in first.verdicts.items()),
+                closest=max(verdict.closest for verdict in first.verdicts.values()),
+                has_launched=bool(first.outcome.launches) or not self.executor.spec.expects_launch,
+                case=dict(attempt.case) if EXAMPLE in self._space.op.presets else None,
+            )
+        return self._reached.added_to(result, first) if result.ran else result
 
     def _triage(
         self, attempt: Attempt, prepared: PreparedCase, failures: list[Failure], history: History
@@ -189,9 +221,9 @@ class Fuzzer:
         try:
             ids = self.triage.triage(prepared, failures, history)
         except OnlySlow:
-            self._most_cost = attempt.cost / 4
+            self.pace.timed_out(attempt.cost)
             return CaseResult(CaseStatus.TOO_SLOW)
         self._net_repeats.update(ids)
         # Without a finding, the failure was not this target's, and the case has passed in a fresh worker.
         status = CaseStatus.FAILED if ids else CaseStatus.PASSED
-        return CaseResult(status, findings=tuple(ids), cells=self._cells_of(attempt.case))
+        return CaseResult(status, findings=tuple(ids))

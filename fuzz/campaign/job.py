@@ -74,7 +74,8 @@ class Job:
             self._switch_to(batch.task)
         fuzzers, cursor = self._fuzzers[batch.task], self._cursors[batch.task]
         for fuzzer in fuzzers:
-            fuzzer.triage.experiments.deadline, fuzzer.call_seconds = deadline, batch.call_seconds
+            fuzzer.triage.experiments.deadline = deadline
+            fuzzer.pace.allow(batch.allowance)
             fuzzer.triage.refresh()
         self._report()
         pipeline = Pipeline(fuzzers, ((position, cursor.case_at(position)) for position in batch.positions))

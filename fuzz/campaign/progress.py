@@ -131,6 +131,11 @@ def _count(run: TargetRun, result: CaseResult) -> None:
             run.avoided += 1
         case CaseStatus.TOO_SLOW:
             run.too_slow += 1
+    run.notes.update(filter(None, [result.note]))
+    for name, size in result.sizes:
+        run.largest[name] = max(size, run.largest.get(name, 0))
+    for kernel, config, count in result.configs:
+        run.configs.setdefault(kernel, (set(), count))[0].add(config)
     if result.cells & ~run.reached:
         run.reached, run.last_discovery = run.reached | result.cells, run.cases
     for stats in filter(None, map(run.findings.get, result.findings)):

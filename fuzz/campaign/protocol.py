@@ -1,5 +1,6 @@
 """The messages between the coordinator and its jobs. A job sends one, and waits for the reply."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,6 +9,22 @@ from typing import Any, NamedTuple
 from tilefuzz.core.element_counts import ElementCounts
 from tilefuzz.core.ran_on import RanOn
 from tilefuzz.fuzz.triage.messages import Message, Reply
+from tilefuzz.targets.worker.messages import Configs
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The time that a task has.
+
+    Attributes:
+        share: its seconds in all, or infinity without --time.
+        spent: its seconds so far, for each job.
+        is_long: whether the run is long enough for huge tensors.
+    """
+
+    share: float = math.inf
+    spent: float = 0.0
+    is_long: bool = False
 
 
 @dataclass(frozen=True)
@@ -17,7 +34,7 @@ class Batch:
     task: int
     positions: range
     shrink_seconds: float  # from now, in which failures may be worked on
-    call_seconds: float  # the most that one call should take, for the run to get through enough cases
+    allowance: Allowance
 
 
 class NoBatch(Enum):
@@ -32,6 +49,7 @@ class CaseStatus(Enum):
     DECLINED = auto()  # by raising Unsupported
     AVOIDED = auto()  # as a likely repeat of a hang
     TOO_SLOW = auto()
+    LEFT_OUT = auto()  # an optional case for which there was no time or memory
 
 
 class CaseResult(NamedTuple):
@@ -46,6 +64,9 @@ class CaseResult(NamedTuple):
     has_launched: bool = True  # a Triton kernel, if it passed and one was expected
     # For a kernel that comes with an example, a case that it took or refused. Those show what it asserts.
     case: Mapping[str, Any] | None = None
+    note: str = ""  # on a large case
+    sizes: tuple[tuple[str, int], ...] = ()  # those in which it is the largest that the job has run
+    configs: Configs = ()  # those that the job had not run before
 
     @property
     def ran(self) -> bool:

@@ -3,15 +3,19 @@
 Each output is checked on its own, so a failure in one hides nothing in another.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.flush import End
 from tilefuzz.core.formats import decoded
 from tilefuzz.fuzz.execute import pair
-from tilefuzz.fuzz.execute.executor import Executor, PendingCall
-from tilefuzz.fuzz.execute.prepared import POISONED, ZEROED, CallResult, Fill, MemoryFill, PreparedCase, differences
+from tilefuzz.fuzz.execute.case_calls import MOST_CONFIRMATIONS, CaseCalls
+from tilefuzz.fuzz.execute.overreads import find_overread, shows_overread
+from tilefuzz.fuzz.execute.prepared import POISONED, ZEROED, CallResult, Fill, MemoryFill, differences
 from tilefuzz.oracles.compare import describe_elements
 
 
@@ -25,7 +29,7 @@ class MemoryCheck:
 
     def fill(self, fill: Fill) -> MemoryFill:
         """Returns zeros everywhere but in this sort of memory."""
-        return replace(ZEROED, **{self.attribute: fill})
+        return replace(ZEROED, **dict[str, Any]({self.attribute: fill}))
 
 
 DEAD = MemoryCheck("dead", Kind.READS_DEAD_MEMORY, "what dead memory holds")
@@ -35,47 +39,18 @@ MEMORY_CHECKS = (DEAD, FRESH, GUARD)
 
 # No dependence on memory could explain these better.
 _NEED_NO_DIAGNOSIS = (Kind.WRONG_SHAPE, Kind.OUT_OF_BOUNDS, Kind.RACE, Kind.COMPILE_ERROR)
-# For a flaky kernel, how often a dependence must show again before it is believed.
-_MOST_CONFIRMATIONS = 4
 
 
-class CaseCalls:
-    """The calls on one case. Each is made once, however many outputs and checks ask for it."""
-
-    def __init__(self, executor: Executor, prepared: PreparedCase, timeout: float | None = None) -> None:
-        self.executor, self.prepared, self._timeout = executor, prepared, timeout
-        self.pending: dict[MemoryFill, PendingCall] = {}
-        self._results: dict[tuple[MemoryFill, int], CallResult] = {}
-
-    def submit(self, fill: MemoryFill) -> None:
-        """Starts a call whose result will be asked for later."""
-        self.pending[fill] = self.executor.submit(self.prepared, fill, self._timeout)
-
-    def result(self, fill: MemoryFill, repeat: int = 0) -> CallResult:
-        """Returns the first call with this fill, or a repeat of it. Raises Unsupported if the target declines."""
-        if (result := self._results.get((fill, repeat))) is None:
-            pending = self.pending.pop(fill, None) or self.executor.submit(self.prepared, fill, self._timeout)
-            result = self.executor.collect(pending)
-            if repeat <= _MOST_CONFIRMATIONS:  # a rare failure takes thousands, and none is asked for twice
-                self._results[fill, repeat] = result
-        return result
-
-    @property
-    def seconds(self) -> list[float]:
-        """What each call that has returned took."""
-        return [result.outcome.seconds for result in self._results.values() if result.outcome.seconds]
-
-    def discard_pending(self) -> None:
-        while self.pending:
-            self.executor.runner.discard(self.pending.popitem()[1].ticket)
-
-
-def run_all_checks(calls: CaseCalls, *, repeats: int = 1, rerun_if_passing: bool = True) -> list[Failure]:
+def run_all_checks(
+    calls: CaseCalls, *, repeats: int = 1, rerun_if_passing: bool = True, ends: Collection[End] | None = None
+) -> list[Failure]:
     """Returns every failure that a case shows. Raises Unsupported if the target declines the case.
 
     Args:
         repeats: how often to make the first call, to see whether the kernel is deterministic.
         rerun_if_passing: whether an output that passes is still compared with a call on zeroed memory.
+        ends: those of its tensors at which a case that passes meets an unmapped page. By default it is both if the
+            kernel is known to read outside a tensor, and otherwise neither.
     """
     executor, first = calls.executor, calls.result(POISONED)
     damage = first.outcome.damage
@@ -101,7 +76,19 @@ def run_all_checks(calls: CaseCalls, *, repeats: int = 1, rerun_if_passing: bool
         elif failure or rerun_if_passing:
             failures += _OutputDiagnosis(calls, output, first, repeats).failures()
     # A call that stopped gives the same failure for each of its outputs.
-    return list(dict.fromkeys(failures))
+    failures = list(dict.fromkeys(failures))
+    ends = (list(End) if executor.has_overread else []) if ends is None else ends
+    return [_with_its_tensor(calls, failure) for failure in failures] if failures else find_overread(calls, ends)
+
+
+def _with_its_tensor(calls: CaseCalls, failure: Failure) -> Failure:
+    """Adds which tensor is overrun to the failure of an output that follows the guards."""
+    if failure.kind is GUARD.kind and failure.output and not failure.place:
+        for found in find_overread(calls, list(End)):
+            if found.flush:
+                (name,) = found.flush.unmapped or ()
+                return replace(failure, cause=f"reads {found.flush.end} of {name}: {failure.cause}")
+    return failure
 
 
 def run_one_check(calls: CaseCalls, sought: Failure) -> list[Failure]:
@@ -109,6 +96,8 @@ def run_one_check(calls: CaseCalls, sought: Failure) -> list[Failure]:
 
     Raises Unsupported if the target declines the case.
     """
+    if sought.flush:
+        return [sought] if shows_overread(calls, sought.flush) else []
     check = next((check for check in MEMORY_CHECKS if check.kind is sought.kind), None)
     if check is None or sought.place or sought.wrong_result:
         # Out-of-bounds writes and wrong values reproduce with zeroed memory, so one call is enough.
@@ -171,7 +160,7 @@ class _OutputDiagnosis:
             if self._agree(alone, zeroed):
                 continue
             # Either call may have gone wrong by chance, so both are always made again.
-            confirmations = min(max(self._repeats - 1, 1), _MOST_CONFIRMATIONS)
+            confirmations = min(max(self._repeats - 1, 1), MOST_CONFIRMATIONS)
             for repeat in range(1, confirmations + 1):
                 if not self._agree(calls.result(ZEROED, repeat), zeroed):
                     return {}

@@ -1,24 +1,38 @@
 """Runs cases on one target. Every kernel call of a run, a replay or a shrink goes through an `Executor`."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
-from tilefuzz.core.case import Case, Inputs
-from tilefuzz.core.failure import Failure
+from tilefuzz.core.case import Case, Inputs, OptionalCase
+from tilefuzz.core.errors import Unaffordable
+from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.field import TRITON_CONFIG
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.execute.hosts import Hosts, Selected
+from tilefuzz.fuzz.execute.large_cases import check_zeros_change_nothing, choose_sample
 from tilefuzz.fuzz.execute.prepared import POISONED, CallResult, MemoryFill, PreparedCase, differences
+from tilefuzz.oracles.answers import compute_answers
+from tilefuzz.oracles.sampled import SampledJudge
 from tilefuzz.oracles.verdict import Judge
 from tilefuzz.strategies.inputs import build_inputs
 from tilefuzz.targets.devices import Unavailable
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.runner import Limits, Runner, Ticket
+from tilefuzz.targets.worker.large_index import grown, is_out_of_memory
 
 # In a pair, each kernel's knobs are fields of the other's cases too, under this prefix.
-OTHER_KNOB = "against."
+_OTHER_KNOB = "against."
+_WRAPPED_INDEX = re.compile(r"^IndexError|illegal (memory|address)|out.of.bounds", re.IGNORECASE)
+
+
+def knob_of_other(name: str) -> str:
+    """Returns the field for a knob of the other kernel. Both get one Triton configuration, so that they can match."""
+    return name if name == TRITON_CONFIG else _OTHER_KNOB + name
 
 
 class PendingCall(NamedTuple):
@@ -63,6 +77,16 @@ class Executor:
         self.has_guards = FRAMEWORKS[self.spec.framework].guarded
         self.times = CallTimes()
         self.precision = runner.precision  # by which cases are judged. A `precision` finding makes it weaker
+        # Whether it is known to read outside a tensor, so that every experiment has to look for that.
+        self.has_overread = False
+        self._has_launched = self.spec.expects_launch
+
+    def can_flush(self, case: Case) -> bool:
+        """Whether unmapped pages would test a case. Triton's interpreter checks each address anyway."""
+        is_on_host = self.has_guards and self.runner.ran_on.device == "cpu" and not self._has_launched
+        return (
+            is_on_host and not self.space.op.large_index(case) and self.space.op.cost(case) <= self.space.budget.sample
+        )
 
     @property
     def short_timeout(self) -> float:
@@ -73,14 +97,28 @@ class Executor:
     def build_inputs(self, case: Case) -> Inputs:
         return build_inputs(self.runner.op, case, self.space.budget)
 
-    def prepare(self, case: Case, inputs: Inputs | None = None, precision: Precision | None = None) -> PreparedCase:
+    def prepare(
+        self, case: Case, inputs: Inputs | None = None, precision: Precision | None = None, *, is_whole: bool = False
+    ) -> PreparedCase:
         """Makes a case's inputs, unless they are given, and runs its oracle.
 
-        Raises Unsupported if a user's op refuses the case.
+        A large case is judged on a sample, unless it `is_whole`. Raises Unsupported if a user's op refuses the case.
         """
-        runner, inputs = self.runner, self.build_inputs(case) if inputs is None else inputs
-        judge = Judge(runner.op, inputs, case.optional, precision or self.precision, self.spec.conventions)
-        return PreparedCase(case, judge)
+        op, precision, conventions = self.runner.op, precision or self.precision, self.spec.conventions
+        answers_for = partial(compute_answers, op, precision=precision, conventions=conventions)
+        sampled = None if is_whole else choose_sample(self.space, case, answers_for)
+        inputs = self.build_inputs(case) if inputs is None else inputs
+        if sampled:
+            judge: Judge = SampledJudge(op, inputs, case.optional, precision, conventions, *sampled)
+        else:
+            judge = Judge(op, inputs, case.optional, precision, conventions)
+        if growth := grown(op, case, inputs, judge.buffers):
+            check_zeros_change_nothing(judge, case, growth)
+        return PreparedCase(case, judge, growth)
+
+    def is_unasked(self, case: Case) -> bool:
+        """Whether a case has huge tensors although no domain lists them."""
+        return case[self.space.strides_field] in self.space.domains[self.space.strides_field].unlisted
 
     def accepts(self, case: Case) -> bool:
         """Asks whether `requires` holds, for the other kernel of a pair too."""
@@ -97,16 +135,33 @@ class Executor:
     ) -> PendingCall:
         """Queues a call, which starts at `runner.flush` or any wait. Raises Unsupported if it cannot be staged."""
         inputs, buffers = prepared.inputs(fill.dead), prepared.judge.buffers
-        ticket = self.runner.submit(prepared.case, inputs, buffers, prepared.fill_bytes(fill), timeout, wants_listing)
+        fill_bytes = prepared.fill_bytes(fill)
+        ticket = self.runner.submit(prepared.case, inputs, buffers, fill_bytes, timeout, wants_listing, fill.flush)
         self.times.calls += 1
         return PendingCall(prepared, ticket)
 
     def collect(self, pending: PendingCall) -> CallResult:
         """Waits for a call, and returns its result. Raises Unsupported if the target declined the case."""
         outcome = self.runner.collect(pending.ticket)
+        self._has_launched |= bool(outcome.launches)
+        if outcome.stop:
+            self._check_affordable(pending.prepared, outcome.stop)
         if outcome.seconds:
             self.times.record(outcome.seconds)
         return CallResult(pending.prepared, outcome)
+
+    def _check_affordable(self, prepared: PreparedCase, stop: Failure) -> None:
+        """Raises Unaffordable if a call stopped only because its case is so large."""
+        case, space = prepared.case, self.space
+        if not (prepared.grown or isinstance(case, OptionalCase) or space.op.cost(case) > space.budget.limit):
+            return
+        if is_out_of_memory(stop):
+            raise Unaffordable("a call took more memory than --memory or the machine allows")
+        if stop.limit:
+            raise Unaffordable("a call took too long")
+        # Nobody has said that it takes such tensors, so it may refuse them. A wrapped index is no refusal.
+        if self.is_unasked(case) and stop.kind is Kind.EXCEPTION and not _WRAPPED_INDEX.search(stop.cause):
+            raise Unaffordable(f"the kernel raised {stop.exception} at {stop.place}")
 
     def call(self, prepared: PreparedCase, fill: MemoryFill = POISONED, timeout: float | None = None) -> CallResult:
         """Submits a call and collects it."""
@@ -129,9 +184,9 @@ class Executor:
     def case_for_other(self, case: Case) -> Case:
         """Returns the case as the other kernel of a pair sees it, with the prefix on this kernel's knobs instead."""
         assert self.other is not None
-        prefixed = {name: OTHER_KNOB + name for name in self.spec.knobs}
-        fields = {prefixed.get(name, name.removeprefix(OTHER_KNOB)): value for name, value in case.items()}
-        return Case(case.op, {name: fields[name] for name in self.other.executor.space.fields}, case.optional)
+        prefixed = {name: knob_of_other(name) for name in self.spec.knobs}
+        fields = {prefixed.get(name, name.removeprefix(_OTHER_KNOB)): value for name, value in case.items()}
+        return type(case)(case.op, {name: fields[name] for name in self.other.executor.space.fields}, case.optional)
 
     def call_other(self, prepared: PreparedCase) -> CallResult:
         """Calls the other kernel of a pair on the same inputs. Raises Unsupported if it declines the case."""

@@ -10,7 +10,7 @@ from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import Array, decoded, raw, stored_name
 from tilefuzz.core.op import is_same_op
 from tilefuzz.core.space import Space
-from tilefuzz.fuzz.execute.executor import OTHER_KNOB, Executor
+from tilefuzz.fuzz.execute.executor import Executor, knob_of_other
 from tilefuzz.fuzz.execute.hosts import Selected
 from tilefuzz.fuzz.execute.prepared import CallResult, PreparedCase
 from tilefuzz.oracles.compare import describe_elements
@@ -49,7 +49,7 @@ def common_spaces(first: Space, second: Space) -> list[Space]:
 def _common_space(own: Space, other: Space) -> Space:
     """Returns the cases that both take. The other kernel's knobs are fields too, under a prefix."""
     knobs = {name: own.domains[name] for name in own.knobs}
-    knobs |= {OTHER_KNOB + name: other.domains[name] for name in other.knobs}
+    knobs |= {knob_of_other(name): other.domains[name] for name in other.knobs}
     space = Space.of(own.op, set(own.optional) & set(other.optional), knobs)
     for side in (own, other):
         for name, field in side.fields.items():
@@ -93,8 +93,8 @@ def side_by_side(executor: Executor, prepared: PreparedCase, failure: Failure) -
     """Returns each kernel's value at the failure's element with the oracle's verdict, and then the reference's."""
     assert executor.other is not None
     name = failure.output or next(iter(prepared.judge.buffers))
-    answer = prepared.judge.answers[name]
-    index = failure.index if len(failure.index) == len(answer.shape) else (0,) * len(answer.shape)
+    answer, (shape, _) = prepared.judge.answers[name], prepared.judge.buffers[name]
+    index = failure.index if len(failure.index) == len(shape) else (0,) * len(shape)
 
     def describe(side: Executor, call: Callable[[PreparedCase], CallResult]) -> str:
         got: Array | None = None
@@ -105,14 +105,14 @@ def side_by_side(executor: Executor, prepared: PreparedCase, failure: Failure) -
             except Unsupported as reason:
                 return f"declined ({reason})"
             got, wrong = result.outcome.outputs.get(name), result.failure_of(name)
-        has_value = got is not None and got.shape == answer.shape and got.size
+        has_value = got is not None and got.shape == shape and got.size
         value = f"{decoded(got)[index]:.9g}" if got is not None and has_value else "no result"
         verdict = f"wrong ({wrong.kind})" if wrong else "within its bound"
         return f"{value}, {verdict}, on {side.runner.ran_on.label}"
 
     sides = ((executor, executor.call), (executor.other.executor, executor.call_other))
     rows = [(side.spec.name, describe(side, call)) for side, call in sides]
-    if isinstance(answer, Expected) and answer.value.size:
+    if isinstance(answer, Expected) and answer.value.size and answer.shape == shape:
         rows.append(("reference", f"{answer.value[index]:.9g} at {name}{list(index)}"))
     width = max(len(label) for label, _ in rows)
     return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)

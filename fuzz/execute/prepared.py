@@ -9,13 +9,15 @@ import numpy as np
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.failure import Failure
 from tilefuzz.core.field import Purpose
+from tilefuzz.core.flush import Flush
 from tilefuzz.core.formats import Array, decoded
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops import find_op
 from tilefuzz.corpus.store import Recipes
 from tilefuzz.oracles.verdict import Judge, Verdict
-from tilefuzz.strategies.inputs import RECIPE_VERSION, build_inputs, with_dead_memory
+from tilefuzz.strategies.inputs import RECIPE_VERSION, build_inputs, dead_memory, with_dead_memory
 from tilefuzz.targets.runner import FillBytes, Outcome
+from tilefuzz.targets.worker.large_index import Grown
 
 RECIPES = Recipes(RECIPE_VERSION, lambda case: build_inputs(find_op(case.op), case))
 
@@ -31,11 +33,12 @@ class Fill(Enum):
 
 @dataclass(frozen=True)
 class MemoryFill:
-    """What a call puts in the three sorts of memory on which no result may depend."""
+    """What a call puts in the three sorts of memory on which no result may depend, and where its tensors lie."""
 
     dead: Fill
     guard: Fill
     fresh: Fill
+    flush: Flush | None = None
 
 
 POISONED = MemoryFill(Fill.POISON, Fill.POISON, Fill.POISON)
@@ -48,6 +51,7 @@ class PreparedCase:
 
     case: Case
     judge: Judge
+    grown: Grown | None = None  # if its tensors are huge
 
     @property
     def op(self) -> Op:
@@ -56,7 +60,7 @@ class PreparedCase:
     @cached_property
     def dead(self) -> dict[str, Array]:
         """A mask for each input that has dead memory."""
-        return self.op.dead(self.judge.inputs)
+        return dead_memory(self.op, self.case, self.judge.inputs)
 
     @property
     def has_poison(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tilefuzz.core.case import Case
+from tilefuzz.core.field import TRITON_CONFIG
 from tilefuzz.core.space import Space
 
 _LONGEST_LIST = 12
@@ -27,6 +28,8 @@ def case_text(space: Space, case: Case, also: Collection[str] = ()) -> str:
     def is_shown(name: str) -> bool:
         if name == space.batch_field and case[name] > 1:
             return True
+        if name == TRITON_CONFIG:  # which most kernels have no use for
+            return name in also or bool(case[name])
         return space.fields[name].headline or name in also or name not in simplest or case[name] != simplest[name]
 
     return " ".join(f"{name}={value_text(case[name])}" for name in space.fields if is_shown(name))

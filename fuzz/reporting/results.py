@@ -16,6 +16,7 @@ from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import Entry
 from tilefuzz.fuzz.reporting.terminal import count, share
 from tilefuzz.strategies.sampling.coverage import Coverage
+from tilefuzz.strategies.sampling.sizes import FEW
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.worker.processes import OutsideEvent
 
@@ -80,7 +81,12 @@ class TargetRun:
     findings: dict[str, FindingStats] = field(default_factory=dict)  # by id
     now_passing: dict[str, str | None] = field(default_factory=dict)  # saved findings by id, each with its known mark
     problems: list[str] = field(default_factory=list)  # saved findings that could not be read, or a broken set-up
-    notes: Counter[str] = field(default_factory=Counter)  # outside events that were no fault of the kernel's
+    notes: Counter[str] = field(
+        default_factory=Counter
+    )  # on large cases, and on events that were no fault of the kernel's
+    largest: dict[str, int] = field(default_factory=dict)  # that ran, of each size whose domain was given an end
+    # For each autotuned Triton kernel, the configurations that ran, and how many it has.
+    configs: dict[str, tuple[set[str], int]] = field(default_factory=dict)
 
     @cached_property
     def coverage(self) -> Coverage:
@@ -89,6 +95,21 @@ class TargetRun:
     @property
     def failed(self) -> bool:
         return any(not stats.entry.finding.known for stats in self.findings.values())
+
+    @property
+    def out_of_reach(self) -> dict[str, int]:
+        """The largest that ran of each size whose given domain goes well beyond it, to cases that cost too much."""
+        space, unreached = self.space, {}
+        for name, size in self.largest.items():
+            numbers = space.domains[name].numbers
+            if size >= numbers[-1] / (2 if len(numbers) > FEW else 1):
+                continue
+            least = space.with_room_for(
+                space.simplest(), {name: [numbers[-1]] if space.fields[name].per else numbers[-1]}
+            )
+            if least and (self.too_slow or space.op.cost(least) > space.budget.ceiling):
+                unreached[name] = size
+        return unreached
 
     @property
     def doubts(self) -> list[str]:
@@ -174,6 +195,8 @@ def snapshot(run: TargetRun) -> dict[str, Any]:
         "doubts": run.doubts,
         "elements": {name: list(counts) for name, counts in run.elements.items()},
         "notes": dict(run.notes),
+        "largest": dict(run.largest),
+        "configs": {kernel: [sorted(ran), count] for kernel, (ran, count) in run.configs.items()},
         "without_launch": run.without_launch,
         "declined": dict(run.declined),
         "findings": findings,

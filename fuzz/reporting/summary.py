@@ -71,7 +71,18 @@ def _untested_rows(run: TargetRun, least_share: float) -> Rows:
     if run.avoided:
         rows.append(("avoided", f"{count(run.avoided, 'case')} likely to repeat a hang or a runaway"))
     if run.too_slow:
-        rows.append(("too slow", f"{count(run.too_slow, 'large case')} left out; raise --timeout or --time"))
+        rows.append(("too slow", f"{count(run.too_slow, 'large case')} left out, for the sake of more small ones"))
+    if unreached := run.out_of_reach:
+        sizes = ", ".join(f"{name} above {size:,}" for name, size in unreached.items())
+        rows.append(("not reached", f"{sizes}. Give the run more time, or ask for just those with --where"))
+    if run.configs:
+        ran, every = sum(len(ran) for ran, _ in run.configs.values()), sum(every for _, every in run.configs.values())
+        rows.append(
+            (
+                "autotuning",
+                f"{min(ran, every)} of {count(every, 'configuration')} ran, in {count(len(run.configs), 'kernel')}",
+            )
+        )
     for finding in (stats.entry.finding for stats in run.findings.values()):
         if finding.explained_by:
             rows.append(("bounds", f"widened to cover {finding.id}, so its repeats are not counted"))

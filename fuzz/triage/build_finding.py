@@ -7,6 +7,7 @@ from dataclasses import asdict
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Kind
+from tilefuzz.core.field import TRITON_CONFIG
 from tilefuzz.core.formats import decoded
 from tilefuzz.core.op import EXAMPLE
 from tilefuzz.corpus.finding import Against, Calling, Finding, Report
@@ -30,7 +31,14 @@ _RERUNS, _FLAKY_RERUNS = 3, 20
 
 def calling_of(spec: Spec) -> Calling:
     return Calling(
-        spec.declared_as, spec.framework, spec.parameters, spec.layout, spec.inplace, spec.atomics, spec.result_dtype
+        spec.declared_as,
+        spec.framework,
+        spec.parameters,
+        spec.layout,
+        spec.inplace,
+        spec.atomics,
+        spec.result_dtype,
+        spec.readable_padding,
     )
 
 
@@ -46,7 +54,7 @@ def build_finding(
         where=failure.where,
         worst=failure.worst,
         passes_if=_passing_text(failing),
-        no_effect=", ".join(neighbours.no_effect),
+        no_effect=", ".join(name for name in neighbours.no_effect if name != TRITON_CONFIG),
         ran_on=str(runner.ran_on),
         log=failure.log,
     )
@@ -58,6 +66,9 @@ def build_finding(
         exception=failure.exception,
         non_finite=failure.non_finite,
         timeout=failure.timeout,
+        flush=failure.flush,
+        is_sampled=bool(space.op.separable) and space.op.cost(case) > space.budget.production,
+        is_first_call=failing.steps.is_first_call,
         case=case,
         knobs=space.knobs,
         before=list(failing.steps.before),
@@ -92,9 +103,10 @@ def _add_experiments(executor: Executor, failing: FailingCase, finding: Finding,
     failure, report, prepared = failing.failure, finding.report, executor.prepare(failing.case)
     if executor.other:
         report.results = pair.side_by_side(executor, prepared, failure)
-    if failure.slow_to_repeat or failing.steps.before:
+    if failure.slow_to_repeat or failing.steps.before or failing.steps.is_first_call:
         return
     calls = [executor.call(prepared) for _ in range(_FLAKY_RERUNS if finding.flaky else _RERUNS)]
+    report.config = "\n".join(f"{kernel}: {config}" for kernel, config, _ in calls[0].outcome.configs)
     agreeing = max(sum(executor.agree(call, other, failure.output) for other in calls) for call in calls)
     notes = _memory_notes(executor, prepared, calls)
     report.memory = ", ".join([*notes, *([] if finding.rate else [f"same result {agreeing} of {len(calls)} times"])])
@@ -125,9 +137,9 @@ def _add_experiments(executor: Executor, failing: FailingCase, finding: Finding,
 
 
 def _memory_notes(executor: Executor, prepared: PreparedCase, calls: list[CallResult]) -> list[str]:
-    large_index = prepared.op.large_index
-    if large_index and (skipped := large_index.skipped(prepared.case)):
-        return [f"after {skipped:,} {large_index.axis}s of zeros, which indices here leave out"]
+    if prepared.grown and (growth := prepared.op.large_index(prepared.case)):
+        entries = f"{growth.axis}s" if growth.measured else f"entries along {growth.axis}"
+        return [f"after {prepared.grown.skipped:,} {entries} of zeros, which indices here leave out"]
     if not executor.has_guards or any(call.outcome.stop for call in calls):
         return []
     damage = {failure.kind for call in calls for failure in call.outcome.damage}

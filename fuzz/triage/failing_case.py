@@ -7,7 +7,7 @@ from tilefuzz.core.case import Case
 from tilefuzz.core.failure import Failure
 from tilefuzz.core.rate import Rate
 from tilefuzz.corpus.finding import Finding
-from tilefuzz.fuzz.triage.experiments import FLAKY, PLAIN, ReproSteps
+from tilefuzz.fuzz.triage.experiments import FIRST_CALL, FLAKY, PLAIN, ReproSteps
 from tilefuzz.fuzz.triage.neighbours import Neighbours
 
 
@@ -48,5 +48,6 @@ class FailingCase:
     def of(finding: Finding) -> "FailingCase":
         """Returns a finding's case and failure as they were saved, without its neighbours."""
         steps = ReproSteps(before=tuple(finding.before)) if finding.before else FLAKY if finding.flaky else PLAIN
+        steps = FIRST_CALL if finding.is_first_call else steps
         stage = Stage.SHRUNK if finding.shrunk else Stage.SEEN
         return FailingCase(finding.case, finding.failure, steps, stage, rate=finding.rate)

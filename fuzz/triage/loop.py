@@ -131,7 +131,7 @@ class Triage:
             smallest = minimise(self.experiments, start, self._is_repeat)
             if smallest.steps == PLAIN:
                 return {self._file(smallest, start, is_drawn)}
-        reproduced = reproduce(self.experiments, prepared)
+        reproduced = reproduce(self.experiments, prepared, was_first_call=not history)
         missing = self._not_among(reproduced, case, new)
         if not all(map(self._is_known_to_keep_state, missing)):  # or else the search would only find that again
             ignored = [failure for failure, _ in reproduced]

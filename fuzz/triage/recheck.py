@@ -77,8 +77,11 @@ def recheck(
     # Unless the target has declared other arithmetic since, its bounds are those that the case was found under.
     is_as_declared = (finding.target, finding.precision) == (executor.spec.name, executor.runner.precision)
     precision = finding.judged_under if is_as_declared else executor.runner.precision
+    executor.has_overread |= finding.flush is not None
+    # The first release judged every case whole, and a sample might miss the elements that were wrong then.
+    is_whole = executor.space.op.cost(finding.case) <= executor.space.budget.limit and not finding.is_sampled
     try:
-        prepared = executor.prepare(*_adapted(executor, finding, finding.case, inputs), precision)
+        prepared = executor.prepare(*_adapted(executor, finding, finding.case, inputs), precision, is_whole=is_whole)
     except Unsupported:
         nearest = executor.space.nearest_valid(finding.case) if or_nearest and not finding.before else None
         if nearest is None or not executor.accepts(nearest):
@@ -120,7 +123,7 @@ def _rare_failures(executor: Executor, prepared: PreparedCase, most_calls: int, 
 
 
 def _thorough_failures(executor: Executor, prepared: PreparedCase, steps: ReproSteps) -> list[Failure]:
-    if steps.before:
+    if steps.before or steps.is_first_call:
         return follow_steps(executor, prepared, steps)
     repeats = max(steps.repeats, _FEW_CALLS)
     if failures := follow_steps(executor, prepared, ReproSteps(repeats, fresh_worker=True)):
@@ -135,8 +138,10 @@ def _check_set_up(executor: Executor, finding: Finding) -> None:
     op, runner = find_op(finding.case.op), executor.runner
     if not is_same_op(op, executor.space.op):
         raise Unsupported(f"the case is of an op named {op.name} that has other arguments")
-    if op.cost(finding.case) > executor.space.budget.limit:
-        raise Unsupported(f"its case is past this run's limit of {executor.space.budget.limit:.1e} elements")
+    if problem := executor.space.budget.problem(op, finding.case):
+        raise Unsupported(f"its case {problem}")
+    if finding.flush and not executor.can_flush(finding.case):
+        raise Unsupported("it takes an unmapped page to see it, which only numpy and torch on the CPU can have")
     if finding.kind is Kind.MISMATCH and not (executor.other and executor.other.must_match):
         other = finding.against.source if finding.against else "TARGET"
         raise Unsupported(f"a mismatch needs the other kernel. Name it with --against {other}")
@@ -202,7 +207,12 @@ def _with_failure(executor: Executor, rechecked: Rechecked, result: Replayed) ->
         result = replace(result, note=result.note or f"the same case also shows {' and '.join(others)}")
     if executor.other:
         result = replace(result, results=pair.side_by_side(executor, prepared, failure))
-    if rechecked.steps.before or failure.slow_to_repeat or failure.kind is Kind.MISMATCH:
+    if (
+        rechecked.steps.before
+        or rechecked.steps.is_first_call
+        or failure.slow_to_repeat
+        or failure.kind is Kind.MISMATCH
+    ):
         return result
     is_flaky = result.finding.flaky or failure.kind is Kind.NONDETERMINISTIC
     rate = measure_rate(

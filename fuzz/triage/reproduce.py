@@ -11,6 +11,7 @@ from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.execute.prepared import PreparedCase
 from tilefuzz.fuzz.triage.dedup.symptoms import same_symptom
 from tilefuzz.fuzz.triage.experiments import (
+    FIRST_CALL,
     FLAKY,
     PLAIN,
     Experiments,
@@ -42,9 +43,11 @@ def in_fresh_worker(executor: Executor, prepared: PreparedCase, steps: ReproStep
         return []
 
 
-def reproduce(experiments: Experiments, prepared: PreparedCase) -> Reproduced:
+def reproduce(experiments: Experiments, prepared: PreparedCase, *, was_first_call: bool = False) -> Reproduced:
     """Returns each failure that a case shows in a fresh worker within a few calls, with the steps that show it."""
     executor = experiments.executor
+    if was_first_call and (on_first_call := _only_on_first_call(executor, prepared)):
+        return [(failure, FIRST_CALL) for failure in on_first_call]
     failures = in_fresh_worker(executor, prepared, PLAIN)
     unstable_outputs = {failure.output for failure in failures if failure.kind is Kind.NONDETERMINISTIC}
     if not unstable_outputs:
@@ -96,6 +99,20 @@ def reproduce_rare(
         if rate.failures > 1 and (failures := others(experiments.failures(prepared.case, steps_for(rate)))):
             return [(failure, steps_for(rate)) for failure in failures]
     return []
+
+
+def _only_on_first_call(executor: Executor, prepared: PreparedCase) -> list[Failure]:
+    """Returns the failures of a large case that always fails in a fresh worker, and never after the smallest case."""
+    space, failures = executor.space, list[Failure]()
+    if space.op.cost(prepared.case) <= space.budget.large:
+        return []
+    after_smallest = ReproSteps(before=(space.simplest(),))
+    for _ in range(_SECOND_CALL_TRIALS):
+        if first_call_failures(executor, prepared, after_smallest):
+            return []
+        if not (failures := first_call_failures(executor, prepared, FIRST_CALL)):
+            return []
+    return failures
 
 
 def _only_on_second_call(executor: Executor, prepared: PreparedCase, ignored: set[str | None]) -> list[Failure]:

@@ -1,6 +1,7 @@
 """The oracle for dense attention, and the loop over blocks of queries that the paged ops share."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -76,6 +77,17 @@ def group_size(heads: int, kv_heads: int) -> int:
     return heads // kv_heads
 
 
+def kv_heads_of(heads: Array, all_heads: int, kv_heads: int) -> Array:
+    return heads // group_size(all_heads, kv_heads)
+
+
+def sampled(inputs: Inputs, part: Inputs, sample: Mapping[str, Array]) -> Inputs:
+    """Gives each head of a sample a KV head of its own, and keeps the positions of its queries."""
+    _, heads, queries, _ = inputs["q"].shape
+    own = kv_heads_of(sample["head"], heads, inputs["k"].shape[1])
+    return {"k": part["k"][:, own], "v": part["v"][:, own], "sampled_queries": (sample["query"], queries)}
+
+
 def answers_for(op: Op, inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     batch, heads, queries, dim = inputs["q"].shape
     kv_heads, keys = inputs["k"].shape[1:3]
@@ -87,7 +99,8 @@ def answers_for(op: Op, inputs: Inputs, arithmetic: Arithmetic, conventions: Con
     k, v = (dequantised(inputs[name].reshape(batch * kv_heads, keys, dim), 1.0, arithmetic.input) for name in "kv")
     newest = None
     if inputs.get("causal"):
-        newest = np.arange(queries) + (keys - queries if conventions["causal_alignment"] == "end" else 0)
+        positions, all_queries = inputs.get("sampled_queries", (np.arange(queries), queries))
+        newest = positions + (keys - all_queries if conventions["causal_alignment"] == "end" else 0)
         newest = np.broadcast_to(newest, (batch * kv_heads, queries))
     elif inputs.get("window") is not None:
         raise UsageError("a window needs causal=True.")

@@ -1,5 +1,7 @@
 """Oracles for the grouped matrix products: each scales its operands, and hands one group at a time on."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from tilefuzz.core.case import Inputs
@@ -54,6 +56,12 @@ def add_quant(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) 
         x1, x2 = inputs["x1"][:, start:end], inputs["x2"][start:end]
         _scaled_product(out, group, x1, left, x2, right, arithmetic, y[group])
     return {"out": out}
+
+
+def sampled(inputs: Inputs, part: Inputs, sample: Mapping[str, Array]) -> Inputs:
+    """Counts the rows of a sample in each group."""
+    ends = sample["m"].searchsorted(np.cumsum(inputs["group_sizes"]))
+    return {"group_sizes": np.diff(ends, prepend=0)}
 
 
 def answers_for(op: Op, inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> Answers:

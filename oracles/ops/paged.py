@@ -1,6 +1,6 @@
 """Oracles for attention over paged caches. They gather each sequence's keys and values, and attend to those."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tilefuzz.oracles.answers import Answers
 from tilefuzz.oracles.bounds.arithmetic import Arithmetic
 from tilefuzz.oracles.bounds.attention import Attention
 from tilefuzz.oracles.expected import Expected
-from tilefuzz.oracles.ops.attention import attend_in_blocks, attention_outputs, dequantised, group_size
+from tilefuzz.oracles.ops.attention import attend_in_blocks, attention_outputs, dequantised, group_size, kv_heads_of
 
 
 def _paged(
@@ -30,7 +30,7 @@ def _paged(
     _check_addresses(inputs, q_lens, tokens, pages, block_size)
 
     out, lse = Expected.zeros((tokens, heads, value_dim)), Expected.zeros((tokens, heads, 1))
-    first, keys = live_spans(inputs)
+    first, keys, newest_keys = inputs.get("sampled_queries") or _spans_and_newest(inputs)
     q_starts = np.cumsum(q_lens) - q_lens
 
     def by_unit(x: Array) -> Array:
@@ -47,13 +47,33 @@ def _paged(
         v = dequantised(by_unit(v_cache[where]), inputs.get("v_scale", 1.0), attention.arithmetic.input)
         token = q_starts[seqs, None] + query
         own_q = by_unit(q[token].reshape(*token.shape, kv_heads, group, -1))
-        newest = np.repeat((keys - q_lens)[seqs, None] + query, kv_heads, axis=0)
+        newest = np.repeat(newest_keys[token], kv_heads, axis=0)
         parts = [np.zeros((*own_q.shape[:3], array.shape[-1])) for array in (*out.arrays, *lse.arrays)]
         attend_in_blocks(attention, own_q, k, v, newest, inputs.get("window"), None, parts)
         for array, part in zip((*out.arrays, *lse.arrays), parts, strict=True):
             by_seq = part.reshape(len(seqs), kv_heads, *part.shape[1:]).swapaxes(1, 2)
             array[token] = by_seq.reshape(*token.shape, heads, -1)
     return attention_outputs(out, lse, attention.conventions)
+
+
+def _spans_and_newest(inputs: Inputs) -> tuple[Array, Array, Array]:
+    """Returns `live_spans`, and for each query the last key of its span that it sees."""
+    first, keys = live_spans(inputs)
+    q_lens = inputs.get("q_lens", np.ones_like(keys)).astype(np.int64)
+    return first, keys, np.arange(q_lens.sum()) + np.repeat(keys - np.cumsum(q_lens), q_lens)
+
+
+def sampled(inputs: Inputs, part: Inputs, sample: Mapping[str, Array]) -> Inputs:
+    """Gives each head of a sample a KV head of its own, and keeps what each of its queries sees."""
+    changes: Inputs = {}
+    if "k_cache" in inputs:
+        own = kv_heads_of(sample["head"], inputs["q"].shape[1], inputs["k_cache"].shape[2])
+        changes = {name: inputs[name].take(own, 2) for name in ("k_cache", "v_cache")}
+    if "token" in sample:
+        first, keys, newest = _spans_and_newest(inputs)
+        q_lens = np.diff(sample["token"].searchsorted(np.cumsum(inputs["q_lens"])), prepend=0)
+        changes |= {"q_lens": q_lens, "sampled_queries": (first, keys, newest[sample["token"]])}
+    return changes
 
 
 def _similar_sequences(keys: Array, queries: Array) -> list[Array]:

@@ -5,6 +5,7 @@ products one dominant term, or a softmax only very negative scores.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +15,16 @@ from tilefuzz.core.declaration import Declaration
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import E8M0, FLOAT16, FORMATS, Array, Format
 from tilefuzz.core.op import Op
-from tilefuzz.core.tensor import Size, Tensor
+from tilefuzz.core.ops.declared import lengths_field
+from tilefuzz.core.tensor import BlockTable, Lengths, Offsets, Size, Tensor
 from tilefuzz.strategies.values.integers import integers
 from tilefuzz.strategies.values.logits import Tokens, edges
 from tilefuzz.strategies.values.noise import Noise
 
 _ON_ONE_TENSOR = ("spike", "negative", "offset", "rising", "falling", "flat", "peaked")
+_SHORTEST_TILED = 15
+# The product of two such entries still fits float16.
+_HEAVIEST = 64
 
 
 def inputs_for(op: Op, case: Case) -> Inputs:
@@ -44,6 +49,8 @@ def declared_inputs(declaration: Declaration, case: Case) -> Inputs:
             pass
         elif format is E8M0:  # scales that differ by orders of magnitude between neighbours
             x = np.ldexp(1.0, np.rint(x * (0 if recipe == "ones" else 3)).astype(np.int32))
+        elif recipe == "last":
+            x = _with_heavy_ends(x, tensor, declaration, case)
         elif name == chosen_tensor or everywhere or recipe in ("ones", "integers", "positive"):
             x = _shaped(recipe, name, x, noise, format)
         elif recipe in _ON_ONE_TENSOR and noise.option(f"sign of {name}", (True, True, False)):
@@ -96,6 +103,35 @@ def _shaped(recipe: str, name: str, x: Array, noise: Noise, format: Format) -> A
         case "wild":  # rows on very different scales, so that anything shared between rows shows
             x = np.ldexp(x + noise.normal(f"base {name}", *rows), noise.below(f"row {name}", 19, *rows) - 9)
     return x
+
+
+def _with_heavy_ends(x: Array, tensor: Tensor, declaration: Declaration, case: Case) -> Array:
+    """Makes the last entry of the longest axes, and of each sequence, positive and far larger than the others."""
+    axes, weights = tensor.axes.split(), np.ones(x.shape)
+
+    def weigh(length: int, **positions: Any) -> None:
+        if length > 1 and positions.keys() <= set(axes):
+            weights[tuple(positions.get(axis, slice(None)) for axis in axes)] = min(
+                2 << length.bit_length() // 2, _HEAVIEST
+            )
+
+    longest = max(case[name] for name in declaration.sizes) if declaration.sizes else 0
+    for axis, size in sorted(zip(axes, x.shape, strict=False), key=lambda pair: pair[1]):
+        if size >= min(longest, _SHORTEST_TILED):
+            weigh(size, **{axis: -1})
+    for name, ragged in declaration.tensors.items():
+        if not isinstance(ragged, Offsets | Lengths | BlockTable):
+            continue
+        lengths = np.array(case[ragged.lengths if isinstance(ragged, BlockTable) else lengths_field(name, ragged)])
+        rows, length = np.flatnonzero(lengths), int(lengths.max())
+        if isinstance(ragged, Offsets):
+            weigh(length, **{ragged.total: np.cumsum(lengths)[rows] - 1})
+        elif isinstance(ragged, Lengths):
+            weigh(length, **{ragged.axes: rows, str(ragged.high): lengths[rows] - 1})
+        else:
+            column, slot = np.divmod(lengths[rows] - 1, max(axis_size(ragged.page_size, case), 1))
+            weigh(length, **{str(ragged.below): integers(name, ragged, case)[rows, column], ragged.page_size: slot})
+    return np.where(weights > 1, (1 + np.abs(x) / 4) * weights, x)
 
 
 def _restricted(name: str, x: Array, tensor: Tensor, format: Format) -> Array:

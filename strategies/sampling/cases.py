@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable, Iterable, Mapping
-from itertools import cycle, islice, pairwise
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 from hypothesis import strategies as st
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tilefuzz.core.budget import DEFAULT_BUDGET
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import Domain, is_integer
-from tilefuzz.core.field import Field
+from tilefuzz.core.field import Field, Role
 from tilefuzz.core.ops import find_op
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.sampling.sizes import (
@@ -135,30 +135,34 @@ def _within_budget(space: Space, case: Case, size_classes: dict[str, SizeClass],
     return _cut(space, case, dict.fromkeys(size_classes, 1.0), space.budget.ceiling)
 
 
+def with_sizes(space: Space, case: Case, sizes: Mapping[str, Any], most_cost: float) -> Case | None:
+    """Returns the case with these values, and its other sizes cut towards a cost. None if no valid case has them."""
+    if (large := space.with_room_for(case, sizes)) is None:
+        return None
+    others = {name: 1.0 for name, field in space.fields.items() if field.usual and name not in sizes}
+    return _cut(space, large, others, most_cost, least=_NOT_DEGENERATE, kept=sizes)
+
+
 def at_size(space: Space, case: Case, name: str, size: int) -> Case | None:
-    """Returns the case with this size, or one such length, and its other sizes cut. None if it still costs too much."""
-    field = space.fields[name]
-    values = {**case, name: [size, *case[name][1:]] if field.per else size}
-    for listed in space.fields.values():
-        if listed.per == name:
-            values[listed.name] = list(islice(cycle(case[listed.name]), size))
-    while field.within:  # a part needs a whole that holds it
-        field = space.fields[field.within]
-        values[field.name] = max(values[field.name], size)
-    grown = {key for key in values if values[key] != case[key] and space.fields[key].per != name}
-    others = {other.name: 1.0 for other in space.fields.values() if other.usual and other.name not in grown}
-    large = space.nearest_valid(values)
-    large = large and _cut(space, large, others, _lean_cost(space), least=_NOT_DEGENERATE)
-    return large if large and space.op.cost(large) <= 2 * space.budget.ceiling else None
+    """Returns the case with this size, or one such length, and its other sizes cut."""
+    value = [size, *case[name][1:2]] if space.fields[name].per else size
+    large = with_sizes(space, case, {name: value}, _lean_cost(space))
+    if large is None or space.op.cost(large) > 2 * space.budget.ceiling:
+        contents = {name: case[name] for name in (space.dtype_field, *space.named(Role.CONTENT))}
+        return space.with_room_for(
+            space.nearest_valid(contents) or case, {name: [size] if space.fields[name].per else size}
+        )
+    return large
 
 
 def _cut(
-    space: Space, case: Case, protection: dict[str, float], most_cost: float, keep: float = 0, least: int = 0
-) -> Case:
+    space: Space, case: Case, protection: dict[str, float], most_cost: float, keep: float = 0, least: int = 0,
+    kept: Collection[str] = (),
+) -> Case:  # fmt: skip
     """Halves the size that is furthest above its usual value, again and again, until the case is cheap enough.
 
     Only the fields in `protection` are cut, those with a higher factor later. A size stops at `keep` times its usual
-    value, or at `least`.
+    value, or at `least`. No cut may change a field that is `kept`.
     """
 
     def excess(name: str) -> float:
@@ -171,6 +175,8 @@ def _cut(
         for name in sorted((name for name in protection if excess(name) > keep), key=excess, reverse=True):
             half = [length // 2 for length in case[name]] if space.fields[name].per else case[name] // 2
             smaller = space.nearest_valid({**case, name: half})
+            if smaller and any(smaller[other] != case[other] for other in kept):
+                continue
             if smaller and (lower_cost := space.op.cost(smaller)) < 0.95 * cost:
                 case, cost = smaller, lower_cost
                 break

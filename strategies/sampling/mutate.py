@@ -4,7 +4,7 @@ import random
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import is_integer
-from tilefuzz.core.field import Role
+from tilefuzz.core.field import TORCH_COMPILE, Role
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.sampling.cases import pick_sizes
 from tilefuzz.strategies.sampling.sizes import SizeClass, pick_choice, pick_size
@@ -52,6 +52,28 @@ def with_redrawn_fields(space: Space, case: Case, rng: random.Random) -> Case:
             space.nearest_valid({**other, **{name: rng.choice(space.fields[name].popular) for name in chosen}}) or other
         )
     return other if space.op.cost(other) <= space.budget.large else case
+
+
+def with_other_type(space: Space, case: Case, rng: random.Random) -> Case | None:
+    """Returns the same call with only its dtype or its strides changed, or compiled instead of eager.
+
+    A cache of compiled kernels or of plans may leave those out of its key.
+    """
+    names = [
+        name for name in (space.dtype_field, space.strides_field, TORCH_COMPILE) if len(space.domains.get(name, ())) > 1
+    ]
+    if not names:
+        return None
+    name = rng.choice(names)
+    other = space.nearest_valid(
+        {**case, name: rng.choice([value for value in space.domains[name] if value != case[name]])}
+    )
+    return other if other != case else None
+
+
+def small_case(space: Space, rng: random.Random) -> Case:
+    """Returns a case of usual sizes, with any settings and contents."""
+    return _redrawn(space, space.simplest(), rng, list(space.fields))
 
 
 def _redrawn(space: Space, case: Case, rng: random.Random, names: list[str]) -> Case:

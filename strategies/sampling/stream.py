@@ -6,9 +6,11 @@ The stream comes in chunks. Each follows from the seed and its own number alone,
 import random
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, count, islice
 
 from tilefuzz.core.case import Case
+from tilefuzz.core.field import TRITON_CONFIG, Role
 from tilefuzz.core.op import EXAMPLE
 from tilefuzz.core.recipes import Trait
 from tilefuzz.core.space import Space
@@ -16,7 +18,14 @@ from tilefuzz.strategies.inputs import sweeps
 from tilefuzz.strategies.sampling.cases import at_size
 from tilefuzz.strategies.sampling.coverage import Coverage
 from tilefuzz.strategies.sampling.hypothesis_bridge import draw_cases
-from tilefuzz.strategies.sampling.mutate import with_new_contents, with_nudged_size, with_redrawn_fields
+from tilefuzz.strategies.sampling.large import huge_cases, production_cases
+from tilefuzz.strategies.sampling.mutate import (
+    small_case,
+    with_new_contents,
+    with_nudged_size,
+    with_other_type,
+    with_redrawn_fields,
+)
 from tilefuzz.strategies.sampling.sizes import FEW
 
 # Campaign state counts positions in chunks of this size, so it cannot change.
@@ -37,6 +46,13 @@ _OPENING = 16
 _BETWEEN_FIXED, _BETWEEN_LIMITS = 32, 8
 # The drawn cases before the shape of the user's example. They show how slow the kernel is.
 _BEFORE_EXAMPLE = 3
+# The edges and the covering design are gone through in one chunk of so many, with these shares of its cases.
+_CHUNKS_FOR_A_DESIGN = 4
+_DRAWN_SHARE, _EDGE_SHARE, _COVERING_SHARE = 3, 3, 2
+# The cases before the first with huge tensors, before the first of production size, and between any two such.
+_BEFORE_LARGE, _BEFORE_PRODUCTION, _BETWEEN_LARGE = 24, 200, 12
+# The share of the drawn shapes whose last call is made again with another dtype or other strides.
+_FOLLOWED_UP = 1 / 3
 # A preset may cost this many ceilings. That admits NSA's full configuration, at a few seconds a case.
 _LARGEST_PRESET = 20
 # The same for the shape of the user's example, whose kernel may well be interpreted.
@@ -49,29 +65,78 @@ def stream(space: Space, run_seed: str, *, compiles: bool, first: int = 0) -> It
     all_fixed = islice(_fixed(space, random.Random(run_seed), compiles), first * CHUNK, None)
     for number in count(first):
         fixed = islice(all_fixed, CHUNK)
-        yield from islice(_chunk(coverage, fixed, run_seed, number, compiles), CHUNK)
+        cases = _chunk(coverage, fixed, run_seed, number, compiles)
+        yield from islice(_with_configs_in_turn(space, cases, number, compiles), CHUNK)
         deque(fixed, maxlen=0)  # the next chunk must start at the same place as in a stream that begins with it
 
 
 def _chunk(
     coverage: Coverage, fixed: Iterator[Case | None], run_seed: str, number: int, compiles: bool
 ) -> Iterator[Case]:
-    """Yields fixed and drawn cases, and now and then one that is aimed at a cell which this chunk has yet to reach."""
+    """Yields fixed, drawn and designed cases, and now and then a large one or one that is aimed at a gap."""
     space, rng = coverage.space, random.Random(f"{run_seed} {number}")
     fixed = chain(fixed, _limits(space, random.Random(rng.random()), compiles, is_exact=False))
-    drawn = _drawn(space, rng, compiles, opening=0 if compiles or number else _OPENING)
+    is_designed, other_rng = number % _CHUNKS_FOR_A_DESIGN == 0, random.Random(f"{run_seed} {number} design")
+    groups = _drawn(space, rng, compiles, opening=0 if compiles or number else _OPENING)
+    if is_designed:
+        groups = _with_designed(coverage, groups, other_rng, compiles, is_first=not number)
+    drawn = chain.from_iterable(groups)
+    huge, production = huge_cases(space, other_rng) if is_designed else iter(()), production_cases(space, other_rng)
     between_aimed = _BETWEEN_COMPILED_SINGLES if compiles else _BETWEEN_AIMED
     reached = 0
     for position in count():
         case = next(fixed, None) or next(drawn)
-        has_gaps = reached.bit_count() < len(coverage.cells)
+        has_gaps = reached != coverage.aimable
         if has_gaps:
-            reached |= coverage.of(case)
+            reached |= coverage.of(case, only_aimable=True)
         yield case
         is_due = position >= _UNAIMED and position % between_aimed == 0
         if is_due and has_gaps and (aimed := _aimed(coverage, case, reached, rng)):
-            reached |= coverage.of(aimed)
+            reached |= coverage.of(aimed, only_aimable=True)
             yield aimed
+        if position >= _BEFORE_LARGE and position % _BETWEEN_LARGE == 0:
+            yield from islice(chain(huge, production if position >= _BEFORE_PRODUCTION else ()), 1)
+
+
+def _with_designed(
+    coverage: Coverage, drawn: Iterator[list[Case]], rng: random.Random, compiles: bool, *, is_first: bool
+) -> Iterator[list[Case]]:
+    """Mixes the edges and the covering design in among groups of drawn cases, after the opening."""
+    space = coverage.space
+    edges, covering = coverage.edges.cases(rng, is_first=is_first), coverage.covering.cases(rng)
+
+    def serving(recipes: list[str], case: Case) -> list[Case]:
+        """Returns a designed case, and if its shapes cost a compilation, the same with other recipes."""
+        others = [recipe for recipe in recipes if compiles and recipe != case[space.recipe_field]]
+        return [case, *(_with_recipe(space, case, recipe) for recipe in others)]
+
+    sources = {
+        drawn: _DRAWN_SHARE,
+        map(partial(serving, space.recipes(Trait.LAST_DECIDES, Trait.DISTINCT)), edges): _EDGE_SHARE,
+        map(partial(serving, space.recipes()), covering): _COVERING_SHARE,
+    }
+    given = dict.fromkeys(sources, 0)
+    given[drawn] = -_OPENING
+    while True:
+        source = min(given, key=lambda source: given[source] / sources[source])
+        if (group := next(source, None)) is None:
+            del given[source]
+            continue
+        given[source] += len(group)
+        yield group
+
+
+def _with_configs_in_turn(space: Space, cases: Iterator[Case], number: int, compiles: bool) -> Iterator[Case]:
+    """Gives each new problem the next of Triton's configurations, so that n problems try all n."""
+    if TRITON_CONFIG not in space.domains:
+        yield from cases
+        return
+    configs, turn, last = space.domains[TRITON_CONFIG], number * CHUNK // 3 - 1, None
+    names = [name for name in space.named(Role.SHAPE) if name not in space.ragged] + [space.seed_field] * (not compiles)
+    for case in cases:
+        if (problem := [case[name] for name in names]) != last:
+            turn, last = turn + 1, problem
+        yield type(case)(case.op, {**case, TRITON_CONFIG: configs[turn % len(configs)]}, case.optional)
 
 
 def _is_small(space: Space, case: Case) -> bool:
@@ -80,17 +145,17 @@ def _is_small(space: Space, case: Case) -> bool:
 
 def _aimed(coverage: Coverage, case: Case, reached: int, rng: random.Random) -> Case | None:
     """Aims a small case at a few of the gaps in turn, and returns the version that fills the most."""
-    space, missing = coverage.space, coverage.missing(reached)
+    space, missing = coverage.space, coverage.missing(reached | ~coverage.aimable)
     start = case
     if not _is_small(space, case):
         start = space.nearest_valid({name: case[name] for name in (space.seed_field, space.recipe_field)}) or case
     # Large cases are slow, so they get a turn only once few gaps are left.
-    most_cost = space.budget.large if len(missing) > len(coverage.cells) / 10 else space.budget.ceiling / 2
+    most_cost = space.budget.large if len(missing) > coverage.aimable.bit_length() / 10 else space.budget.ceiling / 2
     best, best_gain = None, 0
     for cell in rng.sample(missing, min(len(missing), 4)):
         aimed = coverage.aim(best or start, cell)
         if aimed and space.op.cost(aimed) <= most_cost:
-            gain = (coverage.of(aimed) & ~reached).bit_count()
+            gain = (coverage.of(aimed, only_aimable=True) & ~reached).bit_count()
             if gain > best_gain:
                 best, best_gain = aimed, gain
     return best
@@ -106,19 +171,24 @@ def _fixed(space: Space, rng: random.Random, compiles: bool) -> Iterator[Case | 
 
 def _limits(space: Space, rng: random.Random, compiles: bool, *, is_exact: bool) -> Iterator[Case | None]:
     """Yields each size at the end of its domain, or just short of it, with the others small. Indices wrap there."""
-    sizes = [name for name, field in space.fields.items() if field.usual and len(space.domains[name].numbers) > FEW]
+    sizes = [name for name, field in space.fields.items() if field.usual and len(space.domains[name].numbers) > 1]
+    sizes = [name for name in sizes if len(space.domains[name].numbers) > FEW or (is_exact and space.is_limited(name))]
     # A window, or a shuffled table, would keep the kernel away from the far end.
     plain = {name: space.domains[name][0] for name, field in space.fields.items() if field.feature and not field.per}
     # Such a case is too dear to repeat, so it gets values in which reading any wrong element shows.
     recipes = space.recipes(Trait.DISTINCT) or space.recipes()
     yield from [None] * _BETWEEN_FIXED
-    for name, case in zip(sizes, _drawn(space, rng, compiles=False, opening=len(sizes)), strict=False):
-        numbers = space.domains[name].numbers
+    for name in sizes:
+        case, numbers = small_case(space, rng), space.domains[name].numbers
         size = numbers[-1 if is_exact else -1 - rng.randrange(len(numbers) // 32 + 1)]
         yield from [None] * (_BETWEEN_COMPILED_SINGLES if compiles else _BETWEEN_LIMITS)
         if is_exact:
             case = space.nearest_valid({**case, **plain}) or case
-        if large := at_size(space, case, name, size):
+        if (large := at_size(space, case, name, size)) is None:
+            continue
+        # Whoever gave the domain its end wants that tried, so it is left to the run to say if it cannot be.
+        is_asked_for = is_exact and space.is_limited(name) and not space.budget.problem(space.op, large)
+        if is_asked_for or space.op.cost(large) <= 2 * space.budget.ceiling:
             yield _with_recipe(space, large, rng.choice(recipes))
 
 
@@ -143,8 +213,8 @@ def _presets(space: Space, rng: random.Random) -> Iterator[list[Case]]:
             yield group
 
 
-def _drawn(space: Space, rng: random.Random, compiles: bool, opening: int) -> Iterator[Case]:
-    """Yields each shape that Hypothesis draws a few times, with variations. The `opening` shapes come once each."""
+def _drawn(space: Space, rng: random.Random, compiles: bool, opening: int) -> Iterator[list[Case]]:
+    """Yields for each shape that Hypothesis draws a few cases, with variations. The `opening` shapes get one each."""
     # Each dtype meets every recipe once before it meets any twice.
     recipes_for: defaultdict[str, Iterator[str]] = defaultdict(lambda: _shuffled_forever(space.recipes(), rng))
     plainest_recipe = space.recipes()[0]
@@ -156,6 +226,7 @@ def _drawn(space: Space, rng: random.Random, compiles: bool, opening: int) -> It
         for case in drawn:
             cost = space.op.cost(case)
             repeats = next(number for share, number in cases_for_a_shape if cost <= share * space.budget.ceiling)
+            group, is_followed_up = [], not opening and repeats > 1 and rng.random() < _FOLLOWED_UP
             if opening:
                 opening, repeats = opening - 1, 1
             for turn in range(repeats):
@@ -167,7 +238,9 @@ def _drawn(space: Space, rng: random.Random, compiles: bool, opening: int) -> It
                 # The plainest recipe is for shrinking. It hides most bugs, so it is not worth a shape's only case.
                 if repeats == 1 and recipe == plainest_recipe:
                     recipe = next(recipes)
-                yield _with_recipe(space, variant, recipe)
+                group.append(_with_recipe(space, variant, recipe))
+            follow_up = with_other_type(space, group[-1], rng) if is_followed_up else None
+            yield [*group, follow_up] if follow_up else group
 
 
 def _shuffled_forever(recipes: list[str], rng: random.Random) -> Iterator[str]:

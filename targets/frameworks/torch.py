@@ -101,6 +101,8 @@ class Torch(Framework):
     def explain(self, error: BaseException) -> BaseException:
         import torch
 
+        if "InvalidCxxCompiler" in str(error):
+            return Unsupported("torch.compile needs a C++ compiler, and finds none")
         if self.kind == "cpu":
             return Unsupported(f"its Python code needs a GPU ({error!r:.200})") if asks_for_a_gpu(error) else error
         if _CORE_FAULT.search(str(error)) or not self._device_works():

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilefuzz.core.failure import Failure, Kind
+from tilefuzz.core.flush import End, Flush
 from tilefuzz.core.formats import Array, numpy_dtype, raw, stored_name
 from tilefuzz.core.strides import place
 
@@ -30,7 +31,8 @@ _FENCE, _MARGIN = 2**23, 2**20
 _FIRST_BYTE = _FENCE + _MARGIN
 # A region keeps this many bytes between calls. A larger call's pages go back to the system.
 _KEPT_BYTES = 2**20
-_PROT_NONE = 0
+PROT_NONE = 0
+_LIBC = ctypes.CDLL(None)
 # An ordinary number in every format, so that adding to it or zeroing it both show.
 _OUTPUT_GUARD = 0x3D
 
@@ -39,7 +41,8 @@ class TensorSlot(NamedTuple):
     """Where a tensor and its guards lie in a region.
 
     `strides` count elements. The other numbers are byte offsets: the guards are from `begin` to `start` and from
-    `stop` to `end`, and the tensor's first element is at `first`.
+    `stop` to `end`, and the tensor's first element is at `first`. The kernel may read `readable` bytes into each guard.
+    The pages from the first to the second number in `unmapped` cannot be touched during the call.
     """
 
     name: str
@@ -52,6 +55,8 @@ class TensorSlot(NamedTuple):
     stop: int
     end: int
     is_output: bool
+    readable: int = 0
+    unmapped: tuple[int, int] | None = None
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -64,8 +69,8 @@ class TensorSlot(NamedTuple):
         return np.ndarray(self.shape, dtype, memory, self.first - base, strides)
 
     def following(self, memory: Array) -> Array:
-        """Returns the bytes from the tensor's first element to the end of its guard."""
-        return memory[self.first : self.end]
+        """Returns the bytes from the tensor's first element to the end of its guard, or to an unmapped page."""
+        return memory[self.first : self.unmapped[0] if self.unmapped and self.unmapped[0] > self.first else self.end]
 
 
 class TensorToStage(NamedTuple):
@@ -79,8 +84,8 @@ class TensorToStage(NamedTuple):
     is_output: bool = True
 
 
-def aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+def aligned(size: int, alignment: int = _ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
 
 
 class Region:
@@ -134,11 +139,22 @@ class Arena:
         """Takes back the regions of calls that nobody is going to collect."""
         self._free.extend(region for region in self._regions if region not in self._free)
 
-    def stage(self, tensors: dict[str, TensorToStage], fresh_byte: int, returned_bytes: int) -> "Staged":
-        """Lays out a call's tensors in a free region, which is the call's until it is released."""
+    def stage(
+        self,
+        tensors: dict[str, TensorToStage],
+        fresh_byte: int,
+        returned_bytes: int,
+        readable: int,
+        flush: Flush | None,
+    ) -> "Staged":
+        """Lays out a call's tensors in a free region, which is the call's until it is released.
+
+        `readable` is the bytes around each tensor that the kernel may read.
+        """
         slots, end = [], _FIRST_BYTE
         for name, tensor in tensors.items():
-            slots.append(_slot(name, tensor, end))
+            slot = _slot(name, tensor, end, readable)
+            slots.append(_flush_against_a_page(slot, flush) if flush else slot)
             end = slots[-1].end
         image = np.empty(end - _FIRST_BYTE, np.uint8)
         for slot, tensor in zip(slots, tensors.values(), strict=True):
@@ -156,10 +172,11 @@ class Arena:
         return Staged(region, slots, image, return_at=end + _SMALLEST_GUARD)
 
 
-def _slot(name: str, tensor: TensorToStage, begin: int) -> TensorSlot:
+def _slot(name: str, tensor: TensorToStage, begin: int, readable: int) -> TensorSlot:
     placement, itemsize = place(tensor.shape, tensor.style), tensor.dtype.itemsize
     # Wide enough for an index of -1, or one past the end, on the outermost axis.
     guard = aligned(min(max(2 * max(placement.strides, default=0) * itemsize, _SMALLEST_GUARD), _LARGEST_GUARD))
+    guard += aligned(readable)
     start, size = begin + guard, placement.span * itemsize
     return TensorSlot(
         name=name,
@@ -172,6 +189,29 @@ def _slot(name: str, tensor: TensorToStage, begin: int) -> TensorSlot:
         stop=start + size,
         end=start + aligned(size) + guard,
         is_output=tensor.is_output,
+        readable=readable,
+    )
+
+
+def _flush_against_a_page(slot: TensorSlot, flush: Flush) -> TensorSlot:
+    """Moves a tensor up, until one of its ends meets whole pages of its guard."""
+    pages, gap = aligned(slot.start - slot.begin, mmap.PAGESIZE), slot.readable + flush.slack
+    if flush.end is End.FIRST:
+        first_page = aligned(slot.begin, mmap.PAGESIZE)
+        start = first_page + pages + aligned(gap)
+    else:
+        first_page, alignment = (
+            aligned(slot.stop + gap + _ALIGNMENT, mmap.PAGESIZE),
+            max(flush.alignment, slot.dtype.itemsize),
+        )
+        start = (first_page - gap - (slot.stop - slot.start)) // alignment * alignment
+    shift, is_unmapped = start - slot.start, flush.unmapped is None or slot.name in flush.unmapped
+    return slot._replace(
+        start=start,
+        first=slot.first + shift,
+        stop=slot.stop + shift,
+        end=max(aligned(slot.end + shift), first_page + pages),
+        unmapped=(first_page, first_page + pages) if is_unmapped else None,
     )
 
 
@@ -229,6 +269,11 @@ def _overrun(slot: TensorSlot, offsets: Array) -> str:
     return f"wrote {elements} {'elements' if elements > 1 else 'element'} {side} {slot.name}"
 
 
+def protect(memory: Array, start: int, stop: int, access: int) -> None:
+    """Sets how this process may touch some pages of a region."""
+    _LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(stop - start), access)
+
+
 class MappedArena:
     """The worker's side of the arena."""
 
@@ -241,6 +286,5 @@ class MappedArena:
         if len(self._mapped.get(region, ())) != size:
             memory = self._mapped[region] = np.frombuffer(mmap.mmap(self._descriptors[region], size), np.uint8)
             for fence in (0, size - _FENCE):
-                address = ctypes.c_void_p(memory.ctypes.data + fence)
-                ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(_FENCE), _PROT_NONE)
+                protect(memory, fence, fence + _FENCE, PROT_NONE)
         return self._mapped[region]

@@ -3,16 +3,19 @@
 import math
 import mmap
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilefuzz.core.arrays import by_name
 from tilefuzz.core.case import Case, Inputs
-from tilefuzz.core.errors import Unsupported, UsageError
+from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Failure, Limit
 from tilefuzz.core.formats import Array
+from tilefuzz.core.large_index import elements_before
+from tilefuzz.core.layout import Layout
+from tilefuzz.core.op import Buffers, Op
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.worker.messages import Growth
 
@@ -21,35 +24,76 @@ _OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|RESOURCE_EXHAUST
 _MAP_NORESERVE = 0x4000
 # An offset that has wrapped points this many elements before the tensor at most.
 _WRAP = 2**31
+_MOST_REPEATED, _LARGEST_SHIFT = 2**25, 2**30
 
 
-def growth_for(spec: Spec, case: Case, inputs: Inputs) -> tuple[Growth, Inputs]:
-    """Returns how each tensor grows, and the inputs with their indices shifted to match. Raises Unsupported."""
-    op = spec.space.op
-    if not (op.large_index and (skipped := op.large_index.skipped(case))):
-        return {}, inputs
-    growth = {}
-    for name in op.tensors:
-        axes = op.axes(name, spec.space.optional)
-        laid_out = spec.layout[name].axes(axes) if name in spec.layout else axes
-        if op.large_index.axis in axes:
-            if f"{op.large_index.axis}_tile" in laid_out:
-                raise Unsupported(f"{name} cannot grow along {op.large_index.axis}, which its layout tiles")
-            growth[name] = laid_out.index(op.large_index.axis), skipped
-    if name := op.large_index.shifted:
-        inputs = inputs | {name: np.where(inputs[name] < 0, inputs[name], inputs[name] + skipped)}
-    return growth, inputs
+class Grown(NamedTuple):
+    """How the tensors of a case grow.
+
+    Attributes:
+        skipped: the entries that come before the problem's.
+        axes: the position of the axis in each tensor that gets zeros, in the op's own order.
+        size: the bytes of those zeros.
+    """
+
+    skipped: int
+    axes: dict[str, int]
+    size: int
+
+
+def grown(op: Op, case: Case, inputs: Inputs, buffers: Buffers) -> Grown | None:
+    """Returns how a case's tensors grow, if they do. Raises Unsupported if they cannot."""
+    if (growth := op.large_index(case)) is None:
+        return None
+    tensors = {**buffers, **{name: (x.shape, x.dtype) for name, x in inputs.items() if isinstance(x, np.ndarray)}}
+    axes, entries = {}, {}
+    for name, (shape, _) in tensors.items():
+        if growth.axis in (names := op.named_axes(name, case.optional, len(shape))):
+            axes[name] = names.index(growth.axis)
+            entries[name] = math.prod(size for at, size in enumerate(shape) if at != axes[name])
+    entry = entries[growth.measured] if growth.measured else max(entries.values())
+    skipped = -(-elements_before(case["strides"]) // max(entry, 1))
+    repeated = sum(skipped * entries.pop(name) for name in growth.repeated if name in entries)
+    is_empty = not entry or any(tensors[name][0][axis] == 0 for name, axis in axes.items())
+    if is_empty or repeated > _MOST_REPEATED or (growth.shifted and skipped > _LARGEST_SHIFT):
+        raise Unsupported(f"its entries along {growth.axis} are too small for huge tensors")
+    size = sum(skipped * elements * tensors[name][1].itemsize for name, elements in entries.items())
+    return Grown(skipped, {name: axes[name] for name in entries}, size)
+
+
+def with_moved_integers(op: Op, case: Case, inputs: Inputs, skipped: int) -> Inputs:
+    """Returns the inputs with the indices, sizes and lengths that go with so many entries before the problem's."""
+    growth, inputs = op.large_index(case), dict(inputs)
+    assert growth is not None
+    for name, pad in growth.shifted:
+        x = inputs[name]
+        inputs[name] = np.where((x < 0) | (x == pad), x, x + skipped) if isinstance(x, np.ndarray) else x + skipped
+    for name in growth.repeated:
+        x, axis = inputs[name], op.axes(name, case.optional).index(growth.axis)
+        inputs[name] = np.concatenate([x.take([0], axis).repeat(skipped, axis), x], axis)
+    return inputs
+
+
+def laid_out(spec: Spec, growth: Grown, shapes: Mapping[str, tuple[int, ...]]) -> Growth:
+    """Returns how each tensor grows in the target's layout. Raises Unsupported."""
+    positions = {}
+    for name, axis in growth.axes.items():
+        layout = spec.layout.get(spec.updated_arguments.get(name, name), Layout())
+        order = layout.axes(list(map(str, range(len(shapes[name])))))
+        if f"{axis}_tile" in order:
+            raise Unsupported(f"{name} cannot grow along an axis that its layout tiles")
+        positions[name] = order.index(str(axis)), growth.skipped
+    return positions
 
 
 def is_out_of_memory(failure: Failure) -> bool:
     return failure.limit is Limit.MEMORY or bool(_OUT_OF_MEMORY.search(failure.cause))
 
 
-def out_of_memory_error(spec: Spec, case: Case) -> UsageError:
-    return UsageError(
-        f"with strides={case['strides']}, {spec.name} took more memory than --memory or the machine allows, as any "
-        "copy of a whole tensor may. Raise the limit, or run it on a device."
-    )
+def available_memory() -> int:
+    """Returns the bytes that the machine could give a process now."""
+    with open("/proc/meminfo") as lines:
+        return next(1024 * int(line.split()[1]) for line in lines if line.startswith("MemAvailable:"))
 
 
 def lazy_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:

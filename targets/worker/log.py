@@ -7,6 +7,7 @@ _TAIL = 4000
 # A printed stack goes on to our own frames and a list of every extension module. A program's worker only waits.
 _NOT_THE_KERNELS = re.compile(
     r'Current thread [^\n]*\n(  File [^\n]*\n)*?  File "[^"\n]*fuzz/user_ops/programs\.py".*'
+    r'|  File "[^"\n]*targets/worker/unmapped\.py"[^\n]*\n'
     r'|  File "[^"\n]*targets/(worker/serve|frameworks/(base|torch|jax))\.py".*|\nExtension modules:.*',
     re.DOTALL,
 )

@@ -16,6 +16,8 @@ from tilefuzz.targets.worker.arena import TensorSlot
 
 # For each tensor that grows, the position of the axis in its layout, and the entries that come before its own.
 Growth = Mapping[str, Sequence[int]]
+# For each autotuned Triton kernel that a call launched: its name, the configuration, and how many it has.
+Configs = tuple[tuple[str, str, int], ...]
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ class Returned(NamedTuple):
     ran_on: RanOn | None  # if the call has shown it to be other than the worker last said
     listing: str
     launches: int  # of Triton kernels
+    configs: Configs
 
 
 class Stopped(NamedTuple):
@@ -145,3 +148,5 @@ class Stopped(NamedTuple):
     ran_on: RanOn | None
     listing: str
     fatal: bool
+    configs: Configs = ()
+    library: str | None = None  # whose code ran into an unmapped page, or "" if it has no file

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import signal
 import socket
 import sys
 import time
@@ -23,10 +24,11 @@ from tilefuzz.core.ran_on import RanOn
 from tilefuzz.targets import adapters
 from tilefuzz.targets.declare import Target
 from tilefuzz.targets.devices import Unavailable
-from tilefuzz.targets.frameworks import FRAMEWORKS
+from tilefuzz.targets.frameworks import FRAMEWORKS, autotuning
 from tilefuzz.targets.frameworks.base import Call, Fault, Framework
 from tilefuzz.targets.worker import allocator, large_index, late_imports, wire
 from tilefuzz.targets.worker.arena import WIDEST_RESULT, MappedArena, aligned
+from tilefuzz.targets.worker.host_process import ending
 from tilefuzz.targets.worker.log import Log
 from tilefuzz.targets.worker.messages import (
     ArrayInRegion,
@@ -40,6 +42,7 @@ from tilefuzz.targets.worker.messages import (
     Stopped,
 )
 from tilefuzz.targets.worker.set_up_errors import asserted_limit, set_up_problem
+from tilefuzz.targets.worker.unmapped import unmapped
 
 # A result this many times as large as the call's whole region has the wrong shape, whatever it holds.
 _LARGEST_RESULT = 4
@@ -57,7 +60,7 @@ def serve_kernels(
 ) -> NoReturn:
     status = 1
     try:
-        worker = _Worker(targets, arena, log, is_host)
+        worker = _Worker(targets, channel, arena, log, is_host)
         wire.send(channel, worker.answer(first))
         while True:
             for request in wire.receive_all(channel):
@@ -78,8 +81,10 @@ class _Worker:
     _framework: Framework
     _ran_on: RanOn
 
-    def __init__(self, targets: Mapping[str, Target], arena: MappedArena, log: Log, is_host: bool) -> None:
-        self._targets, self._arena, self._log, self._is_host = targets, arena, log, is_host
+    def __init__(
+        self, targets: Mapping[str, Target], channel: socket.socket, arena: MappedArena, log: Log, is_host: bool
+    ) -> None:
+        self._targets, self._channel, self._arena, self._log, self._is_host = targets, channel, arena, log, is_host
         self._has_framework = False
         self._modules: set[str] = set()  # those that need not be imported in the host
 
@@ -136,8 +141,10 @@ class _Worker:
             )
         kernel = partial(function, **target.with_knob_values(request.scalars))
         began, framework.launches = time.monotonic(), 0
+        autotuning.LAUNCHED.clear()
         try:
-            returned = framework.call(Call(kernel, request.slots, memory, request.fresh, request.returns))
+            with unmapped(memory, request.slots, self._report_segfault):
+                returned = framework.call(Call(kernel, request.slots, memory, request.fresh, request.returns))
             arrays = _as_arrays(returned, list(request.returns), _LARGEST_RESULT * len(memory))
         except SystemExit:
             raise
@@ -148,7 +155,14 @@ class _Worker:
         if seconds > late_imports.SLOW_CALL_SECONDS and not self._is_host:
             late_imports.record(self._modules)
         placed = _placed(arrays, memory, request)
-        return Returned(placed, seconds, self._new_ran_on(), self._listing(request), framework.launches)
+        return Returned(
+            placed, seconds, self._new_ran_on(), self._listing(request), framework.launches, tuple(autotuning.LAUNCHED)
+        )
+
+    def _report_segfault(self, library: str) -> None:
+        end = ending(-signal.SIGSEGV)
+        failure = Failure(Kind.CRASH, place=end, cause=f"the worker {end}", log=self._log.tail())
+        wire.send(self._channel, Stopped(failure, 0.0, None, "", fatal=True, library=library))
 
     def _reply_to_error(
         self, error: BaseException, request: CallKernel, seconds: float
@@ -169,7 +183,9 @@ class _Worker:
         else:
             failure = replace(_exception(self._target, error), log=self._log.tail())
         is_fatal = isinstance(error, Fault) and error.fatal
-        return Stopped(failure, seconds, self._new_ran_on(), self._listing(request), is_fatal)
+        return Stopped(
+            failure, seconds, self._new_ran_on(), self._listing(request), is_fatal, tuple(autotuning.LAUNCHED)
+        )
 
     def _new_ran_on(self) -> RanOn | None:
         """Says what runs the kernel, if that has changed. Only a call shows whether Pallas interprets it."""

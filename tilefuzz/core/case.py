@@ -56,3 +56,7 @@ class Case(Mapping[str, Any]):
     def __repr__(self) -> str:
         optional = f", optional={list(self.optional)}" if self.optional else ""
         return f"Case({self.op!r}, {self._fields}{optional})"
+
+
+class OptionalCase(Case):
+    """A case so large that a run tries it only if there is time and memory to spare."""

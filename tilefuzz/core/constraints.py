@@ -5,7 +5,7 @@ could. So nothing that was drawn is thrown away.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -200,3 +200,21 @@ class LengthsFit:
 
 
 Constraint = AllowedPairs | AtMost | Within | Divides | SumsTo | Fits | LengthsFit | LargeIndex
+
+
+def make_room(constraint: Constraint, values: Values, domains: Domains, kept: Collection[str]) -> None:
+    """Raises the sizes that a constraint's repair would otherwise lower one of the `kept` fields to fit."""
+
+    def at_least(name: str, size: int) -> int:
+        return domains[name].ceil(size) or domains[name].clamp(size)
+
+    match constraint:
+        case AtMost(small, large) if small in kept and large not in kept and constraint.when(values):
+            values[large] = [at_least(large, max(pair)) for pair in zip(values[small], values[large], strict=True)]
+        case Within(parts, total) if parts[0] in values and total not in kept:
+            needed = sum(values[name] for name in parts) + constraint.gap
+            values[total] = at_least(total, max(needed, values[total]))
+        case SumsTo(parts, total, _, rest) if parts in kept:
+            values[total] = at_least(total, sum(values[parts]) + (values[rest] if rest else 0))
+        case LengthsFit(lengths, room, text) if lengths in kept and max(values[lengths]):
+            Fits(str(max(values[lengths])), room, text).repair(values, domains)

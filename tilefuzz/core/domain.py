@@ -13,10 +13,15 @@ def is_integer(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Domain:
-    """Named values first, then integers in ascending order. Shrinking moves towards index 0."""
+    """Named values first, then integers in ascending order. Shrinking moves towards index 0.
+
+    Attributes:
+        unlisted: names that are valid too, but too costly to be drawn or tried as neighbours. They rank last.
+    """
 
     named: tuple[Any, ...] = ()
     numbers: Sequence[int] = ()
+    unlisted: tuple[str, ...] = ()
 
     @staticmethod
     def of(values: Iterable[Any]) -> "Domain":
@@ -42,13 +47,18 @@ class Domain:
         return self.named[index] if index < len(self.named) else self.numbers[index - len(self.named)]
 
     def __contains__(self, value: object) -> bool:
-        return value in (self.numbers if is_integer(value) else self.named)
+        return value in self.numbers if is_integer(value) else value in self.named or value in self.unlisted
 
     def index(self, value: Any) -> int:
         """The position of a value; for an integer outside the domain, of the next one above it."""
         if is_integer(value):
             return len(self.named) + bisect_left(self.numbers, value)
-        return self.named.index(value)
+        return len(self) + self.unlisted.index(value) if value in self.unlisted else self.named.index(value)
+
+    @property
+    def step(self) -> int:
+        """The distance between its integers, or 1 if they are not evenly spaced."""
+        return self.numbers.step if isinstance(self.numbers, range) else 1
 
     def floor(self, number: int) -> int | None:
         position = bisect_right(self.numbers, number)

@@ -16,6 +16,10 @@ class Refused(Unsupported):
     """A kernel has declined a case with an assertion of its own."""
 
 
+class Unaffordable(Unsupported):
+    """A case of production size, or with huge tensors, was too much for the kernel or the machine. That is no fault."""
+
+
 def suggestion(name: object, valid: list[str]) -> str:
     """Returns " Did you mean ...?" with the valid name that is closest to a wrong one, or "" if none is close."""
     completions = [candidate for candidate in valid if name and candidate.startswith(str(name))]

@@ -4,6 +4,8 @@ import math
 from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 
+from tilefuzz.core.flush import Flush
+
 
 class Kind(StrEnum):
     WRONG_VALUE = "wrong-value"
@@ -47,6 +49,7 @@ class Failure:
         index: the position of the worst element.
         ratio: its error over its bound, if it has one.
         limit: the limit that the call exceeded, if any.
+        flush: for a read outside a tensor, the placement in which it crashes.
         timeout: for a hang, the seconds that the call was given.
     """
 
@@ -62,6 +65,7 @@ class Failure:
     ratio: float = field(default=math.inf, compare=False)
     metrics: dict[str, float] = field(default_factory=dict, compare=False)
     limit: Limit | None = None
+    flush: Flush | None = field(default=None, compare=False)
     timeout: float | None = None
     cause: str = ""
     where: str = ""

@@ -12,6 +12,10 @@ from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.formats import dtype_name
 
 LARGEST_SIZE = 2**31 - 1
+# An axis that may be longer than this is one that kernels split into many tiles.
+_LONG = 1024
+# Knobs that tilefuzz adds itself. With their dots, they cannot be the name of a kernel's own.
+TRITON_CONFIG, TORCH_COMPILE = "triton.config", "torch.compile"
 
 
 class Role(Enum):
@@ -51,6 +55,9 @@ class Field:
     feature: bool = False  # switches on a code path of its own, so faults that share it are related
     headline: bool = False  # a finding shows it even at its simplest value
     crossed: bool = False  # coverage crosses it with the dtype, the recipe and the tail of the longest axis
+    is_new: bool = False  # the first release lacked it, so a saved case without it has its simplest value
+    is_long: bool = False  # an axis that is tried at the edges of every tile size
+    most: int = 0  # the end of a size's domain, unless someone has given it one
     usual: int = 0  # most draws of a size stay within this
     popular: tuple[int, ...] = ()  # sizes that production uses
     tile: str | None = None  # the field whose multiples are this one's edges
@@ -80,6 +87,8 @@ class Field:
         return Domain((*known, *(value for value in given.named if value not in known)), given.numbers)
 
     def _value(self, value: Any) -> Any:
+        if self.name == TRITON_CONFIG and not (is_integer(value) and value >= 0):
+            raise UsageError(f"{self.name} takes the numbers of configurations, counted from 0, not {value!r}.")
         if self.type == "knob":
             return value
         if self.type == "scalar":
@@ -123,7 +132,10 @@ def size(
 ) -> Field:
     """Returns a field of whole numbers, which decides a shape unless it is given another `role`."""
     default = Domain.of(range(least, most + 1))
-    return Field(name=name, about=about, default=default, type="size", usual=usual, role=role, **more)
+    is_long = most > _LONG and (least == 1 or "per" in more)  # a size that starts at 0 is padding
+    return Field(
+        name=name, about=about, default=default, type="size", usual=usual, role=role, most=most, is_long=is_long, **more
+    )
 
 
 def choice(name: str, about: str, values: tuple[Any, ...], role: Role, **more: Any) -> Field:
@@ -133,4 +145,5 @@ def choice(name: str, about: str, values: tuple[Any, ...], role: Role, **more: A
 
 def knob(name: str, domain: Domain) -> Field:
     """Returns the field for a setting of the kernel's own."""
-    return Field(name=name, about="a knob", default=domain, role=Role.SETTING, type="knob", usual=16, feature=True)
+    usual = 0 if name == TRITON_CONFIG else 16  # which is no size
+    return Field(name=name, about="a knob", default=domain, role=Role.SETTING, type="knob", usual=usual, feature=True)

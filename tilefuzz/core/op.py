@@ -17,6 +17,7 @@ from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.field import Field, Purpose
 from tilefuzz.core.formats import FLOAT32, FORMATS, Array, Format, numpy_dtype, stored_name
 from tilefuzz.core.large_index import LargeIndex
+from tilefuzz.core.separable import Separable
 from tilefuzz.core.tensor_spec import Argument, TensorSpec
 
 Conventions = Mapping[str, str]
@@ -54,6 +55,7 @@ class Op:
         focus: given a case and an index into an output, returns changes that keep little but that element's inputs.
         sequence_of: given a case and an index into an output, returns the sequence that the element belongs to.
         widens: default domains that an optional argument widens, as (argument, field, added values).
+        separable: how a large case is judged on a sample, if it can be.
         presets: named cases. `export` writes them, and a run tries those that it can afford.
         rebuilds_inputs: whether every release makes the same inputs from a case. If not, findings store them.
         declaration: the data that it was built from, if any.
@@ -80,12 +82,21 @@ class Op:
     focus: Callable[[Fields, tuple[int, ...]], Iterable[dict[str, Any]]] = lambda case, index: ()
     sequence_of: Callable[[Fields, tuple[int, ...]], int] = lambda case, index: index[0]
     widens: tuple[tuple[str, str, tuple[Any, ...]], ...] = ()
+    separable: Separable | None = None
     presets: Mapping[str, Fields] = field(default_factory=dict)
     rebuilds_inputs: bool = True
     declaration: Declaration | None = None
     definition: Definition | None = None
     forward: "Op | None" = None
     gradients: Differentiation | None = None
+
+    def __post_init__(self) -> None:
+        huge = [value for growth in self.large_indices for value in growth.strides]
+        fields = (
+            replace(own, opt_in=tuple(dict.fromkeys([*own.opt_in, *huge]))) if own.purpose is Purpose.STRIDES else own
+            for own in self.fields
+        )
+        object.__setattr__(self, "fields", tuple(fields))
 
     @cached_property
     def results(self) -> tuple[str, ...]:
@@ -103,8 +114,12 @@ class Op:
         return {spec.name: spec for spec in (*self.arguments, *self.outputs) if isinstance(spec, TensorSpec)}
 
     @cached_property
-    def large_index(self) -> LargeIndex | None:
-        return next((constraint for constraint in self.constraints if isinstance(constraint, LargeIndex)), None)
+    def large_indices(self) -> tuple[LargeIndex, ...]:
+        return tuple(constraint for constraint in self.constraints if isinstance(constraint, LargeIndex))
+
+    def large_index(self, case: Fields) -> LargeIndex | None:
+        """Returns how the tensors of a case grow, if it has huge ones."""
+        return next((growth for growth in self.large_indices if case["strides"] in growth.strides), None)
 
     @cached_property
     def _by_purpose(self) -> dict[Purpose, Field]:
@@ -158,6 +173,14 @@ class Op:
         """Returns the axes of a tensor in the form that has this rank, or else in its first form."""
         forms = self.forms(name, optional)
         return list(next((form for form in forms if len(form) == rank), forms[0]))
+
+    def named_axes(self, name: str, optional: Collection[str], rank: int | None = None) -> list[str]:
+        """Returns `axes`, but for a cotangent those of its result, since its own may be mere labels."""
+        if self.forward and self.gradients:
+            for result, cotangent in self.gradients.cotangents.items():
+                if cotangent == name:
+                    return self.forward.axes(result, optional, rank)
+        return self.axes(name, optional, rank)
 
     def output_names(self, optional: Collection[str]) -> list[str]:
         """Returns the outputs of a call that has these optional arguments and outputs."""

@@ -8,17 +8,18 @@ from typing import Any
 
 from tilefuzz.core.budget import DEFAULT_BUDGET, Budget
 from tilefuzz.core.case import Case
-from tilefuzz.core.constraints import Constraint
+from tilefuzz.core.constraints import Constraint, make_room
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.field import Field, Purpose, Role, knob
-from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
+from tilefuzz.core.large_index import elements_before
 from tilefuzz.core.op import Fields, Op
 from tilefuzz.core.recipes import Trait, has_trait
 
 MOST_SEQUENCES = 2**20
 # One constraint's repair may undo another's, so they are applied in turn, up to this many times.
 _REPAIR_ROUNDS = 3
+_AS_GOOD_AS_UNLIMITED = 2**24
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,10 @@ class Space:
         return self.op.field_for(Purpose.RECIPE).name
 
     @cached_property
+    def strides_field(self) -> str:
+        return self.op.field_for(Purpose.STRIDES).name
+
+    @cached_property
     def seed_field(self) -> str:
         return self.op.field_for(Purpose.SEED).name
 
@@ -132,6 +137,21 @@ class Space:
             values[name] = list(islice(cycle(values[name]), values[str(self.batch_field)]))
         return self.nearest_valid(values)
 
+    def with_room_for(self, case: Fields, changes: Fields) -> Case | None:
+        """Returns the valid case that has these values, with other sizes raised to hold them. None if there is none."""
+        values = {**case, **changes}
+        for name, field in self.fields.items():
+            if isinstance(field.per, str) and name in changes:
+                values[field.per] = len(changes[name])
+        for name in self.ragged:
+            values[name] = list(islice(cycle(values[name]), values[str(self.batch_field)]))
+        values = self._clamped(values)
+        for _ in range(_REPAIR_ROUNDS):  # a size that was raised may need room itself
+            for constraint in self.op.constraints:
+                make_room(constraint, values, self.domains, changes)
+        valid = self.nearest_valid(values)
+        return valid if valid and all(valid[name] == value for name, value in changes.items()) else None
+
     def with_values(self, case: Fields, recipe: str | None = None, seed: int | None = None) -> Case | None:
         """Returns the valid case nearest to one that has another recipe, another seed or both."""
         values = dict(case)
@@ -159,14 +179,29 @@ class Space:
         space = replace(self, domains={**self.domains, **domains})
         space.simplest()
         # A stride for large indices that no case can have would otherwise be passed over in silence.
-        strides_field = self.op.field_for(Purpose.STRIDES).name
-        for strides in LARGE_INDEX_STRIDES.keys() & space.domains[strides_field]:
-            replace(space, domains={**space.domains, strides_field: Domain((strides,))}).simplest()
+        for strides in filter(elements_before, space.domains[self.strides_field]):
+            replace(space, domains={**space.domains, self.strides_field: Domain((strides,))}).simplest()
         return space
+
+    def is_limited(self, name: str) -> bool:
+        """Whether someone has given a size an end of their own, which the kernel may then rely on."""
+        domain, most = self.domains[name], self.fields[name].most
+        return bool(most and domain.numbers) and not most - domain.step < domain.numbers[-1] <= most
+
+    def with_huge_tensors(self) -> "Space":
+        """Returns this space with each large index as an unlisted value of `strides`, unless its axis is limited."""
+        domain = self.domains[self.strides_field]
+        huge = [
+            growth.strides[0]
+            for growth in self.op.large_indices
+            if not self.is_limited(growth.field) or self.domains[growth.field].numbers[-1] >= _AS_GOOD_AS_UNLIMITED
+        ]
+        unlisted = tuple(value for value in huge if value not in domain.named)
+        return replace(self, domains={**self.domains, self.strides_field: replace(domain, unlisted=unlisted)})
 
     def within(self, budget: Budget) -> "Space":
         """Returns this space with a run's budget. Raises UsageError if even its smallest case costs too much."""
-        budget.check(self.op.cost(self.simplest()), "the smallest case in these domains")
+        budget.check(self.op, self.simplest(), "the smallest case in these domains")
         return replace(self, budget=budget)
 
     def nearest_valid(self, wanted: Fields) -> Case | None:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.fuzz.cli.commands import CLEAN, PROBLEM
-from tilefuzz.fuzz.execute.checks import CaseCalls, run_all_checks
+from tilefuzz.fuzz.execute.case_calls import CaseCalls
+from tilefuzz.fuzz.execute.checks import run_all_checks
 from tilefuzz.fuzz.execute.executor import open_executors
 from tilefuzz.fuzz.execute.hosts import BUILTINS, Hosts, Selected
 from tilefuzz.fuzz.reporting import json_records

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilefuzz.core.budget import DEFAULT_BUDGET
 from tilefuzz.core.case import Case
 from tilefuzz.core.errors import UsageError, suggestion, unknown
 from tilefuzz.core.failure import Kind
@@ -119,6 +120,7 @@ def export(
     finding, calling, is_builtin_kernel = None, None, False
     if op := sources.op_named(name):
         case = new_case.case(op, naming(name).optional)
+        _check_size(op, case)
         saved = Golden(op, case, build_inputs(op, case), Precision(), {})
         name += f"-{new_case.preset}" if new_case.preset else ""
     elif new_case != NewCase(None, {}, []):
@@ -129,6 +131,7 @@ def export(
             entry = one_entry(corpus, name)
         except UsageError as error:
             raise UsageError(f"{error} For a new case, name an op; `tilefuzz list` shows them.") from None
+        _check_size(find_op(entry.finding.case.op), entry.finding.case)
         finding, name, inputs = entry.finding, entry.finding.id, entry.inputs(RECIPES)
         if folder is None and not re.fullmatch(r"[\w-]+", name):
             raise UsageError(f"{entry.folder} has the id {name!r}, which is no name for a folder. Give one with --out.")
@@ -157,6 +160,11 @@ def export(
     ]
     say(lines(f"Wrote {op.name} to {folder}. {MANIFEST} describes each file.", rows))
     return CLEAN
+
+
+def _check_size(op: Op, case: Case) -> None:
+    """Raises UsageError for a case that only a sample could judge, since golden files hold every element."""
+    DEFAULT_BUDGET.check(replace(op, separable=None), case, "the files of this case")
 
 
 def _write_reproducer(

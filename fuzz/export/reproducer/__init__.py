@@ -13,8 +13,10 @@ import numpy as np
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Kind
+from tilefuzz.core.field import TORCH_COMPILE, TRITON_CONFIG
+from tilefuzz.core.flush import End
 from tilefuzz.core.formats import HIFLOAT8, Array, decoded, numpy_dtype
-from tilefuzz.core.large_index import LARGE_INDEX_STRIDES
+from tilefuzz.core.large_index import elements_before
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.op import EXAMPLE, Op
 from tilefuzz.core.strides import place, style_for
@@ -31,11 +33,15 @@ from tilefuzz.oracles.selection import Ranking, Selection
 from tilefuzz.oracles.verdict import Judge
 from tilefuzz.strategies.inputs import build_inputs
 from tilefuzz.targets import adapters
-from tilefuzz.targets.frameworks import without_gpu
+from tilefuzz.targets.frameworks import autotuning, torch_compile, without_gpu
 from tilefuzz.targets.worker.sources import parts_of
 
 SCRIPT, DATA = "repro.py", "repro.safetensors"
 _FLAKY_REPEATS = 100
+_WRAPPERS = {
+    TORCH_COMPILE: (torch_compile, torch_compile.with_torch_compile),
+    TRITON_CONFIG: (autotuning, autotuning.with_chosen_config),
+}
 _NOT_ALONE: dict[str, str] = {
     Kind.MISMATCH: "a mismatch takes two kernels",
     Kind.RACE: "it takes the interpreter's race detector to see it",
@@ -50,7 +56,7 @@ def why_not(finding: Finding, calling: Calling | None) -> str | None:
         return "the kernel is a program, which reads these very files"
     if finding.kind is Kind.COMPILE_ERROR and finding.compile_for:
         return "it takes the TPU compiler to see it"
-    if finding.case["strides"] in LARGE_INDEX_STRIDES:
+    if elements_before(finding.case["strides"]):
         return "the files hold only the ends of its huge tensors. Use `tilefuzz replay`"
     return _NOT_ALONE.get(finding.kind)
 
@@ -60,13 +66,15 @@ def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, bui
     data: dict[str, Array] = {}
     op, prepared = judge.op, PreparedCase(finding.case, judge)
     ran_on = finding.ran_on
-    add_call = partial(_add_call, data, calling, finding.knobs)
+    # A kernel without an autotuner has no use for a configuration.
+    knobs = [name for name in finding.knobs if name != TRITON_CONFIG or finding.report.config or finding.case[name]]
+    add_call = partial(_add_call, data, calling, knobs)
     earlier_calls = []
     for position, case in enumerate(finding.before):
         earlier = Judge(op, build_inputs(op, case), judge.optional, judge.precision, judge.conventions)
         earlier_calls.append(add_call(f"{position}.", PreparedCase(case, earlier), Fill.POISON))
     is_solution = len(parts_of(finding.source)) > 1
-    loader, for_adapters = _loader(op, calling, builtin=builtin, is_solution=is_solution)
+    loader, for_adapters = _loader(op, calling, knobs, builtin=builtin, is_solution=is_solution)
     record = {
         **for_adapters,
         "source": parts_of(source) if is_solution else source,
@@ -87,6 +95,10 @@ def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, bui
     prepare = ""
     if finding.kind is Kind.UNWRITTEN_OUTPUT:
         prepare = parts.POISON_ALLOCATIONS[calling.framework]
+    elif flush := finding.flush:
+        gap, (name,) = calling.readable_padding + flush.slack, flush.unmapped or ()
+        record["flush"] = name, flush.end is End.LAST, gap, flush.alignment
+        prepare = parts.UNMAPPED_PAGE
     elif finding.kind is Kind.HANG:
         prepare = f"faulthandler.dump_traceback_later({max(2 * (finding.timeout or 30.0), 5.0)}, exit=True)\n"
     checks = {parts.SELECTION if isinstance(answer, Selection) else parts.VALUES for answer in judge.answers.values()}
@@ -110,16 +122,23 @@ def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, bui
         raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
 
 
-def _loader(op: Op, calling: Calling, *, builtin: bool, is_solution: bool) -> tuple[str, dict[str, Any]]:
+def _loader(
+    op: Op, calling: Calling, knobs: list[str], *, builtin: bool, is_solution: bool
+) -> tuple[str, dict[str, Any]]:
     """Returns the code that gets the kernel, and what that code reads from the script's record."""
     if builtin or is_solution:
         return parts.BUILT_IN_KERNEL if builtin else parts.SOLUTION, {}
+    wrappers = "".join(
+        f"\n{inspect.getsource(module)}\nkernel = {wrap.__name__}(kernel)"
+        for knob, (module, wrap) in _WRAPPERS.items()
+        if knob in knobs and knob in calling.parameters
+    )
     forward = op.forward if op.forward and op.gradients and op.gradients.with_forward else None
     if not forward and EXAMPLE not in op.presets:
-        return parts.OWN_KERNEL, {}
+        return parts.OWN_KERNEL + wrappers, {}
     in_place = op.results_in_place(calling.inplace)
     record: dict[str, Any] = {"returned": [name for name in (forward or op).results if name not in in_place]}
-    code = inspect.getsource(adapters) + parts.OWN_KERNEL
+    code = inspect.getsource(adapters) + parts.OWN_KERNEL + wrappers
     if forward and op.gradients:
         record |= {
             "framework": calling.framework,
@@ -150,7 +169,8 @@ def _add_call(
         forms[name] = prefix + name, array.dtype, laid_out.shape
     placed = {}
     for name, (key, dtype, shape) in forms.items():
-        placement = place(shape, style_for(op, case, name))
+        read_only = None if name in op.results_in_place(calling.inplace).values() else arrays.get(name)
+        placement = place(shape, style_for(op, case, name, read_only, calling.layout.get(name)))
         placed[name] = key, dtype.name, shape, placement.strides, placement.offset
     labels = {name: case[name] for name in knobs if name in calling.parameters}
     return {"tensors": placed, "scalars": scalars, "knobs": labels}

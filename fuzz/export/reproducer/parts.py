@@ -60,6 +60,8 @@ def from_example(kernel, reference, example, kwargs=None, name=None, **_):
 
 
 def knob(name, label):
+    if name not in knobs:
+        return label
     names = lambda value: (json.loads(json.dumps(value, default=str)), getattr(value, "__name__", ""), str(value))
     given = knobs.get(name) if isinstance(knobs.get(name), (list, tuple, set)) else [knobs.get(name, label)]
     return next((value for value in given if label in names(value)), label)
@@ -129,6 +131,24 @@ SELECTION = """\
             ends = [DATA[f"{name}.{end}"][at][picks] for end in ("least", "most") if f"{name}.{end}" in DATA]
             if ends and (ends[0] > np.minimum.accumulate(ends[1])).any():
                 sys.exit(f"FAIL: row {at[0]} of {name} is {picks}, which is out of order")"""
+
+UNMAPPED_PAGE = """\
+import ctypes, mmap
+
+
+def allocate(name, size, between_guards=allocate):
+    flush_name, is_at_end, gap, alignment = CASE["flush"]
+    if name != flush_name:
+        return between_guards(name, size)
+    print(f"{name} lies next to an unmapped page, so a read outside it is a segmentation fault.", flush=True)
+    inner = -(-(size + gap + 512) // GUARD) * GUARD
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * GUARD), np.uint8)
+    for start in (0, GUARD + inner):
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(GUARD), 0)
+    step = max(alignment, np.dtype(CASE["call"]["tensors"][name][1]).itemsize)
+    return memory[GUARD:-GUARD], (inner - size - gap) // step * step if is_at_end else -(-gap // 512) * 512
+
+"""
 
 # Poisons new allocations, so that a result shows any memory which the kernel allocates and never writes.
 POISON_ALLOCATIONS = {

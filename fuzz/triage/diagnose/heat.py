@@ -11,7 +11,7 @@ def heat_of(result: CallResult, output: str) -> Heat | None:
     judge, got = result.prepared.judge, result.outcome.outputs.get(output)
     if got is None or not got.size or judge.shape_problem(output, got):
         return None
-    if (ratio := judge.ratio(output, got)) is None:
+    if (ratio := judge.ratio(output, got)) is None or ratio.shape != got.shape:  # as for a sample
         return None
     # A leading axis of one gives a vector two axes too.
     axes, levels = ["", *judge.axes(output)], np.searchsorted(LIMITS, ratio)[None]

@@ -57,11 +57,14 @@ class Sample:
     @property
     def relative_error(self) -> float:
         """The worst element's error over its true value. It is NaN for a selection."""
-        answer = self.result.prepared.judge.answers[self.output]
+        judge = self.result.prepared.judge
+        answer = judge.answers[self.output]
         if isinstance(answer, Selection):
             return np.nan
         with np.errstate(all="ignore"):
-            return float(self._error_and_bound(self.result)[0] / answer.value[self.failure.index])
+            return float(
+                self._error_and_bound(self.result)[0] / answer.value[judge.position(self.output, self.failure.index)]
+            )
 
     @property
     def has_coarse_inputs(self) -> bool:
@@ -134,7 +137,8 @@ class Sample:
 
     def _error_and_bound(self, result: CallResult) -> tuple[float, float]:
         errors, bounds = result.prepared.judge.errors(self.output, result.outcome.outputs[self.output])
-        return float(errors[self.failure.index]), float(bounds[self.failure.index])
+        at = result.prepared.judge.position(self.output, self.failure.index)
+        return float(errors[at]), float(bounds[at])
 
     def _call(self, inputs: Inputs) -> CallResult | None:
         """Runs the case on other inputs. Returns None unless that gives an output of the same shape."""

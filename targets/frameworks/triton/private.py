@@ -238,7 +238,7 @@ def _fill_gaps() -> None:
     setattr(interpreter.ASTTransformer, "visit_Attribute", _visit_attribute)  # noqa: B010
     _wrap(interpreter, "_patch_lang", _prepare_once)
     _wrap(interpreter, "_implicit_cvt", _argument)
-    # There is nothing to time, so the first configuration wins.
+    # For a subclass that runs its own search. There is nothing to time, so the first configuration wins.
     setattr(autotuner.Autotuner, "_bench", lambda *_, **__: [1.0, 1.0, 1.0])  # noqa: B010
     for module in _LIBDEVICE_MODULES:
         with suppress(ImportError):
@@ -251,13 +251,16 @@ _Extent = tuple[int, int, str]  # the first address, the one past the last, and 
 _staged: dict[int, _Extent] = {}  # by the address of the storage, which goes on into the guard
 _extents: list[_Extent] = []
 _kernel_name = ""
+_readable = 0  # the bytes around a tensor that a load may touch
 _makes_pointers = _mixes_pointers = False
 
 
 @contextmanager
 def staged(slots: list[TensorSlot], memory: Array) -> Iterator[None]:
+    global _readable
     base = memory.ctypes.data
     for slot in slots:
+        _readable = slot.readable
         stop = slot.stop if all(slot.shape) else slot.first
         _staged[base + slot.first] = (base + slot.first, base + stop, slot.name)
     try:
@@ -310,7 +313,8 @@ def _check(verb: str, pointers: Any, mask: Any = None) -> None:
         return
     size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
     lowest, highest = int(addresses.min()), int(addresses.max()) + size
-    if any(start <= lowest and highest <= end for start, end, _ in _extents):
+    padding = _readable if verb == "loads" else 0
+    if any(start - padding <= lowest and highest <= end + padding for start, end, _ in _extents):
         return
     # Lanes that start in one tensor must not run on into its neighbour.
     first = [extent for extent in _extents if extent[0] <= lowest < extent[1]][:1]

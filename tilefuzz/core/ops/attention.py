@@ -8,8 +8,10 @@ import numpy as np
 from tilefuzz.core.constraints import AllowedPairs, AtMost
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.field import Field, Role, choice, size
+from tilefuzz.core.large_index import LargeIndex
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, SEED, STRIDES, values
+from tilefuzz.core.separable import Separable
 from tilefuzz.core.tensor_spec import ScalarSpec, TensorSpec
 
 RECIPES = (
@@ -44,6 +46,23 @@ def _cost(case: Mapping[str, Any]) -> float:
     rows = case["group"] * queries
     per_kv_head = (2 * keys + 4 * rows) * dim + rows * (keys * (8 + dim / 16) + LOOP_TURN)
     return float(case["batch"] * case["kv_heads"] * per_kv_head)
+
+
+def _elements(case: Mapping[str, Any]) -> float:
+    keys, rows = case["seq_len"][0], case["group"] * case["q_len"][0]
+    return float(
+        case["batch"] * case["kv_heads"] * (2 * (keys + rows) * case["head_dim"] + keys * rows * ("bias" in case))
+    )
+
+
+# In a sample, each head has a copy of its KV head.
+_SEPARABLE = Separable(
+    lambda case: {"batch": case["batch"], "head": case["kv_heads"] * case["group"], "query": case["q_len"][0]},
+    lambda case, counts: {
+        **case, "batch": counts["batch"], "kv_heads": counts["head"], "group": 1, "q_len": [counts["query"]]
+    },
+    _elements,
+)  # fmt: skip
 
 
 def _zero_bias(inputs: dict[str, Any]) -> Any:
@@ -104,7 +123,9 @@ ATTENTION = Op(
             when=lambda case: bool(case.get("causal") and not case["extra_queries"] and case["seq_len"][0]),
             escape=("causal", False),
         ),
+        LargeIndex("batch", "batch", ("head_dim", "kv_heads"), 1),
     ),
+    separable=_SEPARABLE,
     conventions={"causal_alignment": ("end", "start"), **EMPTY_ROWS, **EMPTY_LSE},
     cost=_cost,
 )  # fmt: skip

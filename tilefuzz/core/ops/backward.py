@@ -8,10 +8,11 @@ from tilefuzz.core.declaration import Differentiation
 from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.field import Purpose, Role, choice
 from tilefuzz.core.formats import WIDE_FLOATS, Format
-from tilefuzz.core.large_index import LARGE_INDEX_STRIDES, LargeIndex
+from tilefuzz.core.large_index import LargeIndex
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops.declared import OpRef
 from tilefuzz.core.ops.elementwise import BINARY, UNARY
+from tilefuzz.core.separable import Separable
 from tilefuzz.core.strides import BROADCASTS
 from tilefuzz.core.tensor_spec import TensorSpec
 
@@ -69,10 +70,7 @@ def backward_op(forward: Op, *, with_forward: bool, inputs: Sequence[str] | None
         raise UsageError(f"{name} is the name of a gradient, so give that argument or result another.")
     name = OpRef(forward.name + (WITH_FORWARD if with_forward else ALONE))
     factor = _TRACED_COST if forward.declaration else _DERIVED_COST
-    fields = [
-        replace(field, opt_in=tuple(value for value in field.opt_in if value not in LARGE_INDEX_STRIDES))
-        for field in forward.fields
-    ]
+    fields = forward.fields
     at_seed = next(at for at, field in enumerate(fields) if field.purpose is Purpose.SEED)
     name.op = Op(
         name=name,
@@ -87,7 +85,12 @@ def backward_op(forward: Op, *, with_forward: bool, inputs: Sequence[str] | None
         cost=lambda case: factor * forward.cost(case),
         input=forward.input_name,
         sizes=forward.sizes,
-        constraints=tuple(constraint for constraint in forward.constraints if not isinstance(constraint, LargeIndex)),
+        # Entries of zeros may add to a gradient that all entries share.
+        constraints=tuple(
+            replace(constraint, is_certain=False) if isinstance(constraint, LargeIndex) else constraint
+            for constraint in forward.constraints
+        ),
+        separable=_separable(forward),
         conventions=forward.conventions,
         dead=forward.dead,
         presets=forward.presets,
@@ -98,6 +101,13 @@ def backward_op(forward: Op, *, with_forward: bool, inputs: Sequence[str] | None
         gradients=Differentiation(cotangents, tuple(inputs), with_forward),
     ).with_definition(forward.definition)
     return name.op
+
+
+def _separable(forward: Op) -> Separable | None:
+    """Returns the same candidates as a declared op has, with twice its elements."""
+    if (separable := forward.separable) is None or separable.is_certain:
+        return None
+    return replace(separable, elements=lambda case: 2 * separable.elements(case))
 
 
 def _cotangent(forward: Op, result: TensorSpec, name: str) -> TensorSpec:

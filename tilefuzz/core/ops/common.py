@@ -1,12 +1,11 @@
 """Fields that several ops share."""
 
-from dataclasses import replace
-
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.field import Field, Purpose, Role, choice, size
 from tilefuzz.core.formats import WIDE_FLOATS
-from tilefuzz.core.large_index import LARGE_INDEX_STRIDES, LargeIndex
+from tilefuzz.core.large_index import LargeIndex
 from tilefuzz.core.op import Fields
+from tilefuzz.core.separable import Separable
 from tilefuzz.core.strides import STYLES
 
 DTYPE = choice(
@@ -20,9 +19,9 @@ STRIDES = choice(
     "strides", "how tensors lie in memory", STYLES[:1], Role.SETTING, purpose=Purpose.STRIDES, opt_in=STYLES[1:],
     feature=True,
 )  # fmt: skip
-STRIDES_OR_LARGE_INDEX = replace(STRIDES, opt_in=(*STRIDES.opt_in, *LARGE_INDEX_STRIDES))
 # With these there are at most 2²⁴ rows before those past 2³¹ elements.
-LARGE_ROW_INDEX = LargeIndex("row", ("cols",), 128)
+LARGE_ROW_INDEX = LargeIndex("row", "rows", ("cols",), 128, measured="x")
+SEPARATE_ROWS = Separable.along({"row": "rows"}, lambda case: 3 * case["rows"] * case["cols"])
 SEED = Field(
     name="seed",
     about="seeds the values",

@@ -13,12 +13,13 @@ from tilefuzz.core.field import Field, Role, size
 from tilefuzz.core.formats import FLOAT8S, INT8, WIDE_FLOATS
 from tilefuzz.core.op import EXAMPLE, Fields, Op
 from tilefuzz.core.ops.common import DTYPE, POISON, SEED, STRIDES, values
+from tilefuzz.core.ops.declared_axes import large_indices, separable
 from tilefuzz.core.tensor import BlockTable, Lengths, Offsets, Tensor
 from tilefuzz.core.tensor_spec import Argument, ScalarSpec, TensorSpec
 
 RECIPES = (
     "ones", "normal", "integers", "positive", "spike", "negative", "offset", "rising", "falling", "flat", "sparse",
-    "small", "peaked", "huge", "tiny", "wild",
+    "small", "peaked", "huge", "tiny", "wild", "last",
 )  # fmt: skip
 COMMON_FIELDS = ("dtype", "values", "seed", "strides", "poison", "cotangent", "cotangent_strides")
 
@@ -42,14 +43,17 @@ def declared_op(declaration: Declaration, definition: Definition | None = None) 
     name = OpRef(declaration.name)
     # A result without axes is judged, and held, as one of a single element.
     outputs = (TensorSpec(key, tensor.axes or "1", dtype=tensor.held_as) for key, tensor in declaration.results.items())
+    fields = _fields(declaration)
+    growths = large_indices(declaration, {field.name: field for field in fields})
     name.op = Op(
         name=name,
         about=declaration.about,
         family="declared",
         arguments=tuple(_argument(key, described) for key, described in declaration.arguments.items()),
         outputs=tuple(outputs),
-        fields=_fields(declaration),
-        constraints=tuple(_constraints(declaration)),
+        fields=fields,
+        constraints=(*_constraints(declaration), *growths),
+        separable=separable(declaration),
         cost=cost,
         input=declaration.input,
         presets={} if declaration.example is None else {EXAMPLE: declaration.example},

@@ -14,7 +14,8 @@ from tilefuzz.core.ops.common import (
     LARGE_ROW_INDEX,
     ROWS,
     SEED,
-    STRIDES_OR_LARGE_INDEX,
+    SEPARATE_ROWS,
+    STRIDES,
     matrix_cost,
     values,
 )
@@ -58,8 +59,9 @@ def _op(name: str, about: str, arguments: tuple[Argument, ...], recipes: tuple[s
     return Op(
         name=name, about=about, family="elementwise", arguments=arguments,
         outputs=(TensorSpec("out", "row col", output_dtypes=_like_x),),
-        fields=(_DTYPE, _ROWS, _COLS, STRIDES_OR_LARGE_INDEX, values(recipes), SEED),
+        fields=(_DTYPE, _ROWS, _COLS, STRIDES, values(recipes), SEED),
         conventions=_OVERFLOW | conventions, focus=focus_on_element, cost=matrix_cost, constraints=(LARGE_ROW_INDEX,),
+        separable=SEPARATE_ROWS,
     )  # fmt: skip
 
 
@@ -81,9 +83,10 @@ _CAST = Op(
     outputs=(TensorSpec("out", "row col", "in the dtype `to`", dtype="to", output_dtypes=_only_to),),
     fields=(
         replace(DTYPE, default=_TO.default, opt_in=(*_TO.opt_in, E8M0.name)), _TO, _ROWS, _COLS,
-        STRIDES_OR_LARGE_INDEX, values((*_RECIPES, "midpoints", "every_pattern")), SEED,
+        STRIDES, values((*_RECIPES, "midpoints", "every_pattern")), SEED,
     ),
     conventions=_OVERFLOW, focus=focus_on_element, cost=matrix_cost, constraints=(LARGE_ROW_INDEX,),
+    separable=SEPARATE_ROWS,
 )  # fmt: skip
 
 _PAIRS = (*_RECIPES, "midpoints", "close")

@@ -15,7 +15,8 @@ from tilefuzz.core.field import Field, Role, choice, size
 from tilefuzz.core.formats import FLOAT8S, INT8, RARE_FLOAT8S, WIDE_FLOATS, Array
 from tilefuzz.core.large_index import LargeIndex
 from tilefuzz.core.op import Fields, Op, need
-from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES, STRIDES_OR_LARGE_INDEX, values
+from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES, values
+from tilefuzz.core.separable import Separable
 from tilefuzz.core.tensor_spec import ScalarSpec, TensorSpec
 
 # One MX scale covers this many consecutive k, and scales come in pairs.
@@ -85,11 +86,17 @@ GROUPED_MATMUL = Op(
         replace(DTYPE, opt_in=_QUANTISED + RARE_FLOAT8S), _second_dtype("w_dtype", "w"),
         size("m", "the rows of x", 70_000, usual=24, popular=(16, 128, 256, 1024), headline=True),
         size("k", "the length of each sum", 32_768, usual=40, popular=(64, 128, 256, 1024, 7168), headline=True),
-        _N, _GROUPS, _group_size("m"), STRIDES_OR_LARGE_INDEX, VALUES, SEED,
+        _N, _GROUPS, _group_size("m"), STRIDES, VALUES, SEED,
     ),
     widens=(("x_scale", "dtype", _QUANTISED), ("w_scale", "dtype", _QUANTISED)),
     # Kernels limit their groups, so each matrix is large enough for 4,096 empty ones to reach 2³¹ elements.
-    constraints=(SumsTo("group_size", "m", "group_size must add up to m"), LargeIndex("group", ("n", "k"), 2**19)),
+    constraints=(
+        SumsTo("group_size", "m", "group_size must add up to m"),
+        LargeIndex("group", "groups", ("n", "k"), 2**19, is_indexed=True, measured="w"),
+    ),
+    separable=Separable.along(
+        {"m": "m", "n": "n"}, lambda case: case["m"] * (case["k"] + case["n"]) + case["groups"] * case["k"] * case["n"]
+    ),
     sizes=_grouped_sizes,
     focus=_focus_on_row,
     cost=_grouped_cost,

@@ -1,5 +1,6 @@
 """Attention over paged caches."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
@@ -24,7 +25,8 @@ from tilefuzz.core.ops.attention import (
     VALUES,
     WINDOW,
 )
-from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES_OR_LARGE_INDEX
+from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES
+from tilefuzz.core.separable import Separable
 from tilefuzz.core.tensor_spec import ScalarSpec, TensorSpec
 
 # "high" leaves page 0 dead. It comes first so that a kernel which ignores its table fails on the very
@@ -94,6 +96,31 @@ def _cost(case: Mapping[str, Any]) -> float:
     return float(work * kv_heads + case["batch"] * 20 * LOOP_TURN)
 
 
+def _separable_sizes(case: Mapping[str, Any]) -> dict[str, int]:
+    heads = case.get("heads") or case["kv_heads"] * case["group"]
+    return {"token": sum(case["q_len"]), "head": heads} if "q_len" in case else {"seq": case["batch"], "head": heads}
+
+
+def _part(case: Mapping[str, Any], counts: Mapping[str, int]) -> dict[str, Any]:
+    """Returns a case that costs what a sample may: its rows are spread over as many long sequences as there are."""
+    rows = counts.get("token") or counts.get("seq", 0)
+    batch = max(1, min(rows, case["batch"]))
+    heads = {"heads": counts["head"]} if "heads" in case else {"kv_heads": counts["head"], "group": 1}
+    lengths = sorted(case["seq_len"])[-batch:]
+    return {**case, **heads, "batch": batch, "seq_len": lengths, "q_len": [-(-rows // batch)] * batch}
+
+
+def _elements(case: Mapping[str, Any]) -> float:
+    slots = pool_size(case) * case["block_size"] * case.get("kv_heads", 1)
+    return float(
+        (slots + math.prod(_separable_sizes(case).values())) * (2 * case["head_dim"] + case.get("rope_dim", 0))
+    )
+
+
+def _large_index(measured: str, *sizes: str) -> LargeIndex:
+    return LargeIndex("page", "spare_pages", sizes, 128, True, measured, shifted=(("block_table", None),))
+
+
 def _cache_scale(name: str) -> Field:
     # Each is exact in bfloat16, so a kernel that keeps its scale in the query's dtype loses nothing.
     scales = (1.0, 0.5, 3.0, 77 / 256, 3 / 128, 16.0)
@@ -115,6 +142,10 @@ _PAGING = (
         "q_len", "the queries of each sequence", 2048, usual=5, per="batch", needs="q_lens", opt_in=(0,),
         feature=True,
     ),
+    choice(
+        "extra_queries", "whether a sequence's queries may outnumber its keys", (False,), Role.SETTING,
+        needs="q_lens", opt_in=(True,), feature=True, is_new=True,
+    ),
     size("spare_columns", "table columns past the longest sequence", 1024, usual=2, least=0, favour=(0,)),
     size("spare_pages", "unused pages, beyond the one that every pool has", 70_000, usual=4, least=0),
     choice(
@@ -131,7 +162,10 @@ _CONSTRAINTS = (
         "kv_dtype", "dtype", lambda cache, query: cache == query or cache not in WIDE_FLOATS,
         "kv_dtype must be the same as dtype, or an 8-bit format",
     ),
-    AtMost("q_len", "seq_len", "a sequence's queries may not outnumber its keys (q_len ≤ seq_len)"),
+    AtMost(
+        "q_len", "seq_len", "a sequence's queries may not outnumber its keys (q_len ≤ seq_len)",
+        when=lambda case: not case["extra_queries"],
+    ),
 )  # fmt: skip
 _TABLE_ARGUMENTS = (
     TensorSpec("block_table", "seq width", dtype="int32"),
@@ -171,10 +205,11 @@ PAGED_ATTENTION = Op(
             "softcap", "None, or c in c·tanh(score / c)", (None, 2.0, 30.0, 50.0), Role.SETTING, type="real",
             needs="softcap", favour=(None, None), feature=True,
         ),
-        _cache_scale("k_scale"), _cache_scale("v_scale"), STRIDES_OR_LARGE_INDEX, VALUES, POISON, SEED,
+        _cache_scale("k_scale"), _cache_scale("v_scale"), STRIDES, VALUES, POISON, SEED,
     ),
     widens=(("k_scale", "kv_dtype", FLOAT8S), ("v_scale", "kv_dtype", FLOAT8S)),
-    constraints=(*_CONSTRAINTS, LargeIndex("page", ("block_size", "head_dim", "kv_heads"), 128, "block_table")),
+    constraints=(*_CONSTRAINTS, _large_index("k_cache", "block_size", "head_dim", "kv_heads")),
+    separable=Separable(_separable_sizes, _part, _elements),
     conventions=EMPTY_ROWS | EMPTY_LSE | {"cache_scales": ("always", "8_bit_only")},
     dead=_dead,
     paging=Paging("block_table", "seq_lens", caches=("k_cache", "v_cache")),
@@ -206,9 +241,10 @@ PAGED_MLA = Op(
         size("heads", "the number of query heads", 128, usual=6, popular=(16, 32, 128, 128)),
         size("head_dim", "the size of the latent part", 576, usual=20, popular=(128, 256, 512, 512, 512)),
         size("rope_dim", "the size of the rotary part", 128, usual=8, popular=(32, 64, 64, 64)),
-        *_PAGING, STRIDES_OR_LARGE_INDEX, VALUES, POISON, SEED,
+        *_PAGING, STRIDES, VALUES, POISON, SEED,
     ),
-    constraints=(*_CONSTRAINTS, LargeIndex("page", ("block_size", "head_dim"), 128, "block_table")),
+    constraints=(*_CONSTRAINTS, _large_index("k_nope_cache", "block_size", "head_dim")),
+    separable=Separable(_separable_sizes, _part, _elements),
     conventions=EMPTY_ROWS,
     presets={"pypto": {
         "dtype": "bfloat16", "batch": 4, "heads": 32, "head_dim": 512, "rope_dim": 64, "block_size": 128,

@@ -12,7 +12,8 @@ from tilefuzz.core.ops.common import (
     LARGE_ROW_INDEX,
     ROWS,
     SEED,
-    STRIDES_OR_LARGE_INDEX,
+    SEPARATE_ROWS,
+    STRIDES,
     matrix_cost,
     values,
 )
@@ -38,7 +39,7 @@ def _op(
 ) -> Op:  # fmt: skip
     return Op(
         name=name, about=about, family="rows", arguments=(TensorSpec("x", "row col"), *arguments), outputs=(out,),
-        fields=(DTYPE, ROWS, COLS, *fields, STRIDES_OR_LARGE_INDEX, recipes, SEED), cost=matrix_cost,
+        fields=(DTYPE, ROWS, COLS, *fields, STRIDES, recipes, SEED), cost=matrix_cost, separable=SEPARATE_ROWS,
         presets=more.pop("presets", _VOCABULARY), constraints=(LARGE_ROW_INDEX, *more.pop("constraints", ())), **more,
     )  # fmt: skip
 

@@ -6,6 +6,7 @@ from tilefuzz.core.case import Inputs
 from tilefuzz.core.constraints import AllowedPairs, Within
 from tilefuzz.core.field import Role, choice
 from tilefuzz.core.formats import Array
+from tilefuzz.core.large_index import LargeIndex
 from tilefuzz.core.op import Fields, Op, need
 from tilefuzz.core.ops.attention import EMPTY_ROWS
 from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, SEED, STRIDES, values
@@ -91,6 +92,10 @@ def _gate_cost(case: Fields) -> float:
     weights = case["hidden"] * columns if "inner" not in case else (case["hidden"] + columns) * case["inner"]
     per_token = 8 * (case["hidden"] + case.get("inner", 0) + columns) + weights / 128
     return float(weights + case["tokens"] * per_token)
+
+
+def _many_tokens(*sizes: str) -> LargeIndex:
+    return LargeIndex("token", "tokens", sizes, 1)
 
 
 def _whole_sizes(inputs: Inputs) -> dict[str, int]:
@@ -199,14 +204,14 @@ NSA_OPS = (
             TensorSpec("w2", "inner column", "column = branch · heads + head"),
         ),
         fields=(DTYPE, TOKENS, GATED_HEADS, HIDDEN, INNER, STRIDES, PLAIN_RECIPES, SEED),
-        sizes=_gate_sizes("w2"), presets=GATE_PRESETS, cost=_gate_cost,
+        sizes=_gate_sizes("w2"), presets=GATE_PRESETS, cost=_gate_cost, constraints=(_many_tokens("hidden"),),
     ),
     Op(
         family="nsa", uses_matrix_unit=True,
         name="nsa_gate_simple", about="sigmoid(x · w)", outputs=(_GATES,),
         arguments=(TensorSpec("x", "token hidden"), TensorSpec("w", "hidden column", "column = head · 3 + branch")),
         fields=(DTYPE, TOKENS, GATED_HEADS, HIDDEN, STRIDES, PLAIN_RECIPES, SEED),
-        sizes=_gate_sizes("w"), presets=GATE_PRESETS, cost=_gate_cost,
+        sizes=_gate_sizes("w"), presets=GATE_PRESETS, cost=_gate_cost, constraints=(_many_tokens("hidden"),),
     ),
     Op(
         family="nsa", uses_matrix_unit=True,
@@ -218,6 +223,7 @@ NSA_OPS = (
         outputs=(TensorSpec("out", "token head dim"),), sizes=lambda inputs: {"branch": 3},
         fields=(DTYPE, TOKENS, GATED_HEADS, HEAD_DIM, STRIDES, PLAIN_RECIPES, SEED),
         cost=lambda case: case["tokens"] * (case["heads"] * case["head_dim"] * 16 + LOOP_TURN),
+        constraints=(_many_tokens("head_dim", "heads"),),
     ),
     stage(
         "nsa", "the whole: nsa_compress, the three attentions with selection by block scores, nsa_gate and nsa_combine",

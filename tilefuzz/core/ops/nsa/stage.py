@@ -9,11 +9,12 @@ from tilefuzz.core.case import Inputs
 from tilefuzz.core.constraints import Divides, Within
 from tilefuzz.core.field import Field, size
 from tilefuzz.core.formats import Array
+from tilefuzz.core.large_index import LargeIndex
 from tilefuzz.core.op import Fields, Op, need
 from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES
 from tilefuzz.core.ops.nsa import blocks
 from tilefuzz.core.ops.nsa.fields import BATCH, LENGTH_PRESETS
-from tilefuzz.core.tensor_spec import Argument, ScalarSpec
+from tilefuzz.core.tensor_spec import Argument, ScalarSpec, TensorSpec
 
 # Below these lengths every block is selected, the window holds every key, or nothing is compressed.
 _THRESHOLDS = (("top_k", "select_block"), ("top_k", "select_block"), ("window",), ("compress_block",))
@@ -49,6 +50,9 @@ def stage(
         constraints.append(
             Within(("first_blocks", "last_blocks"), "top_k", "first_blocks + last_blocks may not exceed top_k")
         )
+
+    integers = tuple(tensor.name for tensor in tensors if isinstance(tensor, TensorSpec) and tensor.is_integer)
+    constraints.append(LargeIndex("batch", "batch", ("kv_heads",), 1, repeated=integers))
 
     def dead(inputs: Inputs) -> dict[str, Array]:
         masks = {name: np.broadcast_to(~mask, inputs[name].shape[: mask.ndim]) for name, mask in live(inputs).items()}
