@@ -4,8 +4,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 LIBTPU := .venv/libtpu
 WHEELS := .venv/wheels
-WORKFLOWS := $(patsubst %,tests/fuzz/test_%.py,against campaign declarations examples problems rare_failures several_outputs smoke) \
-	tests/corpus/test_reproducer.py tests/corpus/test_tidy.py tests/oracles/test_front_ends.py
+WORKFLOWS := $(patsubst %,tests/fuzz/test_%.py,against campaign declarations examples hidden_faults problems rare_failures several_outputs smoke) \
+	tests/corpus/test_reproducer.py tests/corpus/test_tidy.py tests/targets/test_far.py tests/oracles/test_front_ends.py
 
 .PHONY: fuzz test test-workflows test-detection test-builtin test-browser test-cluster test-npu test-libtpu test-package lint bench docs
 

@@ -244,7 +244,7 @@ class Runner:
         if growth and growth.is_indexed and not grown.axes.keys() & self.spec.returned:
             is_unasked = case["strides"] in self.spec.space.domains["strides"].unlisted
             return min(self.limits.memory, _MEMORY_FOR_A_LOOKUP) if is_unasked else self.limits.memory
-        return self.limits.memory + grown.size  # it does write all of a huge output
+        return self.limits.memory + grown.written  # it does write all of a huge output
 
     def flush(self) -> None:
         """Starts the calls that have been submitted."""

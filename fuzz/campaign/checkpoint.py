@@ -111,6 +111,7 @@ def _restore(run: TargetRun, record: Record, corpus: Corpus) -> None:
     run.without_launch = int(record.get("without_launch", 0))
     run.largest = {name: int(size) for name, size in record.get("largest", {}).items() if name in run.space.fields}
     run.configs = {kernel: (set(ran), int(count)) for kernel, (ran, count) in record.get("configs", {}).items()}
+    run.sampled, run.huge = int(record.get("sampled", 0)), dict(record.get("huge_tensors", {}))
     run.now_passing = dict(record["now_passing"])
     run.margins = list(map(int, record.get("margins", run.margins)))
     if run.cases and record["coverage"]["of"] == _fingerprint(run):

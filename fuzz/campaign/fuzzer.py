@@ -1,29 +1,26 @@
 """One target in one job: decides whether a case is run, starts its calls, and takes its failures to triage."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilefuzz.core.case import Case, OptionalCase
-from tilefuzz.core.errors import Refused, Unsupported, UsageError
+from tilefuzz.core.errors import Refused, Unaffordable, Unsupported, UsageError
 from tilefuzz.core.failure import Failure
 from tilefuzz.core.flush import End, Flush
 from tilefuzz.core.op import EXAMPLE
-from tilefuzz.fuzz.campaign.optional_cases import OptionalCases
+from tilefuzz.fuzz.campaign.large_cases import LargeCases
 from tilefuzz.fuzz.campaign.pace import Pace
 from tilefuzz.fuzz.campaign.plan import Side
 from tilefuzz.fuzz.campaign.protocol import CaseResult, CaseStatus
 from tilefuzz.fuzz.campaign.reached import Reached
 from tilefuzz.fuzz.execute.case_calls import CaseCalls
-from tilefuzz.fuzz.execute.checks import run_all_checks
+from tilefuzz.fuzz.execute.checks import run_checks_in_place
 from tilefuzz.fuzz.execute.executor import Executor
-from tilefuzz.fuzz.execute.overreads import flush_fill
 from tilefuzz.fuzz.execute.prepared import POISONED, ZEROED, PreparedCase
 from tilefuzz.fuzz.triage.dedup.comparison import has_the_sizes_of
 from tilefuzz.fuzz.triage.loop import Triage
 from tilefuzz.fuzz.triage.messages import Send
 from tilefuzz.fuzz.triage.minimise import OnlySlow
-from tilefuzz.strategies.sampling.stream import CHUNK
 from tilefuzz.targets.worker.supervisor import History
 
 # Once this many more of the cases with a hang's sizes have hung than have passed, such cases are avoided.
@@ -40,7 +37,6 @@ class Attempt:
         result: what became of it, if that is settled without a call.
         error: a broken set-up that preparing it met. It is raised in its turn, so that earlier cases count first.
         likely_hang: the id of a hang or a runaway that it may well repeat.
-        ends: those of its tensors at which it is also run next to an unmapped page.
     """
 
     case: Case
@@ -51,7 +47,6 @@ class Attempt:
     result: CaseResult | None = None
     error: UsageError | None = None
     likely_hang: str | None = None
-    ends: Sequence[End] = ()
     has_been_submitted: bool = False
 
 
@@ -63,7 +58,7 @@ class Fuzzer:
         self.triage = Triage(executor, send, side.selected.address, side.forced)
         self.pace = Pace(side.space, executor.runner.limits.timeout)
         self._reached = Reached(side.space)
-        self._optional = OptionalCases(side.space, self.pace)
+        self._large = LargeCases(side.space, self.pace)
         self._large_cases = 0
         # For each finding: the cases that repeated it, minus those that were expected to hang like it but returned.
         self._net_repeats = Counter[str]()
@@ -76,7 +71,7 @@ class Fuzzer:
     def executor(self, executor: Executor) -> None:
         """Goes on in another worker. What was learnt about the target still holds."""
         executor.times, executor.precision = self.executor.times, self.executor.precision
-        executor.has_overread = self.executor.has_overread
+        executor.has_overread, executor.flush_alignment = self.executor.has_overread, self.executor.flush_alignment
         self.triage.experiments.executor = executor
 
     def prepare(self, case: Case, position: int, is_accepted: bool) -> Attempt:
@@ -85,7 +80,7 @@ class Fuzzer:
         attempt.result = self._reason_to_skip(attempt) if is_accepted else CaseResult(CaseStatus.REJECTED)
         if attempt.result is None:
             try:
-                with self._optional.timing(case):
+                with self._large.timing(case):
                     attempt.prepared = self.executor.prepare(case)
             except Unsupported as reason:
                 attempt.result = self._declined(attempt, reason)
@@ -94,17 +89,21 @@ class Fuzzer:
         return attempt
 
     def _declined(self, attempt: Attempt, reason: Unsupported) -> CaseResult:
+        if isinstance(reason, Unaffordable):
+            self._large.count_unaffordable(attempt.case, reason)
         if isinstance(attempt.case, OptionalCase):
-            return self._optional.declined(attempt.case, reason)
+            return self._large.left_out(attempt.case, reason)
         return CaseResult(
             CaseStatus.DECLINED, str(reason), case=dict(attempt.case) if isinstance(reason, Refused) else None
         )
 
     def _reason_to_skip(self, attempt: Attempt) -> CaseResult | None:
+        if reason := self._large.known_to_be_unaffordable(attempt.case):
+            return self._declined(attempt, Unsupported(reason))
         if isinstance(attempt.case, OptionalCase):
-            if left_out := self._optional.reason_to_skip(self.executor, attempt.case, attempt.prepared):
+            if left_out := self._large.reason_to_skip(self.executor, attempt.case, attempt.prepared):
                 return left_out
-        elif attempt.prepared is None and self.pace.is_too_slow(attempt.case, attempt.cost):
+        elif self.pace.is_too_slow(attempt.case, attempt.cost):
             return CaseResult(CaseStatus.TOO_SLOW)
         for bucket in self.triage.buckets:
             hangs = (failing for failing in bucket.cases if failing.failure.slow_to_repeat)
@@ -130,11 +129,11 @@ class Fuzzer:
             return attempt.position % 4 == 0
         return attempt.position % (8 if attempt.position < 128 else 32) == 0
 
-    def _ends_to_flush(self, attempt: Attempt) -> list[End]:
-        """Returns the ends of its tensors at which a case that passes is run again next to an unmapped page."""
-        position, period = attempt.position, 1 if attempt.position < 16 else 3 if attempt.position < CHUNK else 15
-        ends = [end for end, every in ((End.LAST, period), (End.FIRST, 4 * period)) if position % every == 1 % every]
-        return ends if ends and self.executor.can_flush(attempt.case) else []
+    def _flush(self, attempt: Attempt) -> Flush | None:
+        """Returns how a case's tensors lie next to unmapped pages, if they do."""
+        end = End.LAST if attempt.position % 3 == 1 else End.FIRST if attempt.position % 9 == 2 else None
+        can_flush = end and not attempt.likely_hang and self.executor.can_flush(attempt.case)
+        return Flush(end, alignment=self.executor.flush_alignment) if end and can_flush else None
 
     def _is_first_call(self, attempt: Attempt) -> bool:
         """Whether a case gets a fresh worker, where no small call has set anything up yet."""
@@ -156,16 +155,28 @@ class Fuzzer:
         if self._is_first_call(attempt):
             executor.runner.restart()
         executor.runner.restart_if_old()
-        timeout = executor.short_timeout if attempt.likely_hang else self._optional.timeout(executor, attempt.case)
-        attempt.calls, attempt.has_been_submitted = CaseCalls(executor, attempt.prepared, timeout), True
-        attempt.ends = self._ends_to_flush(attempt)
+        timeout = executor.short_timeout if attempt.likely_hang else self._large.timeout(executor, attempt.case)
+        attempt.calls, attempt.has_been_submitted = (
+            CaseCalls(executor, attempt.prepared, timeout, self._flush(attempt)),
+            True,
+        )
         try:
-            with self._optional.timing(attempt.case):
+            if isinstance(attempt.case, OptionalCase):
+                self._call_alone(attempt.calls)
+            else:
                 attempt.calls.submit(POISONED)
-            for fill in [ZEROED] * self._is_rerun(attempt) + [flush_fill(Flush(end)) for end in attempt.ends]:
-                attempt.calls.submit(fill)
+            if self._is_rerun(attempt):
+                attempt.calls.submit(ZEROED)
         except Unsupported as declined:
             attempt.calls, attempt.result = None, self._declined(attempt, declined)
+
+    def _call_alone(self, calls: CaseCalls) -> None:
+        """Makes a case's call with no other in flight, so that its own limit on memory holds and its time is known."""
+        supervisor = self.executor.runner.supervisor
+        supervisor.wait_for_all()
+        with self._large.timing(calls.prepared.case):
+            calls.submit(POISONED)
+            supervisor.wait_for_all()
 
     def wait(self, attempt: Attempt, seconds: float) -> bool:
         """Waits up to this long, and returns whether the worker is done with the calls that `submit` started."""
@@ -193,16 +204,15 @@ class Fuzzer:
             return attempt.result
         calls, first_call = attempt.calls, attempt.calls.pending[POISONED].ticket
         try:
-            with self._optional.timing(attempt.case, waited=first_call.request.watched):
-                failures = run_all_checks(calls, rerun_if_passing=self._is_rerun(attempt), ends=attempt.ends)
+            with self._large.timing(attempt.case):
+                failures, calls = run_checks_in_place(calls, rerun_if_passing=self._is_rerun(attempt))
         except Unsupported as reason:
             return self._declined(attempt, reason)
-        finally:
-            calls.discard_pending()
         self.pace.record(attempt.case, attempt.cost, calls.seconds, compiles=self.executor.runner.compiles)
         if attempt.likely_hang and not any(failure.slow_to_repeat for failure in failures):
             self._net_repeats[attempt.likely_hang] -= 1
         first = calls.result(POISONED)
+        self._large.count_afforded(attempt.case)
         if failures:
             result = self._triage(attempt, calls.prepared, failures, first_call.earlier_calls)
         else:

@@ -105,9 +105,11 @@ class Pace:
             return None
         seconds = self._speed.seconds_for_more(prepared.case, cost, growth.field, prepared.grown.skipped)
         if seconds > min(self.spare_seconds, self._timeout / 2):
-            return f"a call would take too long. Ask for them with --force-where strides={growth.strides[0]}"
+            return "a call would take too long for this run"
         return (
-            "the machine has too little memory" if is_on_host and 2 * prepared.grown.size > available_memory() else None
+            "the machine has too little memory"
+            if is_on_host and prepared.grown.size + prepared.grown.written > available_memory()
+            else None
         )
 
     def record(self, case: Case, cost: float, seconds: list[float], *, compiles: bool) -> None:

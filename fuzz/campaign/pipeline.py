@@ -14,8 +14,8 @@ from tilefuzz.targets.worker.arena import REGIONS
 DEPTH = 32
 # Their total cost may be this many times `Budget.ceiling`, which bounds their memory.
 _MOST_CEILINGS = 3
-# A case has up to four calls in flight, and triage needs a region too.
-_CALLS_OF_A_CASE, _MOST_CALLS = 4, REGIONS - 3
+# A case has up to two calls in flight, and triage needs a region too.
+_MOST_CALLS = REGIONS - 3
 # The device's queue holds about this many seconds of work. A failure has to wait that long for its diagnosis.
 _QUEUED_SECONDS = 0.6
 # Where calls are this quick, the fuzzer is what takes the time. It then takes each step for a group of cases in a row,
@@ -117,7 +117,7 @@ class Pipeline:
 
     def _has_room_on_device(self) -> bool:
         in_flight = len(self._submitted)
-        if in_flight >= self._window or self._calls + _CALLS_OF_A_CASE > _MOST_CALLS:
+        if in_flight >= self._window or self._calls + 2 > _MOST_CALLS:
             return False
         return in_flight < 2 or in_flight * self._call_seconds < _QUEUED_SECONDS
 

@@ -132,6 +132,9 @@ def _count(run: TargetRun, result: CaseResult) -> None:
         case CaseStatus.TOO_SLOW:
             run.too_slow += 1
     run.notes.update(filter(None, [result.note]))
+    run.sampled += result.is_sampled
+    if result.huge and run.huge.get(result.huge[0]) != "":
+        run.huge[result.huge[0]] = result.huge[1]
     for name, size in result.sizes:
         run.largest[name] = max(size, run.largest.get(name, 0))
     for kernel, config, count in result.configs:

@@ -64,7 +64,9 @@ class CaseResult(NamedTuple):
     has_launched: bool = True  # a Triton kernel, if it passed and one was expected
     # For a kernel that comes with an example, a case that it took or refused. Those show what it asserts.
     case: Mapping[str, Any] | None = None
-    note: str = ""  # on a large case
+    is_sampled: bool = False
+    huge: tuple[str, str] | None = None  # an axis, and why tensors could not be huge along it, or "" if they were
+    note: str = ""
     sizes: tuple[tuple[str, int], ...] = ()  # those in which it is the largest that the job has run
     configs: Configs = ()  # those that the job had not run before
 

@@ -3,18 +3,20 @@
 Each output is checked on its own, so a failure in one hides nothing in another.
 """
 
+import contextlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.flush import End
 from tilefuzz.core.formats import decoded
 from tilefuzz.fuzz.execute import pair
 from tilefuzz.fuzz.execute.case_calls import MOST_CONFIRMATIONS, CaseCalls
-from tilefuzz.fuzz.execute.overreads import find_overread, shows_overread
+from tilefuzz.fuzz.execute.overreads import USUAL_ALIGNMENT, find_overread, shows_overread
 from tilefuzz.fuzz.execute.prepared import POISONED, ZEROED, CallResult, Fill, MemoryFill, differences
 from tilefuzz.oracles.compare import describe_elements
 
@@ -81,9 +83,41 @@ def run_all_checks(
     return [_with_its_tensor(calls, failure) for failure in failures] if failures else find_overread(calls, ends)
 
 
+def run_checks_in_place(calls: CaseCalls, *, rerun_if_passing: bool) -> tuple[list[Failure], CaseCalls]:
+    """Runs all checks on a drawn case, whose tensors may lie flush. Returns its failures, and the calls behind them.
+
+    Such tensors are not aligned as an allocator's are, which a kernel may rely on. So whatever goes wrong on them is
+    tried again on ordinary ones. Raises Unsupported if the target declines the case.
+    """
+
+    def failures_of(own: CaseCalls, ends: Collection[End] = ()) -> list[Failure]:
+        try:
+            return run_all_checks(own, rerun_if_passing=rerun_if_passing, ends=ends)
+        finally:
+            own.discard_pending()
+
+    def flush_failures(own: CaseCalls) -> list[Failure] | None:
+        with contextlib.suppress(Unsupported, UsageError):
+            return failures_of(own)
+        return None
+
+    if (flush := calls.flush) is None:
+        return failures_of(calls), calls
+    first = flush_failures(calls)
+    if first is not None and (not first or any(failure.slow_to_repeat for failure in first)):
+        return first, calls
+    ordinary = CaseCalls(calls.executor, calls.prepared)
+    if failures := failures_of(ordinary, [flush.end]):
+        return failures, ordinary
+    if first and flush_failures(CaseCalls(calls.executor, calls.prepared, flush=flush)) == []:
+        return first, calls  # it was chance, or an earlier call
+    calls.executor.flush_alignment = USUAL_ALIGNMENT
+    return [], ordinary
+
+
 def _with_its_tensor(calls: CaseCalls, failure: Failure) -> Failure:
     """Adds which tensor is overrun to the failure of an output that follows the guards."""
-    if failure.kind is GUARD.kind and failure.output and not failure.place:
+    if failure.kind is GUARD.kind and failure.output and not (failure.place or calls.flush):
         for found in find_overread(calls, list(End)):
             if found.flush:
                 (name,) = found.flush.unmapped or ()

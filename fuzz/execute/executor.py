@@ -14,7 +14,7 @@ from tilefuzz.core.field import TRITON_CONFIG
 from tilefuzz.core.precision import Precision
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.execute.hosts import Hosts, Selected
-from tilefuzz.fuzz.execute.large_cases import check_zeros_change_nothing, choose_sample
+from tilefuzz.fuzz.execute.large_oracles import check_zeros_change_nothing, choose_sample
 from tilefuzz.fuzz.execute.prepared import POISONED, CallResult, MemoryFill, PreparedCase, differences
 from tilefuzz.oracles.answers import compute_answers
 from tilefuzz.oracles.sampled import SampledJudge
@@ -79,6 +79,7 @@ class Executor:
         self.precision = runner.precision  # by which cases are judged. A `precision` finding makes it weaker
         # Whether it is known to read outside a tensor, so that every experiment has to look for that.
         self.has_overread = False
+        self.flush_alignment = 1  # that of an allocator, once the kernel has proved to need it
         self._has_launched = self.spec.expects_launch
 
     def can_flush(self, case: Case) -> bool:

@@ -8,24 +8,20 @@ from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.flush import End, Flush
 from tilefuzz.fuzz.execute.case_calls import CaseCalls
-from tilefuzz.fuzz.execute.prepared import POISONED, MemoryFill
+from tilefuzz.fuzz.execute.prepared import POISONED
 from tilefuzz.targets.runner import Outcome
 
 # numpy's and torch's matrix libraries may load whole vectors at the end of a row. oneDNN's kernels have no file.
 _OWN_LIBRARIES = re.compile(r"blas|mkl|blis|dnnl|libtorch_cpu|^$")
 _THEIR_OVERREAD = 256
 # What torch's allocator gives, and so what a kernel may take for granted.
-_USUAL_ALIGNMENT = 64
-
-
-def flush_fill(flush: Flush) -> MemoryFill:
-    return replace(POISONED, flush=flush)
+USUAL_ALIGNMENT = 64
 
 
 def _stopped(calls: CaseCalls, flush: Flush, repeat: int = 0) -> Outcome | None:
     """Returns the outcome of a call in this placement, if the call stopped."""
     try:
-        outcome = calls.result(flush_fill(flush), repeat).outcome
+        outcome = calls.result(replace(POISONED, flush=flush), repeat).outcome
     except (Unsupported, UsageError):  # the case itself has run, so it is the address that is refused
         return None
     return outcome if outcome.stop else None
@@ -45,7 +41,7 @@ def find_overread(calls: CaseCalls, ends: Collection[End]) -> list[Failure]:
             return [first.stop]  # it stopped by chance, as it could have on any call
         if first.library is not None and _OWN_LIBRARIES.search(first.library):
             flush = flush._replace(slack=_THEIR_OVERREAD)
-        for placement in (flush, flush._replace(alignment=_USUAL_ALIGNMENT)):
+        for placement in (flush, flush._replace(alignment=USUAL_ALIGNMENT)):
             if not _stopped(calls, placement):
                 break
             if shows_overread(calls, placement):

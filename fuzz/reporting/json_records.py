@@ -103,6 +103,8 @@ def run_record(run: "TargetRun") -> Record:
         "suggested_where": {line: where for line in run.refused if (where := suggested_where(run, line))},
         "avoided": run.avoided,
         "too_slow": run.too_slow,
+        "sampled": run.sampled,
+        "huge_tensors": {axis: {"ran": not problem, "because": problem or None} for axis, problem in run.huge.items()},
         "not_reached": run.out_of_reach,
         "triton_configs": {kernel: {"ran": len(ran), "of": count} for kernel, (ran, count) in run.configs.items()},
         "closest_to_bound": run.closest,

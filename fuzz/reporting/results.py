@@ -81,9 +81,9 @@ class TargetRun:
     findings: dict[str, FindingStats] = field(default_factory=dict)  # by id
     now_passing: dict[str, str | None] = field(default_factory=dict)  # saved findings by id, each with its known mark
     problems: list[str] = field(default_factory=list)  # saved findings that could not be read, or a broken set-up
-    notes: Counter[str] = field(
-        default_factory=Counter
-    )  # on large cases, and on events that were no fault of the kernel's
+    notes: Counter[str] = field(default_factory=Counter)  # on events that were no fault of the kernel's
+    sampled: int = 0  # cases so large that a sample was judged
+    huge: dict[str, str] = field(default_factory=dict)  # for each axis, why tensors were not huge along it, or ""
     largest: dict[str, int] = field(default_factory=dict)  # that ran, of each size whose domain was given an end
     # For each autotuned Triton kernel, the configurations that ran, and how many it has.
     configs: dict[str, tuple[set[str], int]] = field(default_factory=dict)
@@ -195,6 +195,8 @@ def snapshot(run: TargetRun) -> dict[str, Any]:
         "doubts": run.doubts,
         "elements": {name: list(counts) for name, counts in run.elements.items()},
         "notes": dict(run.notes),
+        "sampled": run.sampled,
+        "huge_tensors": dict(run.huge),
         "largest": dict(run.largest),
         "configs": {kernel: [sorted(ran), count] for kernel, (ran, count) in run.configs.items()},
         "without_launch": run.without_launch,

@@ -70,25 +70,38 @@ def _untested_rows(run: TargetRun, least_share: float) -> Rows:
         rows.append(("declined", f"{count(declined.total(), 'case')}: {reasons}"))
     if run.avoided:
         rows.append(("avoided", f"{count(run.avoided, 'case')} likely to repeat a hang or a runaway"))
-    if run.too_slow:
-        rows.append(("too slow", f"{count(run.too_slow, 'large case')} left out, for the sake of more small ones"))
-    if unreached := run.out_of_reach:
-        sizes = ", ".join(f"{name} above {size:,}" for name, size in unreached.items())
-        rows.append(("not reached", f"{sizes}. Give the run more time, or ask for just those with --where"))
-    if run.configs:
-        ran, every = sum(len(ran) for ran, _ in run.configs.values()), sum(every for _, every in run.configs.values())
-        rows.append(
-            (
-                "autotuning",
-                f"{min(ran, every)} of {count(every, 'configuration')} ran, in {count(len(run.configs), 'kernel')}",
-            )
-        )
+    rows += _reach_rows(run)
     for finding in (stats.entry.finding for stats in run.findings.values()):
         if finding.explained_by:
             rows.append(("bounds", f"widened to cover {finding.id}, so its repeats are not counted"))
     now_passing = [f"{name} (still marked known)" if mark else name for name, mark in run.now_passing.items()]
     rows.append(("now pass", ", ".join(now_passing)))
     return rows + [("note", note if times == 1 else f"{note} ({times:,} times)") for note, times in run.notes.items()]
+
+
+def _reach_rows(run: TargetRun) -> Rows:
+    """Returns how far the run went in sizes and in Triton's configurations."""
+    rows = []
+    if run.too_slow:
+        rows.append(("too slow", f"{count(run.too_slow, 'large case')} left out, for the sake of more small ones"))
+    if unreached := run.out_of_reach:
+        sizes = ", ".join(f"{name} above {size:,}" for name, size in unreached.items())
+        rows.append(("too large", f"{sizes} never ran. Give the run more time, or ask for just those with --where"))
+    if run.configs:
+        ran, every = sum(len(ran) for ran, _ in run.configs.values()), sum(every for _, every in run.configs.values())
+        rows.append(
+            (
+                "configs",
+                f"{min(ran, every)} of {count(every, 'Triton configuration')} ran",
+            )
+        )
+    if run.sampled:
+        rows.append(("sampled", f"{count(run.sampled, 'case')} of production size, judged on some rows and tiles"))
+    parts = []
+    for problem in sorted(set(run.huge.values())):
+        axes = ", ".join(axis for axis in run.huge if run.huge[axis] == problem)
+        parts.append(f"not along {axes}, since {problem}" if problem else f"ran along {axes}")
+    return [*rows, ("past 2³¹", "; ".join(parts))]
 
 
 def _coverage_rows(run: TargetRun) -> Rows:

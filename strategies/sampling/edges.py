@@ -130,8 +130,11 @@ class Edges:
                     labels.append(_label(name, edge[0], edge[1] if len(sizes) == 1 else None))
         return labels
 
-    def cases(self, rng: random.Random, *, is_first: bool) -> Iterator[Case]:
-        """Yields a case for each edge. Those with the first multiple of each tile come the first time."""
+    def cases(self, rng: random.Random, *, is_first: bool) -> Iterator[tuple[Case, bool]]:
+        """Yields a case for each edge, and whether it is one of the few that imply all the others.
+
+        The first time, each has the first multiple of its tile.
+        """
         space = self._space
         left = sorted(rng.sample(self.all, len(self.all)), key=lambda edge: edge.turn)
         usual_cost = _USUAL_COST * space.budget.ceiling
@@ -153,7 +156,7 @@ class Edges:
                     if both and space.op.cost(both) <= usual_cost:
                         case, sizes[name] = both, shortest.values[0]
                         left.remove(shortest)
-            yield case
+            yield case, edge.turn <= 1
 
     def _start(self, rng: random.Random) -> Case:
         space, case = self._space, small_case(self._space, rng)

@@ -4,7 +4,7 @@ import random
 
 from tilefuzz.core.case import Case
 from tilefuzz.core.domain import is_integer
-from tilefuzz.core.field import TORCH_COMPILE, Role
+from tilefuzz.core.field import Role
 from tilefuzz.core.space import Space
 from tilefuzz.strategies.sampling.cases import pick_sizes
 from tilefuzz.strategies.sampling.sizes import SizeClass, pick_choice, pick_size
@@ -54,21 +54,11 @@ def with_redrawn_fields(space: Space, case: Case, rng: random.Random) -> Case:
     return other if space.op.cost(other) <= space.budget.large else case
 
 
-def with_other_type(space: Space, case: Case, rng: random.Random) -> Case | None:
-    """Returns the same call with only its dtype or its strides changed, or compiled instead of eager.
-
-    A cache of compiled kernels or of plans may leave those out of its key.
-    """
-    names = [
-        name for name in (space.dtype_field, space.strides_field, TORCH_COMPILE) if len(space.domains.get(name, ())) > 1
-    ]
-    if not names:
-        return None
-    name = rng.choice(names)
-    other = space.nearest_valid(
-        {**case, name: rng.choice([value for value in space.domains[name] if value != case[name]])}
-    )
-    return other if other != case else None
+def with_other_value(space: Space, case: Case, name: str, rng: random.Random) -> list[Case]:
+    """Returns the same call with another value of one field, if it has any."""
+    others = [value for value in space.domains.get(name, ()) if value != case[name]]
+    other = space.nearest_valid({**case, name: rng.choice(others)}) if others else None
+    return [other] if other and other != case else []
 
 
 def small_case(space: Space, rng: random.Random) -> Case:

@@ -6,11 +6,10 @@ The stream comes in chunks. Each follows from the seed and its own number alone,
 import random
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain, count, islice
 
 from tilefuzz.core.case import Case
-from tilefuzz.core.field import TRITON_CONFIG, Role
+from tilefuzz.core.field import TORCH_COMPILE, TRITON_CONFIG, Role
 from tilefuzz.core.op import EXAMPLE
 from tilefuzz.core.recipes import Trait
 from tilefuzz.core.space import Space
@@ -23,7 +22,7 @@ from tilefuzz.strategies.sampling.mutate import (
     small_case,
     with_new_contents,
     with_nudged_size,
-    with_other_type,
+    with_other_value,
     with_redrawn_fields,
 )
 from tilefuzz.strategies.sampling.sizes import FEW
@@ -70,6 +69,11 @@ def stream(space: Space, run_seed: str, *, compiles: bool, first: int = 0) -> It
         deque(fixed, maxlen=0)  # the next chunk must start at the same place as in a stream that begins with it
 
 
+def drawn_only(space: Space, seed: str, *, compiles: bool) -> Iterator[Case]:
+    """Yields only cases that are drawn, most of which are small. They are for experiments."""
+    return chain.from_iterable(_drawn(space, random.Random(seed), compiles, opening=0 if compiles else _OPENING))
+
+
 def _chunk(
     coverage: Coverage, fixed: Iterator[Case | None], run_seed: str, number: int, compiles: bool
 ) -> Iterator[Case]:
@@ -110,10 +114,11 @@ def _with_designed(
         others = [recipe for recipe in recipes if compiles and recipe != case[space.recipe_field]]
         return [case, *(_with_recipe(space, case, recipe) for recipe in others)]
 
+    few = space.recipes(Trait.LAST_DECIDES, Trait.TYPICAL)
     sources = {
         drawn: _DRAWN_SHARE,
-        map(partial(serving, space.recipes(Trait.LAST_DECIDES, Trait.DISTINCT)), edges): _EDGE_SHARE,
-        map(partial(serving, space.recipes()), covering): _COVERING_SHARE,
+        (serving(few if is_urgent else space.recipes(), case) for case, is_urgent in edges): _EDGE_SHARE,
+        (serving(space.recipes(), case) for case in covering): _COVERING_SHARE,
     }
     given = dict.fromkeys(sources, 0)
     given[drawn] = -_OPENING
@@ -217,6 +222,10 @@ def _drawn(space: Space, rng: random.Random, compiles: bool, opening: int) -> It
     """Yields for each shape that Hypothesis draws a few cases, with variations. The `opening` shapes get one each."""
     # Each dtype meets every recipe once before it meets any twice.
     recipes_for: defaultdict[str, Iterator[str]] = defaultdict(lambda: _shuffled_forever(space.recipes(), rng))
+    # A cache of plans or of compiled kernels has a key of shapes, and may have forgotten these.
+    may_be_left_out_of_a_key = [
+        name for name in (space.dtype_field, space.strides_field) if len(space.domains[name]) > 1
+    ]
     plainest_recipe = space.recipes()[0]
     cases_for_a_shape = _CASES_FOR_A_COMPILED_SHAPE if compiles else _CASES_FOR_A_SHAPE
     while True:
@@ -239,8 +248,9 @@ def _drawn(space: Space, rng: random.Random, compiles: bool, opening: int) -> It
                 if repeats == 1 and recipe == plainest_recipe:
                     recipe = next(recipes)
                 group.append(_with_recipe(space, variant, recipe))
-            follow_up = with_other_type(space, group[-1], rng) if is_followed_up else None
-            yield [*group, follow_up] if follow_up else group
+            if is_followed_up and may_be_left_out_of_a_key:
+                group += with_other_value(space, group[-1], rng.choice(may_be_left_out_of_a_key), rng)
+            yield group + with_other_value(space, group[-1], TORCH_COMPILE, rng)
 
 
 def _shuffled_forever(recipes: list[str], rng: random.Random) -> Iterator[str]:

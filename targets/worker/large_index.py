@@ -34,11 +34,13 @@ class Grown(NamedTuple):
         skipped: the entries that come before the problem's.
         axes: the position of the axis in each tensor that gets zeros, in the op's own order.
         size: the bytes of those zeros.
+        written: the part of them that lies in outputs.
     """
 
     skipped: int
     axes: dict[str, int]
     size: int
+    written: int
 
 
 def grown(op: Op, case: Case, inputs: Inputs, buffers: Buffers) -> Grown | None:
@@ -57,8 +59,9 @@ def grown(op: Op, case: Case, inputs: Inputs, buffers: Buffers) -> Grown | None:
     is_empty = not entry or any(tensors[name][0][axis] == 0 for name, axis in axes.items())
     if is_empty or repeated > _MOST_REPEATED or (growth.shifted and skipped > _LARGEST_SHIFT):
         raise Unsupported(f"its entries along {growth.axis} are too small for huge tensors")
-    size = sum(skipped * elements * tensors[name][1].itemsize for name, elements in entries.items())
-    return Grown(skipped, {name: axes[name] for name in entries}, size)
+    sizes = {name: skipped * elements * tensors[name][1].itemsize for name, elements in entries.items()}
+    written = sum(size for name, size in sizes.items() if name in buffers)
+    return Grown(skipped, {name: axes[name] for name in entries}, sum(sizes.values()), written)
 
 
 def with_moved_integers(op: Op, case: Case, inputs: Inputs, skipped: int) -> Inputs:

@@ -47,7 +47,7 @@ from tilefuzz.targets.worker.unmapped import unmapped
 # A result this many times as large as the call's whole region has the wrong shape, whatever it holds.
 _LARGEST_RESULT = 4
 _JAX_NOTE = "--------------------\nFor simplicity"  # which would take the place of the real last line
-_OWN_FRAMES = (__file__, str(Path(__file__).parents[1] / "frameworks"), adapters.__file__)
+_OWN_FRAMES = (str(Path(__file__).parent), str(Path(__file__).parents[1] / "frameworks"), adapters.__file__)
 
 
 def serve_kernels(

@@ -124,7 +124,7 @@ def test_a_finding_past_the_budget_is_valid_though_it_cannot_be_run(project):
     assert [finding["id"] for finding in project.cli("list").json["findings"]] == [saved["id"]]
     assert project.cli("known", saved["id"], "too large for this host").status == 0
     (case,) = project.cli("replay", "--target", "k.py").json["cases"]
-    assert case["status"] == "could not run" and "past this run's limit" in case["note"]
+    assert case["status"] == "could not run" and "past the limit" in case["note"]
 
 
 @pytest.mark.parametrize(

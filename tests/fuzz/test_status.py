@@ -9,7 +9,6 @@ import pytest
 
 import tilefuzz
 from helpers import ENVIRONMENT, QUICK_WHERE
-from tilefuzz.fuzz.campaign.speed import Speed
 from tilefuzz.oracles import assert_correct
 
 HALF_JUDGED = """
@@ -71,15 +70,6 @@ def test_a_known_finding_takes_one_line_unless_verbose(project):
     _, known, summary = project.run(cases=20).out.splitlines()
     assert known.startswith("KNOWN kernel · exception") and known.endswith("by design") and summary.startswith("ok ")
     assert {"smallest", "coverage"} <= set(project.run("--verbose", cases=20).out.split())
-
-
-def test_a_case_is_left_out_if_its_size_would_make_it_slow_but_not_if_every_call_is():
-    growing, constant = Speed(), Speed()
-    for cost in (10, 10, 1000, 500):
-        growing.record(cost, [cost / 1000] * 2, compiles=False)
-        constant.record(cost, [5.0] * 2, compiles=False)
-    assert growing.is_too_slow(10_000, 1.0) and not growing.is_too_slow(800, 1.0)
-    assert not constant.is_too_slow(10_000, 1.0)
 
 
 def test_overflows_that_pass_are_counted_and_nan_passes_like_infinity(project):

@@ -1,6 +1,6 @@
 import pytest
 
-from helpers import KERNELS
+from helpers import KERNELS, reproduce
 
 SAMPLES = f"{KERNELS}/triton_samples.py"
 ON_CPU = ("--device", "cpu")
@@ -74,3 +74,31 @@ def test_a_loop_variable_can_be_converted_and_other_gaps_are_declined(project):
     project.write(LOOPS.format(offset="start.broadcast_to((BLOCK,))"))
     result = project.cli("run", "k.py", *ON_CPU, "--time", 1)
     assert not result.target["findings"] and "interpreter cannot run k.py:16" in result.out
+
+
+AUTOTUNED = """
+    import torch, triton, triton.language as tl
+
+    @triton.autotune([triton.Config({{"BLOCK": block}}) for block in (16, 32, 4, 64, 128, 256)], key=["n"])
+    @triton.jit
+    def add(x, y, out, n, BLOCK: tl.constexpr):
+        tl.static_assert(BLOCK > 4)
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + at, tl.load(x + at, at < n) + tl.load(y + at, at < n and BLOCK != {bad}, other=0), at < n)
+
+    @tilefuzz.target("add", framework="triton", where={{"dtype": "float32", "rows": range(1, 4), "cols": range(1, 99)}})
+    def kernel(x, y, out):
+        add[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, out, x.numel())
+"""
+
+
+def test_every_autotuner_configuration_is_drawn_shrunk_saved_and_replayed(project):
+    project.write(AUTOTUNED.format(bad=128))
+    finding = project.run(cases=12).finding
+    assert finding["case"]["triton.config"] == 4 and finding["report"]["config"].startswith("add: BLOCK=128")
+    assert project.cli("replay", "--target", "k.py").json["cases"][0]["status"] == "failing"
+    project.cli("export", finding["id"], "--target", "k.py", "--out", "report")
+    assert "elements are wrong" in reproduce(project, project.folder / "k.py")[1]
+    project.write(AUTOTUNED.format(bad=0))
+    result = project.run(cases=12)
+    assert result.status == 0 and result.target["triton_configs"] == {"add": {"ran": 5, "of": 6}}

@@ -33,3 +33,15 @@ def variants(op, faults, **declaration):
         return kernel
 
     return declare
+
+
+def twins(op, **declaration):
+    """For a kernel with a `bug` parameter: the targets `bad_NAME` and `ok_NAME`."""
+
+    def declare(kernel):
+        for prefix, bug in (("bad", True), ("ok", False)):
+            variant = functools.partial(np.errstate(all="ignore")(kernel), bug=bug)
+            tilefuzz.target(op, name=f"{prefix}_{kernel.__name__}", **declaration)(variant)
+        return kernel
+
+    return declare

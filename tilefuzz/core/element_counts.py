@@ -21,6 +21,10 @@ class ElementCounts(NamedTuple):
     def plus(self, other: "ElementCounts") -> "ElementCounts":
         return ElementCounts(*map(operator.add, self, other))
 
+    def scaled_to(self, most: float) -> "ElementCounts":
+        """Returns the same shares of at most this many elements."""
+        return self if self.total <= most else ElementCounts(*(round(count * most / self.total) for count in self))
+
     @property
     def undecided_share(self) -> float:
         return self.undecided / self.total if self.total else 0.0

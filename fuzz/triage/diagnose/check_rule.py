@@ -20,7 +20,7 @@ from tilefuzz.fuzz.reporting.case_text import value_text
 from tilefuzz.fuzz.triage.dedup.symptoms import same_symptom
 from tilefuzz.fuzz.triage.experiments import Experiments, OutOfTime, ReproSteps
 from tilefuzz.fuzz.triage.failing_case import FailingCase
-from tilefuzz.strategies.sampling.stream import stream
+from tilefuzz.strategies.sampling.stream import drawn_only
 
 _DRAWN_CASES, _FEWEST_CASES, _FEWEST_FAILING = 256, 100, 10
 _SECONDS = 6.0
@@ -80,7 +80,9 @@ class RuleChecker:
             if name not in (*names, space.seed_field) and not space.fields[name].per and len(space.domains[name]) > 1
         ]
         self._misses: list[Case] = []
-        self._drawn = list(islice(stream(space, "rule", compiles=experiments.executor.runner.compiles), _DRAWN_CASES))
+        self._drawn = list(
+            islice(drawn_only(space, "rule", compiles=experiments.executor.runner.compiles), _DRAWN_CASES)
+        )
 
     def check(self) -> tuple[Scope, int] | None:
         """Returns where the rule is true, and on how many cases it was. None if it is not, or if time runs out."""
@@ -113,7 +115,7 @@ class RuleChecker:
     def _first_miss(self, scope: Scope) -> Case | int:
         """Returns a case that the rule gets wrong, or else how many it got right, if enough of those failed."""
         passing = failing = large = 0
-        space, is_crash = self._space, self._failing.failure.kind is Kind.CRASH
+        space, is_crash = self._space, self._failing.failure.kind is Kind.CRASH or bool(self._failing.failure.flush)
         aimed = [
             case for other in chain(self._other_values(), self._far_cases()) if (case := scope.nearest(space, other))
         ]

@@ -17,7 +17,7 @@ from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.execute.prepared import ZEROED
 from tilefuzz.fuzz.triage.experiments import Experiments
 from tilefuzz.fuzz.triage.rounding.pattern import Pattern, Sample
-from tilefuzz.strategies.sampling.stream import stream
+from tilefuzz.strategies.sampling.stream import drawn_only
 
 _DRAWN_CASES = 160
 _SMALL_SIZE, _LONG_SIZE = 4, 4096
@@ -105,7 +105,7 @@ def with_long_sums(space: Space, case: Case) -> Iterator[Case | None]:
 
 def drawn_cases(executor: Executor) -> Iterator[Case]:
     space = executor.space
-    drawn = islice(stream(space, "precision", compiles=executor.runner.compiles), _DRAWN_CASES)
+    drawn = islice(drawn_only(space, "precision", compiles=executor.runner.compiles), _DRAWN_CASES)
     return (case for case in drawn if space.op.cost(case) <= space.budget.experiment)
 
 

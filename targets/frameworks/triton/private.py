@@ -233,7 +233,29 @@ def _visit_attribute(transformer: ast.NodeTransformer, node: ast.Attribute) -> a
     return node
 
 
+def _bool_op(is_and: bool, *operands: Callable[[], Any]) -> Any:
+    """Works out `and` or `or` as the compiler does: lane by lane for tensors, and with a short cut for constants."""
+    combined = value = None
+    for operand in operands:
+        if isinstance(value := operand(), tl.tensor):
+            lanes = value if value.dtype == tl.int1 else value != 0
+            combined = lanes if combined is None else combined & lanes if is_and else combined | lanes
+        elif bool(value) != is_and:
+            return value
+    return value if combined is None else combined
+
+
+def _visit_bool_op(transformer: ast.NodeTransformer, node: ast.BoolOp) -> ast.AST:
+    """Rewrites `a and b` as a call. Python would take a whole tensor for true, and so drop half of a mask."""
+    transformer.generic_visit(node)
+    operands = [ast.Lambda(ast.arguments([], [], None, [], [], None, []), value) for value in node.values]
+    arguments = [ast.Constant(isinstance(node.op, ast.And)), *operands]
+    return ast.Call(ast.Name("_tilefuzz_bool_op", ast.Load()), arguments, [])
+
+
 def _fill_gaps() -> None:
+    vars(interpreter)["_tilefuzz_bool_op"] = _bool_op
+    setattr(interpreter.ASTTransformer, "visit_BoolOp", _visit_bool_op)  # noqa: B010
     vars(interpreter)["_tilefuzz_as_tensor"] = _as_tensor  # it copies its globals into each kernel's
     setattr(interpreter.ASTTransformer, "visit_Attribute", _visit_attribute)  # noqa: B010
     _wrap(interpreter, "_patch_lang", _prepare_once)

@@ -1,7 +1,8 @@
-"""Decides which of a stream's optional cases a target gets. One that is too much for it is a note, never a finding."""
+"""Decides which huge and production cases a target gets. One that is too much for it is noted, and never a finding."""
 
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 
 from tilefuzz.core.case import Case, OptionalCase
@@ -15,19 +16,15 @@ from tilefuzz.fuzz.execute.prepared import PreparedCase
 _LEFT_OUT = CaseResult(CaseStatus.LEFT_OUT)
 # The seconds that a kernel gets to read a few entries of a huge tensor, besides what its slowest call suggests.
 _LOOKUP_SECONDS = 5.0
+# Cases that were asked for are given up once this many in a row were too much. Optional ones get one try.
+_TRIES = 3
 
 
-class OptionalCases:
+class LargeCases:
     def __init__(self, space: Space, pace: Pace) -> None:
         self._space, self._pace = space, pace
-        self._failed_axes: set[str] = set()
-        self._failed_cost = float("inf")
-        self._notes: set[str] = set()
-
-    def _noted(self, note: str) -> CaseResult:
-        is_new = note not in self._notes
-        self._notes.add(note)
-        return _LEFT_OUT._replace(note=note) if is_new else _LEFT_OUT
+        # By the axis of huge tensors, or None for production sizes: the latest cases that were too much, and why.
+        self._unaffordable = defaultdict[str | None, list[tuple[float, str]]](list)
 
     def reason_to_skip(self, executor: Executor, case: Case, prepared: PreparedCase | None) -> CaseResult | None:
         """Is asked before a case is prepared, and again before it is submitted."""
@@ -36,16 +33,14 @@ class OptionalCases:
             return _LEFT_OUT
         if growth is None:
             is_affordable = prepared or self._pace.can_afford_production(case, cost)
-            return None if is_affordable and cost < self._failed_cost else _LEFT_OUT
-        if growth.axis in self._failed_axes:
-            return _LEFT_OUT
+            return None if is_affordable else _LEFT_OUT
         if prepared is None or prepared.grown is None:
             return None
         whole = Case(case.op, {**case, growth.field: case[growth.field] + prepared.grown.skipped}, case.optional)
         with contextlib.suppress(UsageError):  # lists of lengths have not grown with it
             if executor.accepts(whole):
                 problem = self._pace.why_not_huge(prepared, cost, is_on_host=executor.runner.ran_on.device == "cpu")
-                return self._noted(f"huge tensors along {growth.axis} were left out: {problem}") if problem else None
+                return _LEFT_OUT._replace(huge=(growth.axis, problem)) if problem else None
         return _LEFT_OUT
 
     def timeout(self, executor: Executor, case: Case) -> float | None:
@@ -57,22 +52,38 @@ class OptionalCases:
             seconds = max(seconds, self._pace.spare_seconds)
         return min(seconds, executor.runner.limits.timeout)
 
-    def declined(self, case: Case, reason: Unsupported) -> CaseResult:
-        """Returns what becomes of a case that could not run. What was too much once is not tried again."""
+    def _axis(self, case: Case) -> str | None:
+        return growth.axis if (growth := self._space.op.large_index(case)) else None
+
+    def count_unaffordable(self, case: Case, reason: Unaffordable) -> None:
+        self._unaffordable[self._axis(case)].append((self._space.op.cost(case), str(reason)))
+
+    def count_afforded(self, case: Case) -> None:
+        if self._unaffordable and (axis := self._axis(case)):
+            self._unaffordable.pop(axis, None)
+
+    def known_to_be_unaffordable(self, case: Case) -> str | None:
+        """Returns why cases like this one were too much, if enough were."""
+        if not self._unaffordable:
+            return None
+        axis, cost = self._axis(case), self._space.op.cost(case)
+        reasons = [reason for failed, reason in self._unaffordable.get(axis, ()) if axis or cost > failed / 2]
+        return reasons[-1] if len(reasons) >= (1 if isinstance(case, OptionalCase) else _TRIES) else None
+
+    def left_out(self, case: Case, reason: Unsupported) -> CaseResult:
+        """Returns what becomes of an optional case that could not run."""
         if not isinstance(reason, Unaffordable):
             return _LEFT_OUT
-        if growth := self._space.op.large_index(case):
-            self._failed_axes.add(growth.axis)
-            return self._noted(f"huge tensors along {growth.axis} were given up: {reason}")
-        self._failed_cost = min(self._failed_cost, self._space.op.cost(case) / 2)
-        return self._noted(f"larger production sizes were given up: {reason}")
+        if axis := self._axis(case):
+            return _LEFT_OUT._replace(huge=(axis, str(reason)))
+        return _LEFT_OUT._replace(note=f"larger production sizes were given up, since {reason}")
 
     @contextlib.contextmanager
-    def timing(self, case: Case, waited: float = 0.0) -> Iterator[None]:
-        """Counts the time of the block, and the seconds that were `waited` before it, if the case is optional."""
+    def timing(self, case: Case) -> Iterator[None]:
+        """Counts the time of the block, if the case is optional."""
         began = time.monotonic()
         try:
             yield
         finally:
             if isinstance(case, OptionalCase):
-                self._pace.record_optional(time.monotonic() - began + waited)
+                self._pace.record_optional(time.monotonic() - began)

@@ -61,9 +61,9 @@ def _is_separable(space: Space, case: Case, axis: str, answers_for: Callable[[In
     assert separable is not None
     sizes = separable.sizes(case)
     fields: Fields = separable.part(case, {other: min(size, 3) for other, size in sizes.items() if other != axis})
-    recipe = (space.recipes(Trait.TYPICAL) or ["normal"])[0]
+    recipe = next(iter(space.recipes(Trait.TYPICAL)), None)
     trial = Case(case.op, {**fields, space.recipe_field: recipe, space.strides_field: "contiguous"}, case.optional)
-    if sizes[axis] <= 2 or op.cost(trial) > space.budget.production:
+    if recipe is None or sizes[axis] <= 2 or op.cost(trial) > space.budget.production:
         return False
     positions = sample_of(sizes[axis], min(_TRIAL_SAMPLE, sizes[axis] // 2), 0)
     try:
