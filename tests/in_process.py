@@ -21,7 +21,7 @@ from tilefuzz.fuzz.execute.checks import run_all_checks
 from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.reporting.results import TargetRun
 from tilefuzz.fuzz.triage.loop import Triage
-from tilefuzz.strategies.sampling.stream import drawn_only
+from tilefuzz.strategies.sampling.stream import stream
 from tilefuzz.targets.declare import DECLARED
 from tilefuzz.targets.devices import Device
 from tilefuzz.targets.runner import Limits, Outcome
@@ -96,7 +96,7 @@ def findings_of(kernel, op="softmax", cases=150, where=SMALL, events=None):
     with tempfile.TemporaryDirectory() as folder:
         store = FindingStore(run, Corpus(Path(folder)), events.append, pytest.fail, builtin=False)
         triage = Triage(executor, partial(store.handle, 0), "", {})
-        for case in islice(drawn_only(executor.space, "in process", compiles=False), cases):
+        for case in islice(stream(executor.space, "in process", compiles=False), cases):
             prepared = executor.prepare(case)
             triage.triage(prepared, run_all_checks(CaseCalls(executor, prepared), rerun_if_passing=False), History())
     return [bucket.entry.finding for bucket in triage.buckets]

@@ -35,7 +35,7 @@ class _Cursor:
         chunk = position // CHUNK
         if not chunk * CHUNK <= self.next_position <= position + len(self.recent):
             self.next_position = chunk * CHUNK
-            self.cases = stream(self.space, self.seed, compiles=self.compiles, first=chunk)
+            self.cases = stream(self.space, self.seed, compiles=self.compiles, first=chunk, with_optional=True)
             self.recent.clear()
         while self.next_position <= position:
             self.recent.append(next(self.cases))

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from enum import IntEnum, auto
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -20,11 +21,19 @@ _WAVE = range(81, 151)
 _PAST_A_WAVE = (149, 133, 109, 145, 81)  # for the devices of 148, 132, 108, 144 and 80 multiprocessors
 _COUNTED_TILES = (16, 32, 64, 128)
 _ODD_COUNTS = (5, 7, 9)
-# These come first, so that the time that the largest edges take is known before they are tried.
 _FIRST_TILES = (128, 1024)
 _OTHER_MULTIPLES = 3
 # In ceilings: the most that an edge may cost with all other sizes at their least, and what those are cut to.
 _MOST_COST, _USUAL_COST = 4, 1 / 20
+
+
+class Turn(IntEnum):
+    """The order in which edges are tried."""
+
+    FIRST = auto()  # middling ones, which show how long the largest will take
+    LARGEST = auto()
+    PAST = auto()  # one past a tile, where most bugs are
+    OTHER = auto()
 
 
 class Edge(NamedTuple):
@@ -32,13 +41,12 @@ class Edge(NamedTuple):
 
     Attributes:
         values: values of the field that lie in the cell. The first is the likeliest to show a bug.
-        turn: edges are tried in this order.
     """
 
     label: str
     field: str
     values: list[Any]
-    turn: int
+    turn: Turn
 
 
 def _tile_and_offset(size: int, step: int) -> tuple[int, int] | None:
@@ -95,8 +103,9 @@ class Edges:
                 if values and values[0] and self._is_affordable(name, values[0]):
                     is_implied = any(larger % tile == 0 for larger in met.setdefault(offset, []))
                     met[offset].append(tile)
-                    turn = 0 if tile in _FIRST_TILES and offset == domain.step else 1 if not is_implied else 2
-                    yield Edge(_label(name, tile, offset), name, values, turn + (turn == 2 and offset != domain.step))
+                    turn = Turn.PAST if offset == domain.step else Turn.OTHER
+                    turn = Turn.FIRST if turn is Turn.PAST and tile in _FIRST_TILES else turn
+                    yield Edge(_label(name, tile, offset), name, values, turn if is_implied else Turn.LARGEST)
         for tile in (1, *_COUNTED_TILES) if offsets else ():
             for counts in (_PAST_A_WAVE, *([_ODD_COUNTS] if tile > 1 else [])):
                 sizes = [
@@ -106,7 +115,7 @@ class Edges:
                     label = next(
                         label for label in _count_labels(name, sizes[0]) if label.startswith(f"{name}/{tile}=")
                     )
-                    yield Edge(label, name, list(map(alone, sizes)), 2)
+                    yield Edge(label, name, list(map(alone, sizes)), Turn.PAST)
 
     def _ragged(self, name: str, tile: int, size: int) -> list[int]:
         """Returns a short length, and then those around the multiple of a tile that is at or just below `size`."""
@@ -130,13 +139,16 @@ class Edges:
                     labels.append(_label(name, edge[0], edge[1] if len(sizes) == 1 else None))
         return labels
 
-    def cases(self, rng: random.Random, *, is_first: bool) -> Iterator[tuple[Case, bool]]:
-        """Yields a case for each edge, and whether it is one of the few that imply all the others.
+    @property
+    def implying_all(self) -> int:
+        """How many of the edges are those of the largest tiles, which imply all the others."""
+        return sum(edge.turn is Turn.LARGEST for edge in self.all)
 
-        The first time, each has the first multiple of its tile.
-        """
+    def cases(self, rng: random.Random, *, is_first: bool, largest_first: bool) -> Iterator[Case]:
+        """Yields a case for each edge. The first time, each has the first multiple of its tile."""
         space = self._space
-        left = sorted(rng.sample(self.all, len(self.all)), key=lambda edge: edge.turn)
+        left = rng.sample(self.all, len(self.all))
+        left.sort(key=lambda edge: (largest_first and edge.turn is not Turn.LARGEST, edge.turn))
         usual_cost = _USUAL_COST * space.budget.ceiling
         while left:
             edge = left.pop(0)
@@ -156,7 +168,7 @@ class Edges:
                     if both and space.op.cost(both) <= usual_cost:
                         case, sizes[name] = both, shortest.values[0]
                         left.remove(shortest)
-            yield case, edge.turn <= 1
+            yield case
 
     def _start(self, rng: random.Random) -> Case:
         space, case = self._space, small_case(self._space, rng)

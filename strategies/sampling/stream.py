@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import chain, count, islice
 
-from tilefuzz.core.case import Case
+from tilefuzz.core.case import Case, OptionalCase
 from tilefuzz.core.field import TORCH_COMPILE, TRITON_CONFIG, Role
 from tilefuzz.core.op import EXAMPLE
 from tilefuzz.core.recipes import Trait
@@ -48,6 +48,7 @@ _BEFORE_EXAMPLE = 3
 # The edges and the covering design are gone through in one chunk of so many, with these shares of its cases.
 _CHUNKS_FOR_A_DESIGN = 4
 _DRAWN_SHARE, _EDGE_SHARE, _COVERING_SHARE = 3, 3, 2
+_CASES_FOR_A_COMPILED_EDGE = 8
 # The cases before the first with huge tensors, before the first of production size, and between any two such.
 _BEFORE_LARGE, _BEFORE_PRODUCTION, _BETWEEN_LARGE = 24, 200, 12
 # The share of the drawn shapes whose last call is made again with another dtype or other strides.
@@ -58,13 +59,19 @@ _LARGEST_PRESET = 20
 LARGEST_EXAMPLE = 3
 
 
-def stream(space: Space, run_seed: str, *, compiles: bool, first: int = 0) -> Iterator[Case]:
-    """Yields the cases from the chunk with the number `first` on."""
+def stream(
+    space: Space, run_seed: str, *, compiles: bool, first: int = 0, with_optional: bool = False
+) -> Iterator[Case]:
+    """Yields the cases from the chunk with the number `first` on.
+
+    Only a caller that knows how fast its kernel is can decide on an `OptionalCase`, and so should ask for them.
+    """
     coverage = Coverage(space)
     all_fixed = islice(_fixed(space, random.Random(run_seed), compiles), first * CHUNK, None)
     for number in count(first):
         fixed = islice(all_fixed, CHUNK)
         cases = _chunk(coverage, fixed, run_seed, number, compiles)
+        cases = (case for case in cases if with_optional or not isinstance(case, OptionalCase))
         yield from islice(_with_configs_in_turn(space, cases, number, compiles), CHUNK)
         deque(fixed, maxlen=0)  # the next chunk must start at the same place as in a stream that begins with it
 
@@ -107,21 +114,24 @@ def _with_designed(
 ) -> Iterator[list[Case]]:
     """Mixes the edges and the covering design in among groups of drawn cases, after the opening."""
     space = coverage.space
-    edges, covering = coverage.edges.cases(rng, is_first=is_first), coverage.covering.cases(rng)
+    edges, covering = coverage.edges.cases(rng, is_first=is_first, largest_first=compiles), coverage.covering.cases(rng)
+    deciding = space.recipes(Trait.LAST_DECIDES)
 
-    def serving(recipes: list[str], case: Case) -> list[Case]:
-        """Returns a designed case, and if its shapes cost a compilation, the same with other recipes."""
-        others = [recipe for recipe in recipes if compiles and recipe != case[space.recipe_field]]
-        return [case, *(_with_recipe(space, case, recipe) for recipe in others)]
+    def with_recipes(case: Case, recipes: list[str]) -> list[Case]:
+        return [case, *(_with_recipe(space, case, recipe) for recipe in recipes if recipe != case[space.recipe_field])]
 
-    few = space.recipes(Trait.LAST_DECIDES, Trait.TYPICAL)
-    sources = {
-        drawn: _DRAWN_SHARE,
-        (serving(few if is_urgent else space.recipes(), case) for case, is_urgent in edges): _EDGE_SHARE,
-        (serving(space.recipes(), case) for case in covering): _COVERING_SHARE,
-    }
-    given = dict.fromkeys(sources, 0)
-    given[drawn] = -_OPENING
+    def serving_an_edge(case: Case) -> list[Case]:
+        """Returns cases with the shapes of one, so that compiling for those is worth it."""
+        group = with_recipes(case, deciding)
+        for recipe in islice(_shuffled_forever(space.recipes(), rng), _CASES_FOR_A_COMPILED_EDGE - len(group)):
+            group.append(_with_recipe(space, with_new_contents(space, case, rng, first=False, last=False), recipe))
+        return group
+
+    at_edges = (serving_an_edge(case) if compiles else [case] for case in edges)
+    crossed = (with_recipes(case, space.recipes() if compiles else []) for case in covering)
+    sources = {drawn: _DRAWN_SHARE, at_edges: _EDGE_SHARE, crossed: _COVERING_SHARE}
+    # Where so many cases share each shape, the largest edges would otherwise come too late.
+    given = {drawn: -_OPENING, at_edges: 0, crossed: _COVERING_SHARE * coverage.edges.implying_all * 2 * compiles}
     while True:
         source = min(given, key=lambda source: given[source] / sources[source])
         if (group := next(source, None)) is None:

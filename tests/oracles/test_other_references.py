@@ -187,6 +187,7 @@ def test_zeros_are_not_excused_as_precision():
 def test_the_rounded_reference_passes_on_opt_in_inputs_and_under_weak_arithmetic(op):
     fields = [field for field in OPS[op].fields if field.opt_in]
     where = {each.name: range(40) if each.type == "size" else [*each.default, *each.opt_in] for each in fields}
+    del where["strides"]  # which the oracle never sees
     weak = Precision(operands="input", accumulator="float16", device="tpu_v4")
     for case, precision in zip(campaign_cases(op, 30, where=where), cycle([Precision(), weak])):
         judge = Judge(OPS[op], build(case), case.optional, precision, OPS[op].resolve_conventions({}))

@@ -20,7 +20,7 @@ SAMPLES = {
     if getattr(each.function, "func", each.function).__module__.startswith("kernels.")
     and each.spec.framework == "numpy"
     and not each.spec.layout
-    and "past_int32" not in each.spec.space.domains["strides"]
+    and "past_int32" not in each.spec.space.domains["strides"].named
 }
 SOUND = [name for name in SAMPLES if name not in FAULTS and "+" not in name and "declared" not in name]
 # The other kinds take guards or reruns to see.

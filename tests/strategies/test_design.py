@@ -8,7 +8,6 @@ import pytest
 
 import tilefuzz
 from helpers import build, campaign_cases
-from tilefuzz.core.case import OptionalCase
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import Space
 from tilefuzz.oracles import assert_correct
@@ -24,8 +23,7 @@ LONG_AXES = {
 
 @cache
 def first_500(op, compiles=False):
-    cases = [case for case in campaign_cases(op, 520, optional=[], compiles=compiles) if type(case) is not OptionalCase]
-    return cases[:500]
+    return campaign_cases(op, 500, optional=[], compiles=compiles)
 
 
 def deciding(cases):
