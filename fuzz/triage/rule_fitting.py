@@ -110,7 +110,8 @@ def _options(space: Space, name: str, own: Any, rng: random.Random) -> list[Any]
         return [domain[index] for index in range(min(len(domain), 16))]
     largest = max(4 * own, 2 * space.fields[name].usual)
     edges = [own, *(halves * max(own - 1, 1) // 2 for halves in range(3, 9))]
-    edges += [modulus for modulus in _MODULI if modulus <= largest]
+    # A modulus has to be tried above the size too, since all of its multiples below may pass for another reason.
+    edges += [size for modulus in _MODULI for size in (modulus, (own // modulus + 1) * modulus) if size <= largest]
     sizes = [edge + step for edge in edges for step in (-1, 0, 1)] + [rng.randint(1, largest) for _ in range(16)]
     return list(dict.fromkeys(map(domain.clamp, [1, *sizes, *(own + step for step in _STEPS), *range(own, own + 32)])))
 

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from enum import IntEnum, auto
-from itertools import islice
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 from tilefuzz.core.case import Case
@@ -62,12 +62,10 @@ def _label(name: str, tile: int, offset: int | None) -> str:
     return f"{name}%{tile}={'ragged' if offset is None else offset}"
 
 
-def _count_labels(name: str, size: int) -> Iterator[str]:
-    for tile in (1, *_COUNTED_TILES):
-        if (count := -(-size // tile)) in _WAVE:
-            yield f"{name}/{tile}={_WAVE[0]}..{_WAVE[-1]}"
-        elif tile > 1 and count in _ODD_COUNTS:
-            yield f"{name}/{tile}=odd"
+def _count_label(name: str, tile: int, count: int) -> str:
+    if count in _WAVE:
+        return f"{name}/{tile}={_WAVE[0]}..{_WAVE[-1]}"
+    return f"{name}/{tile}=odd" if count in _ODD_COUNTS else ""
 
 
 class Edges:
@@ -85,55 +83,66 @@ class Edges:
         return case is not None and self._space.op.cost(case) <= _MOST_COST * self._space.budget.ceiling
 
     def _edges_of(self, name: str) -> Iterator[Edge]:
-        field, domain = self._space.fields[name], self._space.domains[name]
-        count = self._space.domains[field.per].ceil(1) if isinstance(field.per, str) else field.per
-
-        def alone(size: int) -> Any:
-            return [size] * (count or 1) if field.per else size
-
-        met: dict[int | None, list[int]] = {}  # the tiles so far, by offset
+        field, step = self._space.fields[name], self._space.domains[name].step
         # The total of a list of parts has edges of its own, which a single part would only repeat.
-        offsets = () if field.per and field.within else (domain.step, -domain.step, 0)
-        for tile in TILES:
-            for offset in (*offsets, *([None] if isinstance(field.per, str) else [])):
-                sizes = _sizes_at(domain, tile, domain.step if offset is None else offset) or _sizes_at(
-                    domain, tile, 0
-                ) * (offset is None)
-                values = [self._ragged(name, tile, size) if offset is None else alone(size) for size in sizes]
-                if values and values[0] and self._is_affordable(name, values[0]):
-                    is_implied = any(larger % tile == 0 for larger in met.setdefault(offset, []))
-                    met[offset].append(tile)
-                    turn = Turn.PAST if offset == domain.step else Turn.OTHER
-                    turn = Turn.FIRST if turn is Turn.PAST and tile in _FIRST_TILES else turn
-                    yield Edge(_label(name, tile, offset), name, values, turn if is_implied else Turn.LARGEST)
-        for tile in (1, *_COUNTED_TILES) if offsets else ():
-            for counts in (_PAST_A_WAVE, *([_ODD_COUNTS] if tile > 1 else [])):
-                sizes = [
-                    size for count in counts if (size := domain.ceil(count * tile - tile // 2)) and size <= count * tile
-                ]
-                if sizes and self._is_affordable(name, alone(sizes[0])):
-                    label = next(
-                        label for label in _count_labels(name, sizes[0]) if label.startswith(f"{name}/{tile}=")
-                    )
-                    yield Edge(label, name, list(map(alone, sizes)), Turn.PAST)
+        if not (field.per and field.within):
+            for offset in (step, -step, 0):
+                yield from self._around_tiles(name, offset)
+            yield from self._tile_counts(name)
+        if isinstance(field.per, str):
+            yield from self._around_tiles(name, None)
 
-    def _ragged(self, name: str, tile: int, size: int) -> list[int]:
-        """Returns a short length, and then those around the multiple of a tile that is at or just below `size`."""
+    def _around_tiles(self, name: str, offset: int | None) -> Iterator[Edge]:
+        """Yields an edge for each tile: at this offset from it, or without one in a ragged batch."""
+        domain, met = self._space.domains[name], list[int]()
+        for tile in TILES:
+            if offset is None:
+                values = [self._ragged(name, multiple) for multiple in _sizes_at(domain, tile, 0)]
+            else:
+                values = [self._alone(name, size) for size in _sizes_at(domain, tile, offset)]
+            if not (values and values[0] and self._is_affordable(name, values[0])):
+                continue
+            if not any(larger % tile == 0 for larger in met):
+                turn = Turn.LARGEST
+            elif offset == domain.step:
+                turn = Turn.FIRST if tile in _FIRST_TILES else Turn.PAST
+            else:
+                turn = Turn.OTHER
+            met.append(tile)
+            yield Edge(_label(name, tile, offset), name, values, turn)
+
+    def _tile_counts(self, name: str) -> Iterator[Edge]:
+        """Yields the edges with an odd count of tiles, or one just past a wave. The last tile is half full."""
+        domain = self._space.domains[name]
+        for tile, counts in [*product((1, *_COUNTED_TILES), [_PAST_A_WAVE]), *product(_COUNTED_TILES, [_ODD_COUNTS])]:
+            sizes = (domain.ceil(count * tile - tile // 2) for count in counts)
+            values = [self._alone(name, size) for size in sizes if size and -(-size // tile) in counts]
+            if values and self._is_affordable(name, values[0]):
+                yield Edge(_count_label(name, tile, counts[0]), name, values, Turn.PAST)
+
+    def _alone(self, name: str, size: int) -> Any:
+        per = self._space.fields[name].per
+        if per is None:
+            return size
+        return [size] * (per if isinstance(per, int) else self._space.domains[per].ceil(1) or 1)
+
+    def _ragged(self, name: str, multiple: int) -> list[int]:
+        """Returns a short length, and then those around a multiple of a tile."""
         domain, batch = self._space.domains[name], self._space.domains[str(self._space.fields[name].per)]
-        multiple, short = size // tile * tile, domain.ceil(3) or domain.numbers[0]
+        short = domain.ceil(3) or domain.numbers[0]
         around = [length for step in (1, -1, 0) if (length := multiple + step * domain.step) in domain]
         count = batch.ceil(len(around) + 1) or batch.numbers[-1]
         return ([short] * count + around[:count])[-count:] if count > 1 else []
 
     def of(self, case: Case) -> list[str]:
-        """Returns the labels of the edges that a case meets."""
+        """Returns the labels of the edges that a case meets, among others that are no edge's."""
         space, labels = self._space, list[str]()
         does_last_decide = not self._recipes or (
             case[space.recipe_field] in self._recipes and case[space.seed_field] == space.seeds[0]
         )
         for name in self._axes:
             sizes = set(case[name]) if space.fields[name].per else {case[name]}
-            labels += _count_labels(name, max(sizes))
+            labels += [_count_label(name, tile, -(-max(sizes) // tile)) for tile in (1, *_COUNTED_TILES)]
             for size in sizes if does_last_decide else ():
                 if edge := _tile_and_offset(size, space.domains[name].step):
                     labels.append(_label(name, edge[0], edge[1] if len(sizes) == 1 else None))

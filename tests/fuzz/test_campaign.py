@@ -67,8 +67,9 @@ def test_coverage_names_what_was_never_reached(project):
     project.softmax('if x.dtype == np.float16 and rows == 1: raise tilefuzz.Unsupported("no")', SMALL)
     result = project.run("--verbose", cases=600)
     coverage = result.target["coverage"]
-    assert coverage["never_reached"] == ["dtype=float16 rows=1"] and coverage["reached"] == coverage["cells"] - 1
-    assert "unreached dtype=float16 rows=1\n" in result.out
+    first, *edges = coverage["never_reached"]  # an edge has one case in each design, which may be declined
+    assert first == "dtype=float16 rows=1" and all("%" in edge for edge in edges) and len(edges) < 8
+    assert coverage["reached"] == coverage["cells"] - 1 - len(edges) and "unreached dtype=float16 rows=1" in result.out
 
 
 @pytest.mark.parametrize(("how", "jobs"), [(signal.SIGINT, 1), (signal.SIGTERM, 2), (signal.SIGKILL, 2)])

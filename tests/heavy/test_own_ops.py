@@ -116,7 +116,7 @@ def test_an_own_op_is_listed_smoke_tested_and_guarded(project):
             np.lib.stride_tricks.as_strided(out, (out.size + 1,), (4,))[-1] = 0
     """)
     (project.folder / "pyproject.toml").write_text('[tool.tilefuzz]\ntargets = ["k.py"]')
-    assert "wild, one_long_segment" in project.cli("list", "segment_sum").out
+    assert "last, one_long_segment" in project.cli("list", "segment_sum").out
     (project.folder / "test_k.py").write_text("import tilefuzz, k\ntest_it = tilefuzz.smoke(k.overruns, cases=1)")
     done = subprocess.run([sys.executable, "-m", "pytest"], cwd=project.folder, env=ENVIRONMENT, capture_output=True)
     assert b"FAIL overruns \xc2\xb7 segment_sum \xc2\xb7 out-of-bounds" in done.stdout

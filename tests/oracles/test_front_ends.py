@@ -88,7 +88,7 @@ REFERENCES = {
 def test_the_framework_in_float32_passes_and_an_error_of_five_percent_does_not(name):
     arguments, reference = REFERENCES[name]
     is_jax = name.startswith("jax")
-    op, caught, count = tilefuzz.op(arguments, where={"dtype": "float32"})(reference), 0, 4 if is_jax else 16
+    op, caught, count = tilefuzz.op(arguments, where={"dtype": "float32"})(reference), 0, 6 if is_jax else 16
     for inputs in some_inputs(op, count):
         with np.errstate(all="ignore"):
             result = np.asarray((jax.jit(reference) if is_jax else reference)(**inputs))
