@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
-from tilefuzz.core.errors import Refused, Unsupported, UsageError
+from tilefuzz.core.errors import UsageError
 from tilefuzz.core.failure import Failure, Kind, Limit
 from tilefuzz.core.flush import Flush
 from tilefuzz.core.formats import Array, numpy_dtype, stored_name
@@ -78,6 +78,7 @@ class Outcome:
         launches: the Triton kernels that it launched.
         configs: the configurations in which it launched those that are autotuned.
         library: whose code ran into an unmapped page, if any did.
+        is_partial: whether some of its programs were left out, so that a wrong result means nothing.
     """
 
     outputs: dict[str, Array] = field(default_factory=dict)
@@ -89,6 +90,7 @@ class Outcome:
     launches: int = 0
     configs: Configs = ()
     library: str | None = None
+    is_partial: bool = False
 
 
 @dataclass(eq=False)
@@ -278,7 +280,7 @@ class Runner:
         if isinstance(reply, SetUpError):
             raise reply.error
         if isinstance(reply, Declined):
-            raise (Refused if reply.is_own_limit else Unsupported)(reply.reason)
+            raise reply.error(reply.reason)
         damage = ticket.staged.damage()
         if isinstance(reply, WorkerLost):
             failure = reply.failure
@@ -291,7 +293,7 @@ class Runner:
         if isinstance(reply, Stopped):
             outcome.stop, outcome.library = reply.failure, reply.library
         else:
-            outcome.launches = reply.launches
+            outcome.launches, outcome.is_partial = reply.launches, reply.is_partial
             self._read_outputs(ticket, reply, outcome)
         return outcome
 

@@ -155,7 +155,7 @@ class Fuzzer:
         if self._is_first_call(attempt):
             executor.runner.restart()
         executor.runner.restart_if_old()
-        timeout = executor.short_timeout if attempt.likely_hang else self._large.timeout(executor, attempt.case)
+        timeout = executor.short_timeout if attempt.likely_hang else self._large.timeout(executor, attempt.prepared)
         attempt.calls, attempt.has_been_submitted = (
             CaseCalls(executor, attempt.prepared, timeout, self._flush(attempt)),
             True,

@@ -6,16 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tilefuzz.core.case import Case, OptionalCase
-from tilefuzz.core.errors import Unaffordable, Unsupported, UsageError
+from tilefuzz.core.errors import PartlyRun, Unaffordable, Unsupported, UsageError
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.campaign.pace import Pace
 from tilefuzz.fuzz.campaign.protocol import CaseResult, CaseStatus
 from tilefuzz.fuzz.execute.executor import Executor
 from tilefuzz.fuzz.execute.prepared import PreparedCase
+from tilefuzz.targets.worker.large_index import available_memory
 
 _LEFT_OUT = CaseResult(CaseStatus.LEFT_OUT)
-# The seconds that a kernel gets to read a few entries of a huge tensor, besides what its slowest call suggests.
-_LOOKUP_SECONDS = 5.0
+# An optional case is never called a hang, so in a long run it may take this many times --timeout.
+_MOST_TIMEOUTS = 4
 # Cases that were asked for are given up once this many in a row were too much. Optional ones get one try.
 _TRIES = 3
 
@@ -37,20 +38,28 @@ class LargeCases:
         if prepared is None or prepared.grown is None:
             return None
         whole = Case(case.op, {**case, growth.field: case[growth.field] + prepared.grown.skipped}, case.optional)
-        with contextlib.suppress(UsageError):  # lists of lengths have not grown with it
-            if executor.accepts(whole):
-                problem = self._pace.why_not_huge(prepared, cost, is_on_host=executor.runner.ran_on.device == "cpu")
-                return _LEFT_OUT._replace(huge=(growth.axis, problem)) if problem else None
-        return _LEFT_OUT
+        try:
+            if not executor.accepts(whole):
+                return _LEFT_OUT
+        except UsageError:  # its `requires` may be confused, since lists of lengths have not grown too
+            return _LEFT_OUT
+        is_in_memory = executor.runner.ran_on.device == "cpu" and not growth.is_indexed
+        if not self.timeout(executor, prepared):
+            return _LEFT_OUT._replace(huge=(growth.axis, "this run has no time for them"))
+        if is_in_memory and 2 * prepared.grown.written + executor.runner.limits.memory > available_memory():
+            return _LEFT_OUT._replace(huge=(growth.axis, "the machine has too little memory"))
+        return None
 
-    def timeout(self, executor: Executor, case: Case) -> float | None:
+    def timeout(self, executor: Executor, prepared: PreparedCase) -> float | None:
         """Returns the seconds that a call gets, if not the usual."""
-        if not isinstance(case, OptionalCase):
+        if not isinstance(prepared.case, OptionalCase):
             return None
-        seconds = max(_LOOKUP_SECONDS, executor.short_timeout)
-        if not ((growth := self._space.op.large_index(case)) and growth.is_indexed):
-            seconds = max(seconds, self._pace.spare_seconds)
-        return min(seconds, executor.runner.limits.timeout)
+        if prepared.grown:
+            is_interpreted = executor.runner.ran_on.is_interpreted and executor.has_guards
+            seconds = self._pace.seconds_for_huge(prepared, is_interpreted=is_interpreted)
+        else:
+            seconds = max(executor.short_timeout, self._pace.spare_seconds)
+        return min(seconds, _MOST_TIMEOUTS * executor.runner.limits.timeout)
 
     def _axis(self, case: Case) -> str | None:
         return growth.axis if (growth := self._space.op.large_index(case)) else None
@@ -72,6 +81,8 @@ class LargeCases:
 
     def left_out(self, case: Case, reason: Unsupported) -> CaseResult:
         """Returns what becomes of an optional case that could not run."""
+        if isinstance(reason, PartlyRun):
+            return _LEFT_OUT._replace(huge=(str(self._axis(case)), ""))
         if not isinstance(reason, Unaffordable):
             return _LEFT_OUT
         if axis := self._axis(case):

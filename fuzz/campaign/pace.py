@@ -19,7 +19,7 @@ _SLOW_SHARE, _SLOW_SECONDS, _SHARE_OF_ONE = 1 / 3, 2.0, 1 / 20
 _MOST_LEFT_OUT = 200
 # Optional cases get this share of the time so far and these seconds, but no more than this share of the whole.
 _OPTIONAL_SHARE, _OPTIONAL_SECONDS = 1 / 3, 20.0
-_MINUTE = 60.0
+_MINUTE, _SECONDS_FOR_A_TRY = 60.0, 3.0
 # What making, staging and checking the tensors of a large case take, and what its oracle takes for each unit of cost.
 _SECONDS_PER_ELEMENT, _BYTES_PER_ELEMENT, _SECONDS_PER_COST = 4e-8, 32, 2e-8
 _COST_PER_ELEMENT = 8
@@ -97,20 +97,16 @@ class Pace:
             is_quick and cost < self._most_cost and _BYTES_PER_ELEMENT * self._elements(case, cost) < available_memory()
         )
 
-    def why_not_huge(self, prepared: PreparedCase, cost: float, *, is_on_host: bool) -> str | None:
-        """Says why a kernel that computes every entry of huge tensors is not to be tried on these, if it is not."""
-        growth = prepared.op.large_index(prepared.case)
+    def seconds_for_huge(self, prepared: PreparedCase, *, is_interpreted: bool) -> float:
+        """Returns how long to wait for a call on huge tensors, or 0 if it is not to be made."""
+        growth, case = prepared.op.large_index(prepared.case), prepared.case
         assert growth is not None and prepared.grown is not None
-        if growth.is_indexed:
-            return None
-        seconds = self._speed.seconds_for_more(prepared.case, cost, growth.field, prepared.grown.skipped)
-        if seconds > min(self.spare_seconds, self._timeout / 2):
-            return "a call would take too long for this run"
-        return (
-            "the machine has too little memory"
-            if is_on_host and prepared.grown.size + prepared.grown.written > available_memory()
-            else None
-        )
+        cost, spare = self._space.op.cost(case), self.spare_seconds
+        if growth.is_indexed or is_interpreted:  # the interpreter runs only the last programs
+            return max(_SECONDS_FOR_A_TRY, 10 * self._speed.seconds(case, cost)) * (1 + 2 * is_interpreted)
+        # A prediction from calls that were 30,000 times smaller can be far too high, so it gets a short try anyway.
+        is_likely = self._speed.seconds_for_more(case, cost, growth.field, prepared.grown.skipped) < 2 * spare
+        return 0.0 if spare < _SECONDS_FOR_A_TRY else spare if is_likely else _SECONDS_FOR_A_TRY
 
     def record(self, case: Case, cost: float, seconds: list[float], *, compiles: bool) -> None:
         """Counts the calls of a case that has run."""

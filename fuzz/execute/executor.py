@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tilefuzz.core.case import Case, Inputs, OptionalCase
-from tilefuzz.core.errors import Unaffordable
+from tilefuzz.core.errors import PartlyRun, Unaffordable
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.field import TRITON_CONFIG
 from tilefuzz.core.precision import Precision
@@ -149,7 +149,10 @@ class Executor:
             self._check_affordable(pending.prepared, outcome.stop)
         if outcome.seconds:
             self.times.record(outcome.seconds)
-        return CallResult(pending.prepared, outcome)
+        result = CallResult(pending.prepared, outcome)
+        if outcome.is_partial and (result.failures or outcome.damage):
+            raise PartlyRun
+        return result
 
     def _check_affordable(self, prepared: PreparedCase, stop: Failure) -> None:
         """Raises Unaffordable if a call stopped only because its case is so large."""

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from typing import Any
 
 from tilefuzz.core.case import Case, OptionalCase
@@ -17,9 +17,10 @@ from tilefuzz.strategies.sampling.mutate import small_case
 _PRODUCTION_LENGTH = 8192
 # Each production case costs this many times the last, which has shown how long it will take.
 _GROWTH = 4
-# With entries this large, fewer than 65,536 lie before the problem, so the launch's grid is not what gives out.
+# With entries this large, fewer than 65,536 hold 2³¹ elements, so the launch's grid is not what gives out.
 _ENTRY = 2**15 + 2**10
-_CASES_FOR_AN_AXIS = 2
+# Positions in `LargeIndex.strides`: twice past int32, and then past uint32.
+_MARKS_TRIED = (0, 0, 1)
 
 
 def _start(space: Space, rng: random.Random) -> Case:
@@ -36,11 +37,11 @@ def _optional(case: Case) -> OptionalCase:
 def huge_cases(space: Space, rng: random.Random) -> Iterator[Case]:
     """Yields cases for each large index that the space has unlisted."""
     unlisted = space.domains[space.strides_field].unlisted
-    for growth in (growth for _ in range(_CASES_FOR_AN_AXIS) for growth in space.op.large_indices):
-        if growth.strides[0] not in unlisted:
+    for mark, growth in product(_MARKS_TRIED, space.op.large_indices):
+        if growth.strides[mark] not in unlisted:
             continue
         narrowest = {space.dtype_field: space.domains[space.dtype_field][0]}
-        case = space.nearest_valid({**_start(space, rng), **narrowest, space.strides_field: growth.strides[0]})
+        case = space.nearest_valid({**_start(space, rng), **narrowest, space.strides_field: growth.strides[mark]})
         for name in growth.sizes if case else ():
             assert case is not None
             others = math.prod(case[other] for other in growth.sizes if other != name)

@@ -37,6 +37,7 @@ class Call:
     memory: Array
     fresh: int  # the byte that memory which the kernel allocates should start as
     returns: dict[str, tuple[tuple[int, ...], str]]  # the shape and dtype that a buffer for each result would have
+    is_huge: bool = False  # whether the kernel will grow its tensors
 
 
 class Framework:
@@ -56,6 +57,7 @@ class Framework:
         self.checks: dict[str, str] = {}  # for `doctor`
         self.listing = ""  # of what the last call compiled
         self.launches = 0  # of Triton kernels, in the last call
+        self.is_partial = False  # whether the last call left out some of its programs
 
     @classmethod
     def preload(cls) -> None:

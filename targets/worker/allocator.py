@@ -50,11 +50,11 @@ def _filling(allocate: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def filled_with(byte: int) -> Iterator[None]:
-    """Makes memory that is allocated on the CPU start as this byte."""
+def filled_with(byte: int | None) -> Iterator[None]:
+    """Makes memory that is allocated on the CPU start as this byte. With None it stays untouched until it is used."""
     global _fill
     _fill = byte
-    _mallopt(_M_PERTURB, 0x100 | byte ^ 0xFF)  # a value of 0 would mean "off"
+    _mallopt(_M_PERTURB, 0 if byte is None else 0x100 | byte ^ 0xFF)  # a value of 0 would mean "off"
     try:
         yield
     finally:

@@ -17,6 +17,7 @@ from tilefuzz.core.large_index import elements_before
 from tilefuzz.core.layout import Layout
 from tilefuzz.core.op import Buffers, Op
 from tilefuzz.targets.spec import Spec
+from tilefuzz.targets.worker import allocator
 from tilefuzz.targets.worker.messages import Growth
 
 # What numpy, torch and jax raise on the CPU.
@@ -33,13 +34,11 @@ class Grown(NamedTuple):
     Attributes:
         skipped: the entries that come before the problem's.
         axes: the position of the axis in each tensor that gets zeros, in the op's own order.
-        size: the bytes of those zeros.
-        written: the part of them that lies in outputs.
+        written: the bytes of those zeros in outputs. The others are only read, which takes no memory on the CPU.
     """
 
     skipped: int
     axes: dict[str, int]
-    size: int
     written: int
 
 
@@ -59,9 +58,8 @@ def grown(op: Op, case: Case, inputs: Inputs, buffers: Buffers) -> Grown | None:
     is_empty = not entry or any(tensors[name][0][axis] == 0 for name, axis in axes.items())
     if is_empty or repeated > _MOST_REPEATED or (growth.shifted and skipped > _LARGEST_SHIFT):
         raise Unsupported(f"its entries along {growth.axis} are too small for huge tensors")
-    sizes = {name: skipped * elements * tensors[name][1].itemsize for name, elements in entries.items()}
-    written = sum(size for name, size in sizes.items() if name in buffers)
-    return Grown(skipped, {name: axes[name] for name in entries}, sum(sizes.values()), written)
+    written = sum(skipped * entries[name] * buffers[name][1].itemsize for name in entries.keys() & buffers.keys())
+    return Grown(skipped, {name: axes[name] for name in entries}, written)
 
 
 def with_moved_integers(op: Op, case: Case, inputs: Inputs, skipped: int) -> Inputs:
@@ -127,7 +125,8 @@ def call_grown(
     The ends of the tensors that it may have `written` are copied back into the small ones.
     """
     huge = {name: grow(arguments[name], *growth[name]) for name in growth if name in arguments}
-    result = kernel(**arguments | huge)
+    with allocator.filled_with(None):
+        result = kernel(**arguments | huge)
     for name in written & huge.keys():
         arguments[name][...] = huge[name][end_of(*growth[name])]
     results = by_name(result, returned) if returned else None

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilefuzz.core.errors import UsageError
+from tilefuzz.core.errors import Unsupported, UsageError
 from tilefuzz.core.failure import Failure
 from tilefuzz.core.formats import Array
 from tilefuzz.core.ran_on import RanOn
@@ -83,7 +83,7 @@ class Declined:
     """The reply of a kernel or a reference that does not take the case."""
 
     reason: str
-    is_own_limit: bool = False  # whether an assertion in the kernel refused it
+    error: type[Unsupported] = Unsupported
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,7 @@ class Returned(NamedTuple):
     listing: str
     launches: int  # of Triton kernels
     configs: Configs
+    is_partial: bool  # whether some programs were left out
 
 
 class Stopped(NamedTuple):

@@ -17,7 +17,7 @@ import numpy as np
 
 from tilefuzz.core.arrays import by_name, to_numpy
 from tilefuzz.core.case import Case
-from tilefuzz.core.errors import Unsupported, UsageError
+from tilefuzz.core.errors import PartlyRun, Refused, Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import FORMATS, Array, stored_name
 from tilefuzz.core.ran_on import RanOn
@@ -144,7 +144,9 @@ class _Worker:
         autotuning.LAUNCHED.clear()
         try:
             with unmapped(memory, request.slots, self._report_segfault):
-                returned = framework.call(Call(kernel, request.slots, memory, request.fresh, request.returns))
+                returned = framework.call(
+                    Call(kernel, request.slots, memory, request.fresh, request.returns, bool(request.growth))
+                )
             arrays = _as_arrays(returned, list(request.returns), _LARGEST_RESULT * len(memory))
         except SystemExit:
             raise
@@ -156,7 +158,13 @@ class _Worker:
             late_imports.record(self._modules)
         placed = _placed(arrays, memory, request)
         return Returned(
-            placed, seconds, self._new_ran_on(), self._listing(request), framework.launches, tuple(autotuning.LAUNCHED)
+            placed,
+            seconds,
+            self._new_ran_on(),
+            self._listing(request),
+            framework.launches,
+            tuple(autotuning.LAUNCHED),
+            framework.is_partial,
         )
 
     def _report_segfault(self, library: str) -> None:
@@ -169,11 +177,11 @@ class _Worker:
     ) -> Stopped | Declined | SetUpError:
         name = self._target.spec.name
         if isinstance(error, Unsupported):
-            return Declined(str(error) or "no reason given")
+            return Declined(str(error) or "no reason given", PartlyRun if isinstance(error, PartlyRun) else Unsupported)
         declaration = self._target.spec.space.op.declaration
         # Nobody has said which sizes such a kernel takes, so its own assertions do.
         if declaration and declaration.example is not None and (limit := asserted_limit(error)):
-            return Declined(limit, is_own_limit=True)
+            return Declined(limit, Refused)
         if problem := set_up_problem(error, _file_of(self._target)):
             return SetUpError(UsageError(f"{name} cannot run: {problem}"))
         if isinstance(error, _NotAnArray):

@@ -102,3 +102,25 @@ def test_every_autotuner_configuration_is_drawn_shrunk_saved_and_replayed(projec
     project.write(AUTOTUNED.format(bad=0))
     result = project.run(cases=12)
     assert result.status == 0 and result.target["triton_configs"] == {"add": {"ran": 5, "of": 6}}
+
+
+@pytest.mark.parametrize("row", ["tl.program_id(0)", "tl.program_id(0).to(tl.int64)"])
+def test_a_row_offset_that_wraps_is_found_unasked_in_the_last_programs(project, row):
+    project.write(f"""
+        import torch, triton, triton.language as tl
+
+        @triton.jit
+        def add(x, y, out, n, BLOCK: tl.constexpr):
+            at, is_inside = {row} * n + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < n
+            tl.store(out + at, tl.load(x + at, is_inside) + tl.load(y + at, is_inside), is_inside)
+
+        @tilefuzz.target("add", framework="triton", where={{"dtype": "float16"}})
+        def kernel(x, y):
+            out = torch.empty_like(x)
+            add[(len(x),)](x, y, out, x.shape[1], triton.next_power_of_2(x.shape[1]))
+            return out
+        """)
+    target = project.run("--time", 60, cases=30).target
+    assert target["huge_tensors"] == {"row": {"ran": True, "because": None}}
+    causes = [finding["report"]["cause"] for finding in target["findings"]]
+    assert len(causes) == ("int64" not in row) and all("wrapped in int32" in cause for cause in causes)

@@ -20,6 +20,13 @@ class Unaffordable(Unsupported):
     """A case of production size, or with huge tensors, was too much for the kernel or the machine. That is no fault."""
 
 
+class PartlyRun(Unsupported):
+    """Only the last programs of a huge grid ran. No offset wrapped in them, and nothing else can be said."""
+
+    def __str__(self) -> str:
+        return "only the last programs of its huge grid ran, so only their offsets were checked"
+
+
 def suggestion(name: object, valid: list[str]) -> str:
     """Returns " Did you mean ...?" with the valid name that is closest to a wrong one, or "" if none is close."""
     completions = [candidate for candidate in valid if name and candidate.startswith(str(name))]

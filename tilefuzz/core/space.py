@@ -192,8 +192,9 @@ class Space:
         """Returns this space with each large index as an unlisted value of `strides`, unless its axis is limited."""
         domain = self.domains[self.strides_field]
         huge = [
-            growth.strides[0]
+            strides
             for growth in self.op.large_indices
+            for strides in growth.strides
             if not self.is_limited(growth.field) or self.domains[growth.field].numbers[-1] >= _AS_GOOD_AS_UNLIMITED
         ]
         unlisted = tuple(value for value in huge if value not in domain.named)

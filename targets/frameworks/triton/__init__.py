@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from tilefuzz.core.errors import Unsupported
+from tilefuzz.core.errors import PartlyRun, Unsupported
 from tilefuzz.core.failure import Kind
 from tilefuzz.targets.devices import Device, Unavailable
 from tilefuzz.targets.frameworks.base import Call, Fault, first_line, last_line
@@ -71,14 +71,27 @@ class Triton(Torch):
     def call(self, call: Call) -> Any:
         if not _interpreting():
             return super().call(call)
-        from tilefuzz.targets.frameworks.triton import private
+        from triton.runtime.errors import InterpreterError
+
+        from tilefuzz.targets.frameworks.triton import addresses
 
         # Every kernel computes in float32, and `cast` names its result's dtype in a scalar.
         scalars = map(str, getattr(call.kernel, "keywords", {}).values())
         for name in self._broken.keys() & {"float32", *scalars, *(slot.dtype.name for slot in call.slots)}:
             raise Unsupported(f"Triton's interpreter fails its self-test in {name} ({self._broken[name]})")
-        with private.staged(call.slots, call.memory):
-            return super().call(call)
+        try:
+            with addresses.staged(call.slots, call.memory, is_huge=call.is_huge):
+                return super().call(call)
+        except Exception as error:
+            # What the programs that were left out did not write may have spoilt anything but an offset.
+            is_wrapped = isinstance(error, InterpreterError) and isinstance(
+                _first_cause(error), addresses.WrappedOffset
+            )
+            if addresses.has_left_out_programs and not is_wrapped:
+                raise PartlyRun from error
+            raise
+        finally:
+            self.is_partial = addresses.has_left_out_programs
 
     def explain(self, error: BaseException) -> BaseException:
         from triton.compiler.errors import CompilationError
@@ -90,9 +103,7 @@ class Triton(Torch):
             return Unsupported(f"Triton's interpreter cannot run it: {last_line(error)}")
         if not isinstance(error, InterpreterError):
             return super().explain(error)
-        cause: BaseException = error
-        while isinstance(cause, InterpreterError) and cause.__cause__:
-            cause = cause.__cause__
+        cause = _first_cause(error)
         if _COMPILER_ONLY in str(cause):
             return Unsupported("Triton's interpreter cannot run it: it calls a back end's own function")
         if isinstance(cause, NotImplementedError):
@@ -100,6 +111,14 @@ class Triton(Torch):
         if _is_gap(cause):
             return Unsupported(f"Triton's interpreter cannot run {_kernel_line(cause)}: {first_line(cause)}")
         return cause
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    from triton.runtime.errors import InterpreterError
+
+    while isinstance(error, InterpreterError) and error.__cause__:
+        error = error.__cause__
+    return error
 
 
 def _is_gap(error: BaseException) -> bool:

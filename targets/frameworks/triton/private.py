@@ -1,4 +1,4 @@
-"""PRIVATE API: every patch to Triton's interpreter is in this module.
+"""PRIVATE API: the patches to Triton's interpreter, apart from those in `addresses`.
 
 The interpreter holds bfloat16 and float8 as integers, computes on those integers, and rounds conversions wrongly.
 The repair widens to float32, computes, and rounds once. It also checks no address, so checks are added.
@@ -6,29 +6,24 @@ On a version that is not listed nothing is patched, and the self-test then decli
 """
 
 import ast
-import gc
 import importlib
 import inspect
 import math
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial, wraps
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from triton.runtime import autotuner, interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from tilefuzz.core.errors import UsageError
-from tilefuzz.core.failure import Kind
 from tilefuzz.core.formats import FORMATS, Array, numpy_dtype
-from tilefuzz.targets.frameworks.base import Fault
-from tilefuzz.targets.worker.arena import TensorSlot
+from tilefuzz.targets.frameworks.triton import addresses
+from tilefuzz.targets.frameworks.triton.patching import wrap
 
 KNOWN_VERSIONS = ("3.7.", "3.8.", "3.9.")
 _HELD_AS_INTEGERS = {
@@ -43,7 +38,7 @@ def install() -> bool:
         return False
     _repair_arithmetic()
     _fill_gaps()
-    _check_accesses()
+    addresses.check_accesses()
     return True
 
 
@@ -67,14 +62,8 @@ def on_launch(callback: Callable[[], None]) -> None:
         callback()
         return original(*arguments, **named)
 
-    _wrap(getattr(interpreter, "GridExecutor", None), "__call__", launch)
-    _wrap(triton.runtime.jit.JITFunction, "run", launch)
-
-
-def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Replaces a function of `owner`, if it exists. `replacement` gets the original as its first argument."""
-    if original := getattr(owner, name, None):
-        setattr(owner, name, wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs)))
+    wrap(getattr(interpreter, "GridExecutor", None), "__call__", launch)
+    wrap(triton.runtime.jit.JITFunction, "run", launch)
 
 
 # Arithmetic
@@ -132,7 +121,7 @@ def _reduce(original: Callable[..., Any], operation: Any, tensors: tuple[Any, ..
 
 
 def _atomic(original: Callable[..., Any], builder: Any, operation: Any, pointers: Any, value: Any, *rest: Any) -> Any:
-    _check("updates", pointers, rest[0])
+    addresses.check("updates", pointers, rest[0])
     if operation.name == "FADD" and value.data.itemsize == 2:  # its own raises where float16 overflows
         return _atomic_add(pointers.data, value, rest[0].data)
     if _is_narrow(value):
@@ -140,27 +129,27 @@ def _atomic(original: Callable[..., Any], builder: Any, operation: Any, pointers
     return original(builder, operation, pointers, value, *rest)
 
 
-def _atomic_add(addresses: Array, value: Any, mask: Array) -> Any:
+def _atomic_add(pointers: Array, value: Any, mask: Array) -> Any:
     """Adds values to memory, and returns the old ones. Lanes that share an address take turns."""
     dtype, memory = value.dtype.scalar, interpreter._interpreter
-    waiting, old = np.broadcast_to(mask, addresses.shape).astype(bool), np.zeros_like(value.data)
+    waiting, old = np.broadcast_to(mask, pointers.shape).astype(bool), np.zeros_like(value.data)
     while (lanes := np.flatnonzero(waiting)).size:
         turn = np.zeros(waiting.shape, bool)
-        turn.flat[lanes[np.unique(addresses.flat[lanes], return_index=True)[1]]] = True
-        old = memory.load(addresses, turn, old, old.dtype)
+        turn.flat[lanes[np.unique(pointers.flat[lanes], return_index=True)[1]]] = True
+        old = memory.load(pointers, turn, old, old.dtype)
         total = _widened(TensorHandle(old, dtype)).data + _widened(value).data
-        memory.store(addresses, _converted(total, dtype).data, turn)
+        memory.store(pointers, _converted(total, dtype).data, turn)
         waiting &= ~turn
     return TensorHandle(old, dtype)
 
 
 def _repair_arithmetic() -> None:
     for name in ("binary_op", "unary_op", "create_fma", "create_clampf"):
-        _wrap(InterpreterBuilder, name, _in_float32)
-    _wrap(InterpreterBuilder, "create_dot", _dot)
-    _wrap(InterpreterBuilder, "create_atomic_rmw", _atomic)
+        wrap(InterpreterBuilder, name, _in_float32)
+    wrap(InterpreterBuilder, "create_dot", _dot)
+    wrap(InterpreterBuilder, "create_atomic_rmw", _atomic)
     for operations in (interpreter.ReduceOps, interpreter.ScanOps):
-        _wrap(operations, "apply_impl", _reduce)
+        wrap(operations, "apply_impl", _reduce)
     for name, method in {
         "cast_impl": _convert,
         "create_fp_to_fp": _convert,
@@ -258,119 +247,11 @@ def _fill_gaps() -> None:
     setattr(interpreter.ASTTransformer, "visit_BoolOp", _visit_bool_op)  # noqa: B010
     vars(interpreter)["_tilefuzz_as_tensor"] = _as_tensor  # it copies its globals into each kernel's
     setattr(interpreter.ASTTransformer, "visit_Attribute", _visit_attribute)  # noqa: B010
-    _wrap(interpreter, "_patch_lang", _prepare_once)
-    _wrap(interpreter, "_implicit_cvt", _argument)
+    on_launch(_prepared.clear)
+    wrap(interpreter, "_patch_lang", _prepare_once)
+    wrap(interpreter, "_implicit_cvt", _argument)
     # For a subclass that runs its own search. There is nothing to time, so the first configuration wins.
     setattr(autotuner.Autotuner, "_bench", lambda *_, **__: [1.0, 1.0, 1.0])  # noqa: B010
     for module in _LIBDEVICE_MODULES:
         with suppress(ImportError):
             _replace_libdevice(vars(importlib.import_module(module)))
-
-
-# Addresses
-
-_Extent = tuple[int, int, str]  # the first address, the one past the last, and a name
-_staged: dict[int, _Extent] = {}  # by the address of the storage, which goes on into the guard
-_extents: list[_Extent] = []
-_kernel_name = ""
-_readable = 0  # the bytes around a tensor that a load may touch
-_makes_pointers = _mixes_pointers = False
-
-
-@contextmanager
-def staged(slots: list[TensorSlot], memory: Array) -> Iterator[None]:
-    global _readable
-    base = memory.ctypes.data
-    for slot in slots:
-        _readable = slot.readable
-        stop = slot.stop if all(slot.shape) else slot.first
-        _staged[base + slot.first] = (base + slot.first, base + stop, slot.name)
-    try:
-        with np.errstate(all="ignore"):  # a GPU does not warn
-            yield
-    finally:
-        _staged.clear()
-
-
-def _extents_of(value: Any, name: str) -> Iterator[_Extent]:
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _extents_of(item, name)
-    elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):  # descriptors and reinterpreted tensors
-        storage = tensor.untyped_storage()
-        yield _staged.get(storage.data_ptr(), (storage.data_ptr(), storage.data_ptr() + storage.nbytes(), name))
-
-
-def _launch(original: Callable[..., Any], executor: Any, *arguments: Any, **named: Any) -> Any:
-    global _kernel_name, _makes_pointers, _mixes_pointers
-    given = dict(zip(executor.arg_names, arguments, strict=False)) | named
-    _extents[:] = [extent for name, value in given.items() for extent in _extents_of(value, name)]
-    _kernel_name, _makes_pointers, _mixes_pointers = executor.fn.__name__, False, False
-    _prepared.clear()
-    return original(executor, *arguments, **named)
-
-
-def _make_pointer(original: Callable[..., Any], *arguments: Any) -> Any:
-    global _makes_pointers
-    if not _makes_pointers:  # a table of pointers can name any tensor, not only an argument
-        tensors = [value for value in gc.get_objects() if type(value) in (torch.Tensor, torch.nn.Parameter)]
-        _extents.extend(extent for tensor in tensors for extent in _extents_of(tensor, "a tensor"))
-    _makes_pointers = True
-    return original(*arguments)
-
-
-def _select(original: Callable[..., Any], builder: Any, condition: Any, chosen: Any, other: Any) -> Any:
-    global _mixes_pointers
-    _mixes_pointers |= chosen.dtype.scalar.is_ptr()
-    return original(builder, condition, chosen, other)
-
-
-def _check(verb: str, pointers: Any, mask: Any = None) -> None:
-    """Raises Fault if an active lane points outside the tensors of this launch."""
-    addresses = pointers.data.astype(np.int64)
-    if mask is not None:
-        addresses, active = np.broadcast_arrays(addresses, mask.data)
-        addresses = addresses[active.astype(bool)]
-    if not addresses.size:
-        return
-    size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
-    lowest, highest = int(addresses.min()), int(addresses.max()) + size
-    padding = _readable if verb == "loads" else 0
-    if any(start - padding <= lowest and highest <= end + padding for start, end, _ in _extents):
-        return
-    # Lanes that start in one tensor must not run on into its neighbour.
-    first = [extent for extent in _extents if extent[0] <= lowest < extent[1]][:1]
-    allowed = _extents if _makes_pointers or _mixes_pointers else first
-    inside = np.logical_or.reduce([(start <= addresses) & (addresses + size <= end) for start, end, _ in allowed])
-    if np.all(inside) and allowed:
-        return
-    nearest = min(_extents, key=lambda extent: max(extent[0] - highest, lowest - extent[1]), default=(0, 0, "null"))
-    start, end, name = nearest
-    outside = addresses[(addresses < start) | (addresses + size > end)]
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals["__name__"].startswith(("triton.", __name__)):
-        frame = frame.f_back
-    line = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-    cause = (
-        f"program {interpreter.interpreter_builder.grid_idx} of {_kernel_name} {verb} outside {name} at {line}: "
-        f"{outside.size} of {addresses.size} lanes, first element {(int(outside.flat[0]) - start) // size} "
-        f"of {(end - start) // size}"
-    )
-    raise Fault(Kind.OUT_OF_BOUNDS, line, cause)
-
-
-def _checked(verb: str, mask_at: int | None, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    if mask_at is not None and arguments[mask_at].data.dtype != bool:  # as after `mask & (i < n)` with a scalar
-        mask = TensorHandle(arguments[mask_at].data.astype(bool), tl.int1)
-        arguments = (*arguments[:mask_at], mask, *arguments[mask_at + 1 :])
-    _check(verb, arguments[1], None if mask_at is None else arguments[mask_at])
-    return original(*arguments, **named)
-
-
-def _check_accesses() -> None:
-    _wrap(interpreter.GridExecutor, "__call__", _launch)
-    _wrap(InterpreterBuilder, "create_int_to_ptr", _make_pointer)
-    _wrap(InterpreterBuilder, "create_select", _select)
-    _wrap(InterpreterBuilder, "create_masked_load", partial(_checked, "loads", 2))
-    _wrap(InterpreterBuilder, "create_masked_store", partial(_checked, "stores", 3))
-    _wrap(InterpreterBuilder, "create_atomic_cas", partial(_checked, "updates", None))
