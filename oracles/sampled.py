@@ -89,7 +89,8 @@ class SampledJudge(Judge):
         index = tuple(int(positions[at]) for positions, at in zip(self._positions[name], failure.index, strict=False))
         worst = ", ".join(f"{axis}={at}" for axis, at in zip(self.axes(name), index, strict=False))
         where = f"{name}[{worst}] is the worst of a sample: {failure.where.rpartition(': ')[2]}"
-        return Verdict(replace(failure, index=index, where=where))
+        values = failure.worst.partition(", at [")[0]  # the rest is its place in the sample
+        return Verdict(replace(failure, index=index, where=where, worst=values))
 
 
 def _suspects(got: Array) -> Array:

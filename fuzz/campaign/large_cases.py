@@ -81,9 +81,7 @@ class LargeCases:
 
     def left_out(self, case: Case, reason: Unsupported) -> CaseResult:
         """Returns what becomes of an optional case that could not run."""
-        if isinstance(reason, PartlyRun):
-            return _LEFT_OUT._replace(huge=(str(self._axis(case)), ""))
-        if not isinstance(reason, Unaffordable):
+        if not isinstance(reason, Unaffordable | PartlyRun):
             return _LEFT_OUT
         if axis := self._axis(case):
             return _LEFT_OUT._replace(huge=(axis, str(reason)))

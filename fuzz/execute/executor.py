@@ -27,7 +27,7 @@ from tilefuzz.targets.worker.large_index import grown, is_out_of_memory
 
 # In a pair, each kernel's knobs are fields of the other's cases too, under this prefix.
 _OTHER_KNOB = "against."
-_WRAPPED_INDEX = re.compile(r"^IndexError|illegal (memory|address)|out.of.bounds", re.IGNORECASE)
+_WRAPPED_INDEX = re.compile(r"^IndexError|illegal (memory|address)|index -?\d+ .*out of", re.IGNORECASE)
 
 
 def knob_of_other(name: str) -> str:
@@ -162,7 +162,7 @@ class Executor:
         if is_out_of_memory(stop):
             raise Unaffordable("a call took more memory than --memory or the machine allows")
         if stop.limit:
-            raise Unaffordable("a call took too long")
+            raise Unaffordable("a call needs more time than this run has for it")
         # Nobody has said that it takes such tensors, so it may refuse them. A wrapped index is no refusal.
         if self.is_unasked(case) and stop.kind is Kind.EXCEPTION and not _WRAPPED_INDEX.search(stop.cause):
             raise Unaffordable(f"the kernel raised {stop.exception} at {stop.place}")

@@ -5,13 +5,14 @@ Where an op does not say which of its axes allow that, its reference is asked, o
 
 import math
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 
 from tilefuzz.core.case import Case, Inputs
 from tilefuzz.core.errors import Unaffordable, Unsupported, UsageError
-from tilefuzz.core.formats import Array
-from tilefuzz.core.op import Fields
+from tilefuzz.core.formats import Array, decoded, format_of
+from tilefuzz.core.op import Op
 from tilefuzz.core.recipes import Trait
 from tilefuzz.core.space import Space
 from tilefuzz.oracles.answers import Answers
@@ -26,7 +27,8 @@ from tilefuzz.targets.worker.large_index import Grown, end_of, with_moved_intege
 _TRIAL_ENTRIES = (1, 5)
 # Two runs of a reference in float64 may sum in other orders.
 _SAME = 1e-12
-_TRIAL_SAMPLE = 12
+_TRIAL_SAMPLE, _TRIAL_ELEMENTS = 12, 2**19
+_NARROW, _SHORT, _LARGE = 2, 64, 2.0**24
 
 
 def choose_sample(
@@ -56,45 +58,84 @@ def choose_sample(
 
 
 def _is_separable(space: Space, case: Case, axis: str, answers_for: Callable[[Inputs], Answers]) -> bool:
-    """Whether a sample along one axis has the same results as in the whole axis. The other candidates are cut short."""
-    op, separable = space.op, space.op.separable
-    assert separable is not None
-    sizes = separable.sizes(case)
-    fields: Fields = separable.part(case, {other: min(size, 3) for other, size in sizes.items() if other != axis})
-    recipe = next(iter(space.recipes(Trait.TYPICAL)), None)
-    trial = Case(case.op, {**fields, space.recipe_field: recipe, space.strides_field: "contiguous"}, case.optional)
-    if recipe is None or sizes[axis] <= 2 or op.cost(trial) > space.budget.production:
+    """Whether a sample along one axis has the same results as in the whole axis, whatever the rest of it holds."""
+    op, trial = space.op, _trial_along(space, case, axis)
+    if trial is None:
         return False
-    positions = sample_of(sizes[axis], min(_TRIAL_SAMPLE, sizes[axis] // 2), 0)
+    size = trial[axis]
+    positions = sample_of(size, min(_TRIAL_SAMPLE, size // 2), 0)
     try:
         inputs = build_inputs(op, trial)
-        whole, part = answers_for(inputs), answers_for(taken(op, inputs, case.optional, {axis: positions}))
+        part = answers_for(taken(op, inputs, case.optional, {axis: positions}))
+        # A dependence on other rows, such as a clipped norm, may start only above a threshold.
+        others = np.setdiff1d(np.arange(size), positions)
+        wholes = [answers_for(each) for each in (inputs, _with_large_values(op, trial, inputs, axis, others))]
     except (Unsupported, UsageError):
         return False
-    for name, answer in whole.items():
+    for whole, name in product(wholes, part):
         axes = op.axes(name, case.optional)
-        if axis not in axes or not _agrees(part[name], answer, (*[slice(None)] * axes.index(axis), positions)):
+        if axis not in axes or not _agrees(part[name], whole[name], (*[slice(None)] * axes.index(axis), positions)):
             return False
     return True
 
 
+def _trial_along(space: Space, case: Case, axis: str) -> Case | None:
+    """Returns an affordable case with typical values, and one axis as long as it is in this one."""
+    op, separable = space.op, space.op.separable
+    assert separable is not None
+    short = {other: min(size, 3) for other, size in separable.sizes(case).items() if other != axis}
+    recipe = next(iter(space.recipes(Trait.TYPICAL)), None)
+    fields = {**separable.part(case, short), space.recipe_field: recipe, space.strides_field: "contiguous"}
+    summed = [name for name, field in space.fields.items() if field.is_long and not field.per and name != axis]
+    while op.cost(fields) > space.budget.ceiling and (long := [name for name in summed if fields[name] > _SHORT]):
+        fields[max(long, key=fields.__getitem__)] //= 2
+    if recipe is None or case[axis] <= 2 or op.cost(fields) > space.budget.production:
+        return None
+    return Case(case.op, fields, case.optional)
+
+
+def _with_large_values(op: Op, case: Case, inputs: Inputs, axis: str, positions: Array) -> Inputs:
+    """Returns the inputs with the floats at these positions of an axis made as large as is safe."""
+    changed = dict(inputs)
+    for name, x in inputs.items():
+        if isinstance(x, np.ndarray) and not op.tensors[name].is_integer:
+            changed[name], format = x.copy(), format_of(x.dtype)
+            for at in np.flatnonzero(np.array(op.named_axes(name, case.optional, x.ndim)) == axis):
+                index: tuple[slice | Array, ...] = (*[slice(None)] * int(at), positions)
+                large = decoded(x[index]) * min(format.largest / 8, _LARGE)
+                changed[name][index] = format.encode(np.clip(large, -format.largest, format.largest))
+    return changed
+
+
 def check_zeros_change_nothing(judge: Judge, case: Case, grown: Grown) -> None:
-    """Raises Unsupported unless a case's results stay as they are behind a few entries of zeros."""
+    """Raises Unsupported unless a case's results stay as they are behind entries of zeros."""
     op, growth = judge.op, judge.op.large_index(case)
     assert growth is not None
-    problem = Unsupported(f"the results depend on the entries before them along {growth.axis}")
-    for entries in () if growth.is_certain else _TRIAL_ENTRIES:
-        inputs = with_moved_integers(op, case, judge.inputs, entries)
-        for name in grown.axes.keys() & inputs.keys():
-            zeros = np.zeros_like(inputs[name].take([0] * entries, grown.axes[name]))
-            inputs[name] = np.concatenate([zeros, inputs[name]], grown.axes[name])
-        try:
-            moved = Judge(op, inputs, judge.optional, judge.precision, judge.conventions).answers
-        except (Unsupported, UsageError):
-            raise problem from None
-        for name, answer in judge.answers.items():
-            if not _agrees(answer, moved[name], end_of(grown.axes[name], entries) if name in grown.axes else ()):
-                raise problem
+    if growth.is_certain:
+        return
+    try:
+        is_same = all(_is_same_behind(entries, judge, case, grown) for entries in _TRIAL_ENTRIES)
+        # A reference may treat large indices apart, as by a clamp. With narrow entries, it can be run on as many.
+        narrow = Case(case.op, {**case, **{name: min(case[name], _NARROW) for name in growth.sizes}}, case.optional)
+        judge = Judge(op, build_inputs(op, narrow), judge.optional, judge.precision, judge.conventions)
+        entry = max(x.size // x.shape[grown.axes[name]] for name, x in judge.inputs.items() if name in grown.axes)
+        is_same = is_same and _is_same_behind(min(grown.skipped, _TRIAL_ELEMENTS // entry), judge, narrow, grown)
+    except (Unsupported, UsageError):
+        is_same = False
+    if not is_same:
+        raise Unsupported(f"the results depend on the entries before them along {growth.axis}")
+
+
+def _is_same_behind(entries: int, judge: Judge, case: Case, grown: Grown) -> bool:
+    inputs = with_moved_integers(judge.op, case, judge.inputs, entries)
+    for name in grown.axes.keys() & inputs.keys():
+        zeros = np.zeros_like(inputs[name].take([0] * entries, grown.axes[name]))
+        inputs[name] = np.concatenate([zeros, inputs[name]], grown.axes[name])
+    moved = Judge(judge.op, inputs, judge.optional, judge.precision, judge.conventions).answers
+    return all(
+        _agrees(answer, moved[name], end_of(grown.axes[name], entries) if name in grown.axes else ())
+        for name, answer in judge.answers.items()
+    )
 
 
 def _agrees(part: Expected | Selection, whole: Expected | Selection, index: tuple[slice | Array, ...]) -> bool:

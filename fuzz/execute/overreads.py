@@ -12,7 +12,7 @@ from tilefuzz.fuzz.execute.prepared import POISONED
 from tilefuzz.targets.runner import Outcome
 
 # numpy's and torch's matrix libraries may load whole vectors at the end of a row. oneDNN's kernels have no file.
-_OWN_LIBRARIES = re.compile(r"blas|mkl|blis|dnnl|libtorch_cpu|^$")
+_OWN_LIBRARIES = re.compile(r"(^|/)lib((scipy_)?openblas|c?blas\b|mkl_|blis\b|dnnl\b|torch_cpu\b)|^$")
 _THEIR_OVERREAD = 256
 # What torch's allocator gives, and so what a kernel may take for granted.
 USUAL_ALIGNMENT = 64

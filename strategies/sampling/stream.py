@@ -205,6 +205,13 @@ def _limits(space: Space, rng: random.Random, compiles: bool, *, is_exact: bool)
         is_asked_for = is_exact and space.is_limited(name) and not space.budget.problem(space.op, large)
         if is_asked_for or space.op.cost(large) <= 2 * space.budget.ceiling:
             yield _with_recipe(space, large, rng.choice(recipes))
+    # Sizes that someone has listed are meant to meet, although no drawn case can afford the largest of each at once.
+    listed = {name: numbers[-1] for name in sizes if len(numbers := space.domains[name].numbers) <= FEW}
+    if len(listed) > 1:
+        sized = {name: [size] if space.fields[name].per else size for name, size in listed.items()}
+        corner = space.with_room_for(space.simplest(), sized)
+        if corner and space.op.cost(corner) > space.budget.large and not space.budget.problem(space.op, corner):
+            yield space.with_values(corner, rng.choice(recipes), seed=rng.choice(space.seeds)) or corner
 
 
 def _with_recipe(space: Space, case: Case, recipe: str) -> Case:

@@ -115,3 +115,13 @@ def test_torch_compile_is_a_knob_on_request(project):
     assert finding["case"]["torch.compile"] is True and "torch.compile=False" in finding["report"]["passes_if"]
     project.cli("export", finding["id"], "--target", "k.py", "--out", "report")
     assert "elements are wrong" in reproduce(project, project.folder / "k.py")[1]
+
+
+def test_the_largest_of_several_listed_sizes_meet(project):
+    project.write("""
+        @tilefuzz.target("add", where={"dtype": "float32", "rows": [4, 2048], "cols": [8, 2048], "seed": 0})
+        def kernel(x, y):
+            assert x.shape != (2048, 2048)
+            return x + y
+        """)
+    assert project.run("--time", 20, cases=120).finding["case"]["rows"] == 2048

@@ -124,3 +124,34 @@ def test_a_row_offset_that_wraps_is_found_unasked_in_the_last_programs(project, 
     assert target["huge_tensors"] == {"row": {"ran": True, "because": None}}
     causes = [finding["report"]["cause"] for finding in target["findings"]]
     assert len(causes) == ("int64" not in row) and all("wrapped in int32" in cause for cause in causes)
+
+
+def test_a_backward_kernel_gets_the_chosen_configuration_and_its_inputs_layout(project):
+    project.write("""
+        import torch, triton, triton.language as tl
+
+        @triton.autotune([triton.Config({"BLOCK": block}) for block in (16, 32, 64)], key=["n"])
+        @triton.jit
+        def scaled(x, out, n, IS_BACKWARD: tl.constexpr, BLOCK: tl.constexpr):
+            at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+            tl.store(out + at, tl.load(x + at, at < n) * (3 if IS_BACKWARD and BLOCK == 64 else 2), at < n)
+
+        def launch(x, is_backward):
+            out = torch.empty(x.shape, dtype=x.dtype)
+            scaled[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x.contiguous(), out, x.numel(), is_backward)
+            return out
+
+        class Double(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: launch(x, False))
+            backward = staticmethod(lambda context, gradient: launch(gradient, True))
+
+        @tilefuzz.op({"x": "m n"}, where={"dtype": "float32", "m": range(1, 4), "n": range(1, 99)})
+        def double(x):
+            return 2 * x
+
+        @tilefuzz.target(double, framework="triton", backward=True, layout={"x": "n m", "out": "n m"})
+        def kernel(x):
+            return Double.apply(x)
+        """)
+    finding = project.run(cases=12).finding
+    assert finding["case"]["triton.config"] == 2 and finding["kind"] == "wrong-value"

@@ -60,6 +60,7 @@ def test_poison_is_found_outside_the_sample_and_a_true_overflow_is_not_blamed():
     [
         (lambda a, b: a @ b, {"m", "n"}),
         (lambda a, b: (a @ b).cumsum(1), {"m"}),
+        (lambda a, b: (a @ b) * np.minimum(1.0, 1e4 / np.sqrt((a * a).sum())), {"n"}),
         (lambda a, b: (a @ b) * (np.arange(len(a)) < 150)[:, None], {"n"}),
     ],
 )
@@ -75,3 +76,11 @@ def test_a_users_op_is_sampled_only_along_axes_on_which_its_reference_agrees(for
     assert set(sample) == axes
     with pytest.raises(Unaffordable):
         choose_sample(replace(space, budget=Budget(ceiling=20_000, limit=100)), case, answers)
+
+
+def test_a_users_product_can_be_sampled_however_long_its_sums():
+    op = tilefuzz.op({"a": "m k", "b": "k n"})(lambda a, b: a @ b).tilefuzz_op()
+    space = replace(Space.of(op), budget=Budget(ceiling=20_000))
+    case = space.nearest_valid({"m": 512, "k": 512, "n": 512})
+    sample, _ = choose_sample(space, case, lambda inputs: compute_answers(op, inputs, Precision(), {}))
+    assert set(sample) == {"m", "n"}

@@ -98,7 +98,8 @@ def test_a_long_run_tries_a_users_indexed_axis_unasked(project):
 
 
 @pytest.mark.parametrize(
-    ("line", "because"), [("table = table.copy()", "more memory"), ("assert table.size < 2**31", "AssertionError")]
+    ("line", "because"),
+    [("table = table.copy()", "more memory"), ("assert table.size < 2**31, 'size is out of bounds'", "AssertionError")],
 )
 def test_a_kernel_that_cannot_afford_or_refuses_them_is_noted(project, line, because):
     result = run_lookup(project, line)
@@ -132,3 +133,17 @@ def test_a_leading_axis_grows_only_if_zeros_before_it_change_nothing(project, fo
     target = project.run(cases=12).target
     assert not target["findings"] and bool(target["huge_tensors"]) == can_grow
     assert any("entries before them" in reason for reason in target["declined_because"]) != can_grow
+
+
+def test_a_reference_that_treats_large_indices_apart_gets_no_huge_table(project):
+    project.write("""
+        @tilefuzz.op({"table": "position d", "ids": tilefuzz.Tensor("t", below="position")}, where={"dtype": "float16"})
+        def clamped(table, ids):
+            return table[np.minimum(ids, 32000)]
+
+        @tilefuzz.target(clamped)
+        def kernel(table, ids):
+            return table[np.minimum(ids, 32000)]
+        """)
+    target = project.run("--time", 60, cases=45).target
+    assert target["status"] == "ok" and "position" not in target["huge_tensors"]
