@@ -75,7 +75,7 @@ class Calling:
             order = list(map(int, saved["order"]))
             if sorted(order) != list(range(len(order))):
                 raise ValueError(f"{order} is no order of axes")
-            layout[name] = Layout(order, bool(saved["nz"]))
+            layout[name] = Layout(order, bool(saved["nz"]), bool(saved.get("swizzled")))
         inplace = record["inplace"]
         inplace = list(map(str, inplace)) if isinstance(inplace, list) else inplace and str(inplace)
         if (result_dtype := record.get("result_dtype")) not in (None, "input", *WIDE_FLOATS):

@@ -95,7 +95,7 @@ def read_inputs(op: Op, given: Mapping[str, Any]) -> Inputs:
 
 def _read_tensor(op: Op, spec: TensorSpec, value: object) -> Array:
     array = to_numpy(value)
-    if spec.axes and not array.ndim:
+    if not array.ndim and all(form.strip() for form in spec.axes.split("/")):
         raise UsageError(f"{spec.name} must be a tensor [{spec.axes}], not a scalar.")
     if spec.is_integer:
         if array.dtype.kind not in "iub":

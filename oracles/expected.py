@@ -1,5 +1,6 @@
 """What an oracle says about one output."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -23,6 +24,8 @@ class Expected:
         bits: the very array that a result of the same dtype must equal.
         either_sign: whether an infinite value may come with the other sign.
         final: whether the rounding of the result is already accounted for.
+        given: if the answer depends on a valid choice in another output, that output's name, and a function from its
+            array to the answer. This one then allows for every choice as best it can.
         is_statistical: a mask of the elements whose bound is statistical, and not the worst case.
     """
 
@@ -37,6 +40,7 @@ class Expected:
     only_nan: bool = False
     final: bool = False
     is_statistical: Array | None = None
+    given: tuple[str, Callable[[Array], "Expected"]] | None = None
 
     @staticmethod
     def zeros(shape: tuple[int, ...]) -> "Expected":
@@ -56,11 +60,15 @@ class Expected:
     def arrays(self) -> tuple[Array, Array, Array]:
         return self.value, self.bound, self.size
 
-    def reshaped(self, shape: tuple[int, ...]) -> "Expected":
-        value, bound, size = (array.reshape(shape) for array in self.arrays)
-        under = None if self.under is None else self.under.reshape(shape)
-        others = [other.reshaped(shape) for other in self.others]
+    def rearranged(self, move: Callable[[Array], Array]) -> "Expected":
+        """Returns this answer with the elements of each array moved in the same way."""
+        value, bound, size = map(move, self.arrays)
+        under = None if self.under is None else move(self.under)
+        others = [other.rearranged(move) for other in self.others]
         return replace(self, value=value, bound=bound, size=size, under=under, others=others)
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Expected":
+        return self.rearranged(lambda array: array.reshape(shape))
 
     def rounded_to(self, format: Format) -> "Expected":
         """Returns this answer with room for rounding the result to nearest."""

@@ -61,7 +61,8 @@ class Judge:
         self._oracle_inputs = inputs
         self.precision, self.conventions = precision, conventions
         op.axis_sizes(inputs, optional)
-        self.answers = compute_answers(op, inputs, precision, conventions)
+        self.answers = self._for_any_choice = compute_answers(op, inputs, precision, conventions)
+        self._outputs: Mapping[str, Array] = {}  # that were last judged
         self.buffers = op.buffers(inputs, optional, {name: answer.shape for name, answer in self.answers.items()})
         self._weak_answers: dict[Precision, Answers] = {}
         self._with_rounding: dict[tuple[str, str], Expected] = {}
@@ -71,9 +72,22 @@ class Judge:
         return Judge(self.op, self.inputs, self.optional, precision, self.conventions)
 
     def verdicts(self, outputs: Mapping[str, Array]) -> dict[str, Verdict]:
-        """Judges every output on its own."""
+        """Judges every output. From then on, `answers` are those that go with these."""
         with np.errstate(all="ignore"):
+            self._outputs = outputs
+            if any(isinstance(answer, Expected) and answer.given for answer in self._for_any_choice.values()):
+                self.answers, self._with_rounding = self._for_the_choices(self._for_any_choice), {}
             return {name: self._verdict(name, got) for name, got in outputs.items()}
+
+    def _for_the_choices(self, answers: Answers) -> Answers:
+        """Returns the answers that go with what the kernel chose in its other outputs."""
+        chosen = dict(answers)
+        for name, answer in answers.items():
+            if isinstance(answer, Expected) and answer.given:
+                other, answer_for = answer.given
+                if other in self._outputs and not self.shape_problem(other, self._outputs[other]):
+                    chosen[name] = answer_for(self._outputs[other])
+        return chosen
 
     def _verdict(self, name: str, got: Array) -> Verdict:
         if problem := self.shape_problem(name, got):
@@ -186,7 +200,7 @@ class Judge:
                 )
             except Unsupported:  # such arithmetic could change an index, after which there is no bound
                 self._weak_answers[precision] = self.answers
-        weak, declared = self._weak_answers[precision][name], self.answers[name]
+        weak, declared = self._for_the_choices(self._weak_answers[precision])[name], self.answers[name]
         if isinstance(weak, Selection):
             return weak.mismatch(name, self.axes(name), got) is None
         assert isinstance(declared, Expected)

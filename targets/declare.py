@@ -93,7 +93,7 @@ def target(
         where: replaces the domains of fields, each with one value, a list or a range.
         requires: a rule across fields. Cases for which it is false are not run.
         layout: a new order for the named axes of an argument, or of "out". Ending it with "nz", or
-            giving only that, tiles the last two axes as Ascend's FRACTAL_NZ.
+            giving only that, tiles the last two axes as Ascend's FRACTAL_NZ, and "swizzled" as NVIDIA's block scales.
         inplace: the argument that the function overwrites with the result, or a list of them for several results.
         backward: whether to differentiate the function too, and judge d_NAME for each floating input, or for those in
             a list.
@@ -147,7 +147,8 @@ def target(
         try:
             domains, knob_values = _knobs(signature, knobs or {})
             parameters, left_at_default = _parameters(function, signature, list(domains))
-            called, added_knobs = _with_added_knobs(function, framework, torch_compile)
+            called = with_torch_compile(function) if torch_compile else function
+            added_knobs = _added_knobs(framework, torch_compile)
             domains, parameters = domains | added_knobs, [*parameters, *added_knobs]
             space = Space.of(signature, [name for name in signature.optional if name in parameters], domains)
             _check_inplace(signature, parameters, updated, layout or {})
@@ -157,8 +158,10 @@ def target(
                 parameters += [argument.name for argument in space.op.arguments[len(signature.arguments) :]]
                 if framework != "jax":  # autograd hands a kernel whatever the next operation made
                     narrowed.setdefault(COTANGENT_STRIDES.name, [*COTANGENT_STRIDES.default, *COTANGENT_STRIDES.opt_in])
+            called = with_chosen_config(called) if framework == "triton" else called
             space = space.where(narrowed)
             _check_omissions(space, parameters, framework)
+            layouts = dict(layout or {}) if backward is False else _with_gradients_alike(space.op, layout or {})
             spec = Spec(
                 name=title,
                 declared_as=title,
@@ -171,7 +174,7 @@ def target(
                 left_at_default=left_at_default,
                 where={field: space.domains[field] for field in narrowed},
                 knobs=domains,
-                layout={key: _layout(space, parameters, key, axes) for key, axes in (layout or {}).items()},
+                layout={key: _layout(space, parameters, key, axes) for key, axes in layouts.items()},
                 inplace=updated,
                 result_dtype=_result_dtype(result_dtype),
                 expects_launch=framework == "triton",
@@ -197,16 +200,11 @@ def _names(option: str, given: object) -> list[str]:
     return list(given)
 
 
-def _with_added_knobs(
-    function: Callable[..., Any], framework: str, torch_compile: bool
-) -> tuple[Callable[..., Any], dict[str, Domain]]:
-    """Returns a function that also takes the knobs which tilefuzz adds, and their domains."""
-    knobs = {}
-    if torch_compile:
-        function, knobs[TORCH_COMPILE] = with_torch_compile(function), Domain((False, True))
+def _added_knobs(framework: str, torch_compile: bool) -> dict[str, Domain]:
+    knobs = {TORCH_COMPILE: Domain((False, True))} if torch_compile else {}
     if framework == "triton":  # only a call shows whether it launches an autotuned kernel
-        function, knobs[TRITON_CONFIG] = with_chosen_config(function), Domain((), range(_MOST_CONFIGS))
-    return function, knobs
+        knobs[TRITON_CONFIG] = Domain((), range(_MOST_CONFIGS))
+    return knobs
 
 
 def _result_dtype(given: object) -> str | None:
@@ -240,6 +238,13 @@ def _with_backward(
     return differentiated(function, framework, returned, op.gradients.cotangents, inputs), Space.of(
         op, space.optional, knobs
     )
+
+
+def _with_gradients_alike(op: Op, layouts: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the layouts of gradients and cotangents, which automatic differentiation gives those of their tensors."""
+    assert op.gradients is not None
+    alike = {**op.gradients.cotangents, **{name: f"d_{name}" for name in op.gradients.inputs}}
+    return {alike[name]: axes for name, axes in layouts.items() if name in alike} | dict(layouts)
 
 
 def _declare_broken(name: str | None, problem: str, function: Kernel) -> Kernel:
@@ -362,8 +367,9 @@ def _layout(space: Space, parameters: list[str], name: str, written: object) -> 
         raise unknown("tensor in layout", name, tensors)
     wanted = list(written) if isinstance(written, list | tuple) else str(written).replace(",", " ").split()
     nz = bool(wanted) and str(wanted[-1]).lower() in ("nz", "fractal_nz")
-    wanted = wanted[:-1] if nz else wanted
-    if nz and not wanted:
+    swizzled = wanted[-1:] == ["swizzled"]
+    wanted = wanted[:-1] if nz or swizzled else wanted
+    if (nz or swizzled) and not wanted:
         wanted = op.forms(name, space.optional)[-1]
     axes = op.axes(name, space.optional, len(wanted))
     # With q_lens the first axis counts tokens, but its usual name is as clear.
@@ -374,6 +380,6 @@ def _layout(space: Space, parameters: list[str], name: str, written: object) -> 
     order = [positions[axis] for axis in wanted]
     if sorted(order) != list(range(len(axes))):
         raise UsageError(f"the layout of {name} must name each of these once: {' '.join(axes)}.")
-    if nz and len(order) < 2:
-        raise UsageError(f"nz tiles two axes, and {name} has one.")
-    return Layout(order, nz)
+    if (nz or swizzled) and len(order) < 2:
+        raise UsageError(f"{'nz' if nz else 'swizzled'} tiles two axes, and {name} has one.")
+    return Layout(order, nz, swizzled)

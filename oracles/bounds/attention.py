@@ -1,6 +1,6 @@
 """Attention for a block of queries, with its error bound. docs/bounds.md derives each term."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,20 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Extras:
+    """What else goes into a softmax. Each array has a last axis of keys, or of one.
+
+    Attributes:
+        bias: added to the scores, with `bias_error`, how far the kernel's own may be off.
+        sinks: one more score, whose value is 0.
+    """
+
+    bias: Array | None = None
+    bias_error: Array | None = None
+    sinks: Array | None = None
+
+
+@dataclass(frozen=True)
 class Attention:
     """softmax(cap(scale·q·kᵀ) + bias)·v."""
 
@@ -35,11 +49,13 @@ class Attention:
     conventions: Conventions
 
     def __call__(
-        self, q: Array, k: Operand, v: Operand, visible: Array | None, bias: Array | None
+        self, q: Array, k: Operand, v: Operand, visible: Array | None, extras: Extras | None
     ) -> tuple[Expected, Expected]:
         """Returns the result and the log-sum-exp for q [... row dim] over k and v [... key dim]."""
         arithmetic = self.arithmetic
-        weights, score_error, overflows = self._weights(q, k, visible, bias)
+        weights, score_error, overflows = self._weights(q, k, visible, extras)
+        if extras and extras.sinks is not None:
+            v = replace(v, value=np.concatenate([v.value, np.zeros_like(v.value[..., :1, :])], -2))
         exp_error = self.exp_error
         # What all weights of a row may be off by together: the denominator's sum, the division, and
         # weights that come from a log-sum-exp and are not normalised again.
@@ -71,11 +87,17 @@ class Attention:
         return max(self.arithmetic.function_error, FAST_EXP_ERROR if self.arithmetic.input.bits < 24 else 0.0)
 
     def _weights(
-        self, q: Array, k: Operand, visible: Array | None, bias: Array | None
+        self, q: Array, k: Operand, visible: Array | None, extras: Extras | None
     ) -> tuple[Weights, Array, Array | bool]:
-        scores, score_error, overflows = self._scores(q, k, bias)
+        extras = extras or Extras()
+        scores, score_error, overflows = self._scores(q, k, extras.bias)
+        if extras.bias_error is not None:
+            score_error = score_error + extras.bias_error
         if visible is not None:
             scores = np.where(visible, scores, -np.inf)
+        if extras.sinks is not None:
+            scores = np.concatenate([scores, extras.sinks], -1)
+            score_error = np.concatenate([score_error, np.zeros_like(extras.sinks)], -1)
         exp_error = self.exp_error + extra_roundoff(self.arithmetic.scores) / 2
         return Weights.of(scores, score_error, exp_error, self.arithmetic), score_error, overflows
 

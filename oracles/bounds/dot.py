@@ -68,6 +68,17 @@ def product(
     return Expected(value, np.where(fits & ~np.isnan(bound), bound, np.inf), size)
 
 
+def scaled_product(
+    a: Array, a_scale: Array, b: Array, b_scale: Array, arithmetic: Arithmetic, start: Array | None = None
+) -> Expected:
+    """Returns start + (a·a_scale)(b·b_scale) with its bound. A kernel may apply the scales before, between or after."""
+    a_gain, b_gain = (
+        1.0 if (scale == 1).all() else max(1.0, np.abs(scale).max(), np.abs(data).max(initial=0.0))
+        for data, scale in ((a, a_scale), (b, b_scale))
+    )
+    return product(a * a_scale, b * b_scale, arithmetic, start=start, gains=(a_gain, b_gain))
+
+
 def layer(x: Array, x_error: Array | None, weight: Array, arithmetic: Arithmetic) -> Expected:
     """Returns x·weight with its bound, for a weight [k n] that is still in its own dtype and may be very large."""
     step = max(1, _BLOCK // max(len(weight), 1))

@@ -10,20 +10,11 @@ from tilefuzz.core.op import Conventions, Op
 from tilefuzz.core.ops.matmul import group_spans, mx_places
 from tilefuzz.oracles.answers import Answers
 from tilefuzz.oracles.bounds.arithmetic import Arithmetic
-from tilefuzz.oracles.bounds.dot import product
+from tilefuzz.oracles.bounds.dot import scaled_product
 from tilefuzz.oracles.expected import Expected
 
 
-def _scaled_product(
-    into: Expected, at: int | slice, a: Array, a_scale: Array, b: Array, b_scale: Array, arithmetic: Arithmetic,
-    start: Array | None = None,
-) -> None:  # fmt: skip
-    a, b = decoded(a), decoded(b)
-    a_gain, b_gain = (
-        1.0 if (scale == 1).all() else max(1.0, np.abs(scale).max(), np.abs(data).max(initial=0.0))
-        for data, scale in ((a, a_scale), (b, b_scale))
-    )
-    part = product(a * a_scale, b * b_scale, arithmetic, start=start, gains=(a_gain, b_gain))
+def _store(into: Expected, at: int | slice, part: Expected) -> None:
     for destination, array in zip(into.arrays, part.arrays, strict=True):
         destination[at] = array
 
@@ -35,7 +26,9 @@ def grouped(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) ->
     out, ends = Expected.zeros((len(x), w.shape[2])), np.cumsum(sizes)
     for group in np.flatnonzero(sizes):
         rows = slice(ends[group] - sizes[group], ends[group])
-        _scaled_product(out, rows, x[rows], x_scale[rows], w[group], w_scale[group], arithmetic)
+        _store(
+            out, rows, scaled_product(decoded(x[rows]), x_scale[rows], decoded(w[group]), w_scale[group], arithmetic)
+        )
     return {"out": out}
 
 
@@ -54,7 +47,7 @@ def add_quant(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) 
         row, half = mx_places(group, start, end)
         left, right = (x1_scale[:, row, half], x2_scale[row, :, half]) if is_mx else (x1_scale[group], x2_scale[group])
         x1, x2 = inputs["x1"][:, start:end], inputs["x2"][start:end]
-        _scaled_product(out, group, x1, left, x2, right, arithmetic, y[group])
+        _store(out, group, scaled_product(decoded(x1), left, decoded(x2), right, arithmetic, y[group]))
     return {"out": out}
 
 

@@ -13,7 +13,14 @@ from tilefuzz.oracles.answers import Answers
 from tilefuzz.oracles.bounds.arithmetic import Arithmetic
 from tilefuzz.oracles.bounds.attention import Attention
 from tilefuzz.oracles.expected import Expected
-from tilefuzz.oracles.ops.attention import attend_in_blocks, attention_outputs, dequantised, group_size, kv_heads_of
+from tilefuzz.oracles.ops.attention import (
+    Terms,
+    attend_in_blocks,
+    attention_outputs,
+    dequantised,
+    group_size,
+    kv_heads_of,
+)
 
 
 def _paged(
@@ -49,7 +56,8 @@ def _paged(
         own_q = by_unit(q[token].reshape(*token.shape, kv_heads, group, -1))
         newest = np.repeat(newest_keys[token], kv_heads, axis=0)
         parts = [np.zeros((*own_q.shape[:3], array.shape[-1])) for array in (*out.arrays, *lse.arrays)]
-        attend_in_blocks(attention, own_q, k, v, newest, inputs.get("window"), None, parts)
+        terms = Terms.of(inputs, len(seqs), group, newest, int(inputs["seq_lens"].max()))
+        attend_in_blocks(attention, own_q, k, v, newest, inputs.get("window"), terms, parts)
         for array, part in zip((*out.arrays, *lse.arrays), parts, strict=True):
             by_seq = part.reshape(len(seqs), kv_heads, *part.shape[1:]).swapaxes(1, 2)
             array[token] = by_seq.reshape(*token.shape, heads, -1)

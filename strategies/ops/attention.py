@@ -7,7 +7,7 @@ from tilefuzz.core.formats import Array
 from tilefuzz.core.op import Op
 from tilefuzz.strategies.values.logits import Tokens
 from tilefuzz.strategies.values.noise import Noise
-from tilefuzz.strategies.values.qkv import Problem, queries_and_keys, values
+from tilefuzz.strategies.values.qkv import Problem, queries_and_keys, sinks_and_slopes, values
 
 # What models add to mask a key when they avoid -inf.
 _MASKED = -10_000.0
@@ -32,7 +32,7 @@ def inputs_for(op: Op, case: Case) -> Inputs:
     if "bias" in case.optional:
         bias = _bias(case["bias"], problem.noise, batch, case["kv_heads"] * case["group"], queries, keys)
         inputs["bias"] = bias.astype(np.float32, copy=False).astype(problem.format.dtype)
-    return inputs
+    return inputs | sinks_and_slopes(case)
 
 
 def _bias(recipe: str, noise: Noise, batch: int, heads: int, queries: int, keys: int) -> Array:

@@ -11,7 +11,7 @@ from tilefuzz.core.op import Op
 from tilefuzz.core.ops.paged import pages_needed, pool_size, table_width
 from tilefuzz.strategies.values.logits import Tokens
 from tilefuzz.strategies.values.noise import Noise
-from tilefuzz.strategies.values.qkv import Problem, queries_and_keys, values
+from tilefuzz.strategies.values.qkv import Problem, queries_and_keys, sinks_and_slopes, values
 
 
 def _shared_columns(case: Mapping[str, Any]) -> tuple[int, Array]:
@@ -81,7 +81,7 @@ def paged_attention_inputs(case: Case) -> Inputs:
         "k_cache": problem.store(k, case.get("k_scale", 1.0)),
         "v_cache": problem.store(values(problem), case.get("v_scale", 1.0)),
     }
-    return {"q": problem.store_queries(q), **_paged(problem, caches)}
+    return {"q": problem.store_queries(q), **_paged(problem, caches), **sinks_and_slopes(case)}
 
 
 def paged_mla_inputs(case: Case) -> Inputs:

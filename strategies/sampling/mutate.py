@@ -81,7 +81,12 @@ def _other_lengths(space: Space, case: Case, rng: random.Random) -> Case:
     """Draws new lengths inside the same tensors, which a compiled kernel takes as run-time values."""
     name = space.ragged[0]
     field, domain = space.fields[name], space.domains[name]
-    tile, anywhere = case[str(field.tile)], rng.random() < 0.4
+    if field.tile is None:  # the sequences lie end to end, so only their order can change
+        order = rng.sample(range(len(case[name])), len(case[name]))
+        return (
+            space.nearest_valid({**case, **{each: [case[each][at] for at in order] for each in space.ragged}}) or case
+        )
+    tile, anywhere = case[field.tile], rng.random() < 0.4
     lengths = []
     for length in case[name]:
         room = -(-length // tile) * tile

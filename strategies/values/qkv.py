@@ -130,3 +130,16 @@ def values(problem: Problem) -> Array:
         max_exponent = 6 if FLOAT16 is problem.format or problem.cache_format.dtype.itemsize == 1 else 30
         v = np.ldexp(v, noise.below("sizes", 2 * max_exponent + 1, keys.seq, problem.kv_heads, 1) - max_exponent)
     return v
+
+
+def sinks_and_slopes(case: Case) -> dict[str, Array]:
+    """Returns whichever of the two a call has."""
+    noise, heads, inputs = Noise(case["seed"]), case["kv_heads"] * case["group"], {}
+    if "sinks" in case.optional:
+        # "level" weighs about as much as a few ordinary keys. "none" is too low to count, yet finite.
+        level, spread = {"none": (-(2.0**17), 0), "level": (1, 1), "high": (12, 4), "mixed": (0, 40)}[case["sinks"]]
+        inputs["sinks"] = level + spread * noise.normal("sinks", heads)
+    if "alibi_slopes" in case.optional:
+        steepest = {"zeros": 0.0, "geometric": 0.75, "gentle": 3 / 512}[case["alibi_slopes"]]
+        inputs["alibi_slopes"] = np.ldexp(steepest, -(np.arange(heads) % 8))
+    return {name: array.astype(np.float32) for name, array in inputs.items()}

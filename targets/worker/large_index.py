@@ -56,7 +56,11 @@ def grown(op: Op, case: Case, inputs: Inputs, buffers: Buffers) -> Grown | None:
     skipped = -(-elements_before(case["strides"]) // max(entry, 1))
     repeated = sum(skipped * entries.pop(name) for name in growth.repeated if name in entries)
     is_empty = not entry or any(tensors[name][0][axis] == 0 for name, axis in axes.items())
-    if is_empty or repeated > _MOST_REPEATED or (growth.shifted and skipped > _LARGEST_SHIFT):
+    if (
+        is_empty
+        or repeated > _MOST_REPEATED
+        or (growth.shifted and skipped * case.get(growth.slots, 1) > _LARGEST_SHIFT)
+    ):
         raise Unsupported(f"its entries along {growth.axis} are too small for huge tensors")
     written = sum(skipped * entries[name] * buffers[name][1].itemsize for name in entries.keys() & buffers.keys())
     return Grown(skipped, {name: axes[name] for name in entries}, written)
@@ -67,9 +71,9 @@ def with_moved_integers(op: Op, case: Case, inputs: Inputs, skipped: int) -> Inp
     growth, inputs = op.large_index(case), dict(inputs)
     assert growth is not None
     for name, pad in growth.shifted:
-        x = inputs[name]
-        inputs[name] = np.where((x < 0) | (x == pad), x, x + skipped) if isinstance(x, np.ndarray) else x + skipped
-    for name in growth.repeated:
+        x, shift = inputs[name], skipped * case.get(growth.slots, 1)
+        inputs[name] = np.where((x < 0) | (x == pad), x, x + shift) if isinstance(x, np.ndarray) else x + shift
+    for name in inputs.keys() & growth.repeated:
         x, axis = inputs[name], op.axes(name, case.optional).index(growth.axis)
         inputs[name] = np.concatenate([x.take([0], axis).repeat(skipped, axis), x], axis)
     return inputs

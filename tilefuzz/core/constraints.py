@@ -115,7 +115,7 @@ class Divides:
 
     def repair(self, values: Values, domains: Domains) -> bool:
         names = [name for name in self.multiples if name in values]
-        if all(values[name] % values[self.unit] == 0 for name in names):
+        if self.unit not in values or all(values[name] % values[self.unit] == 0 for name in names):
             return True
         for unit in _outwards(domains[self.unit], values[self.unit]):
             fitting = {name: domains[name] & Domain.of(range(unit, 2**31, unit)) for name in names}
@@ -123,6 +123,22 @@ class Divides:
                 values |= {self.unit: unit} | {name: fitting[name].clamp(values[name]) for name in names}
                 return True
         return False
+
+
+@dataclass(frozen=True)
+class Multiples:
+    """Some sizes are multiples of a number, as packed or paired elements need."""
+
+    step: int
+    sizes: tuple[str, ...]
+    text: str
+
+    def repair(self, values: Values, domains: Domains) -> bool:
+        for name in (name for name in self.sizes if values.get(name, 0) % self.step):
+            if not (fitting := domains[name] & Domain.of(range(self.step, 2**31, self.step))):
+                return False
+            values[name] = fitting.clamp(values[name])
+        return True
 
 
 @dataclass(frozen=True)
@@ -199,7 +215,26 @@ class LengthsFit:
         return True
 
 
-Constraint = AllowedPairs | AtMost | Within | Divides | SumsTo | Fits | LengthsFit | LargeIndex
+@dataclass(frozen=True)
+class Capped:
+    """A size is at most what `limit` makes of the other fields. If it cannot be, `otherwise` becomes its simplest."""
+
+    size: str
+    limit: Callable[[Values], int]
+    text: str
+    otherwise: str | None = None
+
+    def repair(self, values: Values, domains: Domains) -> bool:
+        if self.size not in values or values[self.size] <= self.limit(values):
+            return True
+        if domains[self.size].floor(self.limit(values)) is None and self.otherwise in values:
+            values[str(self.otherwise)] = domains[str(self.otherwise)][0]
+        size = domains[self.size].floor(min(self.limit(values), values[self.size]))
+        values[self.size] = size or values[self.size]
+        return size is not None
+
+
+Constraint = AllowedPairs | Capped | Multiples | AtMost | Within | Divides | SumsTo | Fits | LengthsFit | LargeIndex
 
 
 def make_room(constraint: Constraint, values: Values, domains: Domains, kept: Collection[str]) -> None:

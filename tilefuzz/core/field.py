@@ -122,6 +122,7 @@ class Field:
                 return int(value)
             raise unknown(self.name, value, (*self.default, *self.opt_in))
         least = min(valid for valid in (self.default.numbers[0], *self.opt_in) if is_integer(valid))
+        least = least if isinstance(self.default.numbers, range) or self.most else min(least, 1)  # as `listed` has it
         if not isinstance(value, numbers.Integral) or not least <= int(value) <= LARGEST_SIZE:
             raise UsageError(f"{self.name} takes whole numbers from {least} to {LARGEST_SIZE}, not {value!r}.")
         return int(value)
@@ -135,6 +136,14 @@ def size(
     is_long = most > _LONG and (least == 1 or "per" in more)  # a size that starts at 0 is padding
     return Field(
         name=name, about=about, default=default, type="size", usual=usual, role=role, most=most, is_long=is_long, **more
+    )
+
+
+def listed(name: str, about: str, sizes: tuple[int, ...], **more: Any) -> Field:
+    """Returns a setting that is one of a few sizes by default, and may be given any other."""
+    default = Domain.of(sizes)
+    return Field(
+        name=name, about=about, default=default, type="size", usual=max(sizes), role=Role.SETTING, headline=True, **more
     )
 
 

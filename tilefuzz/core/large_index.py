@@ -30,6 +30,7 @@ class LargeIndex:
         is_indexed: whether a kernel only reads the entries that it is told to. Otherwise it computes them all.
         measured: the tensor that must pass the mark, if not the one with the largest entries.
         shifted: the arguments that hold indices along the axis, or its size, each with its value for padding.
+        slots: if those indices count slots, the field with the slots in an entry.
         repeated: the integers whose first entry is repeated instead, since zeros may mean nothing there.
         is_certain: if not, the oracle checks on each case that the zeros change no result.
         is_first: whether it is the op's first. The others have their axis in the value of `strides`.
@@ -42,6 +43,7 @@ class LargeIndex:
     is_indexed: bool = False
     measured: str = ""
     shifted: tuple[tuple[str, int | None], ...] = ()
+    slots: str = ""
     repeated: tuple[str, ...] = ()
     is_certain: bool = True
     is_first: bool = True

@@ -67,7 +67,7 @@ def style_for(op: Op, case: Case, name: str, data: Array | None = None, layout: 
         return "contiguous"
     if style != "broadcast":
         return style
-    axis = None if data is None or (layout and layout.nz) else broadcast_axis(op, case, name, data.shape)
+    axis = None if data is None or (layout and layout.is_tiled) else broadcast_axis(op, case, name, data.shape)
     # Triage may have changed single elements of the inputs.
     if data is None or axis is None or (raw(data) != raw(data).take([0], axis)).any():
         return "contiguous"

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.formats import BFLOAT16, FLOAT16, FLOAT32, WIDE_FLOATS, Format
+from tilefuzz.core.formats import BFLOAT16, FLOAT16, FLOAT32, WIDE_FLOATS, Format, stored_name
 
 # Given the format of the input dtype and the inputs, the dtypes that an output may have.
 OutputDtypes = Callable[[Format, Inputs], tuple[str, ...]]
@@ -40,6 +40,7 @@ class TensorSpec:
         needs: another optional argument that must come with it.
         formats: for an argument, the number formats that the oracle can read, if not all.
         output_dtypes: for an output, the dtypes that it may have, if they do not follow from `dtype`.
+        has_gradient: for an argument of floats, whether it is differentiated unless a target says otherwise.
         by_product_of: for an output, another one that is computed from the same intermediate values. One bug often
             spoils both, so their failures may be one finding.
     """
@@ -56,6 +57,7 @@ class TensorSpec:
     formats: tuple[str, ...] = ()
     output_dtypes: OutputDtypes | None = None
     by_product_of: str | None = None
+    has_gradient: bool = True
 
     @cached_property
     def unpacked_forms(self) -> list[list[str]]:
@@ -104,3 +106,8 @@ class ScalarSpec:
 
 
 Argument = TensorSpec | ScalarSpec
+
+
+def like(argument: str) -> OutputDtypes:
+    """Returns the `output_dtypes` of a result that has exactly the dtype of an argument."""
+    return lambda input_format, inputs: (stored_name(inputs[argument].dtype),)

@@ -11,19 +11,33 @@ from tilefuzz.core.errors import UsageError, unknown
 from tilefuzz.core.op import Op
 from tilefuzz.core.ops.attention import ATTENTION
 from tilefuzz.core.ops.backward import ALONE, DIFFERENTIABLE, WITH_FORWARD, backward_op
+from tilefuzz.core.ops.cache_write import KV_CACHE_WRITE
 from tilefuzz.core.ops.declared import OpRef, declared_op
 from tilefuzz.core.ops.elementwise import ELEMENTWISE_OPS
+from tilefuzz.core.ops.four_bits import FP4_MATMUL, INT4_MATMUL
+from tilefuzz.core.ops.layers import ADD_RMS_NORM, ROPE
 from tilefuzz.core.ops.matmul import ADD_QUANT_GMM, GROUPED_MATMUL
+from tilefuzz.core.ops.moe import FUSED_MOE, MOE_ROUTE
 from tilefuzz.core.ops.nsa import NSA_OPS
 from tilefuzz.core.ops.paged import PAGED_ATTENTION, PAGED_MLA
+from tilefuzz.core.ops.products import BLOCK_SCALED_MATMUL, MATMUL
+from tilefuzz.core.ops.quantize import QUANTIZE, QUANTIZE_FP4
+from tilefuzz.core.ops.recurrences import CAUSAL_CONV1D, GATED_DELTA_RULE, SELECTIVE_STATE_UPDATE
 from tilefuzz.core.ops.rows import ROW_OPS
+from tilefuzz.core.ops.sparse_mla import SPARSE_MLA
 from tilefuzz.core.ops.training import TRAINING_OPS
+from tilefuzz.core.ops.varlen import MERGE_ATTENTION_STATES, VARLEN_ATTENTION
 
 FAMILIES = {
-    "Attention": (PAGED_ATTENTION, PAGED_MLA, ATTENTION),
+    "Attention": (PAGED_ATTENTION, PAGED_MLA, ATTENTION, VARLEN_ATTENTION, SPARSE_MLA, MERGE_ATTENTION_STATES),
+    "Products": (MATMUL, BLOCK_SCALED_MATMUL, INT4_MATMUL, FP4_MATMUL),
     "Grouped matmul": (GROUPED_MATMUL, ADD_QUANT_GMM),
+    "Quantising": (QUANTIZE, QUANTIZE_FP4),
+    "Cache writes": (KV_CACHE_WRITE,),
+    "Mixtures of experts": (MOE_ROUTE, FUSED_MOE),
+    "Recurrences": (GATED_DELTA_RULE, CAUSAL_CONV1D, SELECTIVE_STATE_UPDATE),
     "Rows": ROW_OPS,
-    "Training": TRAINING_OPS,
+    "Layers": (ROPE, ADD_RMS_NORM, *TRAINING_OPS),
     "Elementwise": ELEMENTWISE_OPS,
     "Native Sparse Attention": NSA_OPS,
 }

@@ -41,6 +41,48 @@ BIAS = choice(
 EMPTY_LSE = {"empty_lse": ("either_inf", "-inf", "+inf", "zero", "any")}
 
 
+SOFTCAP = choice(
+    "softcap", "None, or c in c·tanh(score / c)", (None, 2.0, 30.0, 50.0), Role.SETTING, type="real",
+    needs="softcap", favour=(None, None), feature=True,
+)  # fmt: skip
+CAUSAL = choice(
+    "causal", "whether later keys are masked", (False, True), Role.SETTING, needs="causal", favour=(True,), feature=True
+)
+CAUSAL_ARGUMENT = ScalarSpec(
+    "causal", "a bool. Queries are aligned to the end", optional=True, neutral=lambda inputs: False
+)
+SOFTCAP_ARGUMENT = ScalarSpec(
+    "softcap", "None, or c: each scaled score s becomes c·tanh(s / c)", positive=True, optional=True
+)
+EXTRA_QUERIES = choice(
+    "extra_queries", "whether causal queries may outnumber keys", (False,), Role.SETTING, needs="causal",
+    opt_in=(True,), feature=True,
+)  # fmt: skip
+WINDOW_NEEDS_CAUSAL = AllowedPairs(
+    "window", "causal", lambda window, causal: causal or window is None, "a window needs causal"
+)
+# Every op of this family has the heads of q on its second axis.
+SINKS_AND_SLOPES = (
+    TensorSpec(
+        "sinks", "head", "float32; one more score in each softmax, whose value is 0", dtype="float32", optional=True,
+        neutral=lambda inputs: np.full(inputs["q"].shape[1], -np.inf, np.float32),
+    ),
+    TensorSpec(
+        "alibi_slopes", "head", "float32; slope · |query position − key position| is taken off each final score",
+        dtype="float32", optional=True, neutral=lambda inputs: np.zeros(inputs["q"].shape[1], np.float32),
+        has_gradient=False,
+    ),
+)  # fmt: skip
+SINK_AND_SLOPE_FIELDS = (
+    choice("sinks", "the recipe for the sinks", ("none", "level", "high", "mixed"), Role.ARRANGEMENT,
+           needs="sinks", feature=True),
+    choice(
+        "alibi_slopes", "the recipe for the slopes", ("zeros", "geometric", "gentle"), Role.ARRANGEMENT,
+        needs="alibi_slopes", feature=True,
+    ),
+)  # fmt: skip
+
+
 def _cost(case: Mapping[str, Any]) -> float:
     keys, queries, dim = case["seq_len"][0], case["q_len"][0], case["head_dim"]
     rows = case["group"] * queries
@@ -79,9 +121,10 @@ ATTENTION = Op(
         TensorSpec("k", "batch kv_head key dim", "query head h reads KV head h // group"),
         TensorSpec("v", "batch kv_head key dim"),
         ScalarSpec("scale"),
-        ScalarSpec("causal", "a bool. Queries are aligned to the end", optional=True, neutral=lambda inputs: False),
+        CAUSAL_ARGUMENT,
         ScalarSpec("window", WINDOW.about, positive=True, optional=True, needs="causal"),
         TensorSpec("bias", "batch head query key", "added to the scaled scores", optional=True, neutral=_zero_bias),
+        *SINKS_AND_SLOPES,
     ),
     outputs=(
         TensorSpec("out", "batch head query dim"),
@@ -102,22 +145,17 @@ ATTENTION = Op(
             popular=(1, 64, 128, 256),
         ),
         SCALE,
-        choice(
-            "causal", "whether later keys are masked", (False, True), Role.SETTING, needs="causal",
-            favour=(True,), feature=True,
-        ),
-        choice(
-            "extra_queries", "whether causal queries may outnumber keys", (False,), Role.SETTING,
-            needs="causal", opt_in=(True,), feature=True,
-        ),
+        CAUSAL,
+        EXTRA_QUERIES,
         WINDOW,
         BIAS,
+        *SINK_AND_SLOPE_FIELDS,
         STRIDES,
         VALUES,
         SEED,
     ),
     constraints=(
-        AllowedPairs("window", "causal", lambda window, causal: causal or window is None, "a window needs causal"),
+        WINDOW_NEEDS_CAUSAL,
         AtMost(
             "q_len", "seq_len", "causal queries may not outnumber keys (q_len ≤ seq_len)",
             when=lambda case: bool(case.get("causal") and not case["extra_queries"] and case["seq_len"][0]),

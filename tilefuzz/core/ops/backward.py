@@ -20,7 +20,8 @@ WITH_FORWARD, ALONE = "+backward", ".backward"
 # The built-in ops that have a reference to differentiate.
 DIFFERENTIABLE = (
     "attention", "grouped_matmul", "softmax", "log_softmax", "rms_norm", "layer_norm", "slice_copy", "silu_and_mul",
-    "cross_entropy", *BINARY, *UNARY,
+    "cross_entropy", "matmul", "varlen_attention", "fused_moe", "gated_delta_rule", "causal_conv1d", "rope",
+    "add_rms_norm", *BINARY, *UNARY,
 )  # fmt: skip
 COTANGENT = choice(
     "cotangent", "the recipe for the cotangents",
@@ -39,6 +40,7 @@ def differentiable_inputs(op: Op, optional: Sequence[str] = ()) -> list[str]:
     """Returns the arguments that have a gradient, in a call with these optional ones."""
     tensors = [argument for argument in op.arguments if isinstance(argument, TensorSpec)]
     floats = [tensor for tensor in tensors if tensor.dtype in (None, *WIDE_FLOATS) and tensor.name not in op.results]
+    floats = [tensor for tensor in floats if tensor.has_gradient]
     return [
         tensor.name
         for tensor in floats

@@ -1,5 +1,7 @@
 """Fields that several ops share."""
 
+from dataclasses import replace
+
 from tilefuzz.core.domain import Domain
 from tilefuzz.core.field import Field, Purpose, Role, choice, size
 from tilefuzz.core.formats import WIDE_FLOATS
@@ -33,10 +35,21 @@ SEED = Field(
 
 ROWS = size("rows", "the number of rows", 70_000, usual=5, popular=(8, 16, 32, 128), headline=True)
 COLS = size("cols", "the length of a row", 262_144, usual=72, popular=(64, 128, 768, 1024, 4096), headline=True)
+TOKENS = size("tokens", "the number of tokens", 70_000, usual=6, popular=(16, 32, 128), headline=True)
 
 # What one turn of a kernel's innermost loop counts for in `Op.cost`. Interpreters and Python models
 # pay by the tile, not by the element.
 LOOP_TURN = 150
+
+
+def multiples(step: int, field: Field) -> Field:
+    """Returns a size whose default domain has only the multiples of a step."""
+    return replace(field, default=Domain.of(range(step, field.most + 1, step)))
+
+
+def switch(name: str, about: str) -> Field:
+    """Returns the field of an optional argument that is true or false."""
+    return choice(name, about, (False, True), Role.SETTING, needs=name, feature=True)
 
 
 def matrix_cost(case: Fields) -> float:

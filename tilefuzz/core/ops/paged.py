@@ -22,6 +22,10 @@ from tilefuzz.core.ops.attention import (
     KV_HEADS,
     LSE,
     SCALE,
+    SINK_AND_SLOPE_FIELDS,
+    SINKS_AND_SLOPES,
+    SOFTCAP,
+    SOFTCAP_ARGUMENT,
     VALUES,
     WINDOW,
 )
@@ -121,19 +125,26 @@ def _large_index(measured: str, *sizes: str) -> LargeIndex:
     return LargeIndex("page", "spare_pages", sizes, 128, True, measured, shifted=(("block_table", None),))
 
 
-def _cache_scale(name: str) -> Field:
+def cache_scale(name: str) -> Field:
     # Each is exact in bfloat16, so a kernel that keeps its scale in the query's dtype loses nothing.
     scales = (1.0, 0.5, 3.0, 77 / 256, 3 / 128, 16.0)
     return choice(name, "multiplies the cache", scales, Role.SETTING, type="real", needs=name, feature=True)
 
 
-_KV_DTYPE = choice(
+KV_DTYPE = choice(
     "kv_dtype", "the caches' dtype: the input dtype, or an 8-bit format", WIDE_FLOATS, Role.SETTING, type="dtype",
     opt_in=(*FLOAT8S, *RARE_FLOAT8S, INT8.name),
 )  # fmt: skip
 _BATCH = size("batch", "the number of sequences", 512, usual=4, popular=(8, 16, 32))
+BLOCK_SIZE = size("block_size", "slots in a page", 1024, usual=18, popular=(8, 16, 16, 32, 64, 128, 256))
+SPARE_PAGES = size("spare_pages", "unused pages, beyond the one that every pool has", 70_000, usual=4, least=0)
+MLA_SIZES = (
+    size("heads", "the number of query heads", 128, usual=6, popular=(16, 32, 128, 128)),
+    size("head_dim", "the size of the latent part", 576, usual=20, popular=(128, 256, 512, 512, 512)),
+    size("rope_dim", "the size of the rotary part", 128, usual=8, popular=(32, 64, 64, 64)),
+)
 _PAGING = (
-    size("block_size", "slots in a page", 1024, usual=18, popular=(8, 16, 16, 32, 64, 128, 256)),
+    BLOCK_SIZE,
     size(
         "seq_len", "the length of each sequence", 65_536, usual=56, per="batch", tile="block_size",
         opt_in=(0,), headline=True,
@@ -147,7 +158,7 @@ _PAGING = (
         needs="q_lens", opt_in=(True,), feature=True, is_new=True,
     ),
     size("spare_columns", "table columns past the longest sequence", 1024, usual=2, least=0, favour=(0,)),
-    size("spare_pages", "unused pages, beyond the one that every pool has", 70_000, usual=4, least=0),
+    SPARE_PAGES,
     choice(
         "table", "how pages are assigned", TABLES, Role.ARRANGEMENT, favour=("shuffled",), feature=True, crossed=True
     ),
@@ -157,11 +168,12 @@ _PAGING = (
     ),
     SCALE,
 )  # fmt: skip
+SAME_OR_8_BIT = AllowedPairs(
+    "kv_dtype", "dtype", lambda cache, query: cache == query or cache not in WIDE_FLOATS,
+    "kv_dtype must be the same as dtype, or an 8-bit format",
+)  # fmt: skip
 _CONSTRAINTS = (
-    AllowedPairs(
-        "kv_dtype", "dtype", lambda cache, query: cache == query or cache not in WIDE_FLOATS,
-        "kv_dtype must be the same as dtype, or an 8-bit format",
-    ),
+    SAME_OR_8_BIT,
     AtMost(
         "q_len", "seq_len", "a sequence's queries may not outnumber its keys (q_len ≤ seq_len)",
         when=lambda case: not case["extra_queries"],
@@ -188,10 +200,11 @@ PAGED_ATTENTION = Op(
         TensorSpec("v_cache", "page slot kv_head dim"),
         *_TABLE_ARGUMENTS,
         ScalarSpec("window", WINDOW.about, positive=True, optional=True),
-        ScalarSpec("softcap", "None, or c: each scaled score s becomes c·tanh(s / c)", positive=True, optional=True),
+        SOFTCAP_ARGUMENT,
         ScalarSpec("k_scale", "multiplies k_cache. Turns on float8", optional=True, neutral=lambda inputs: 1.0),
         ScalarSpec("v_scale", "multiplies v_cache. Turns on float8", optional=True, neutral=lambda inputs: 1.0),
         _Q_LENS,
+        *SINKS_AND_SLOPES,
     ),
     outputs=(
         TensorSpec("out", "seq|token head dim", packed_by="q_lens"),
@@ -200,12 +213,9 @@ PAGED_ATTENTION = Op(
         ),
     ),
     fields=(
-        DTYPE, _KV_DTYPE, _BATCH, KV_HEADS, GROUP, HEAD_DIM, *_PAGING, WINDOW,
-        choice(
-            "softcap", "None, or c in c·tanh(score / c)", (None, 2.0, 30.0, 50.0), Role.SETTING, type="real",
-            needs="softcap", favour=(None, None), feature=True,
-        ),
-        _cache_scale("k_scale"), _cache_scale("v_scale"), STRIDES, VALUES, POISON, SEED,
+        DTYPE, KV_DTYPE, _BATCH, KV_HEADS, GROUP, HEAD_DIM, *_PAGING, WINDOW,
+        SOFTCAP, *SINK_AND_SLOPE_FIELDS,
+        cache_scale("k_scale"), cache_scale("v_scale"), STRIDES, VALUES, POISON, SEED,
     ),
     widens=(("k_scale", "kv_dtype", FLOAT8S), ("v_scale", "kv_dtype", FLOAT8S)),
     constraints=(*_CONSTRAINTS, _large_index("k_cache", "block_size", "head_dim", "kv_heads")),
@@ -237,11 +247,7 @@ PAGED_MLA = Op(
     ),
     outputs=(TensorSpec("out", "seq|token head dim", packed_by="q_lens"),),
     fields=(
-        DTYPE, _KV_DTYPE, _BATCH,
-        size("heads", "the number of query heads", 128, usual=6, popular=(16, 32, 128, 128)),
-        size("head_dim", "the size of the latent part", 576, usual=20, popular=(128, 256, 512, 512, 512)),
-        size("rope_dim", "the size of the rotary part", 128, usual=8, popular=(32, 64, 64, 64)),
-        *_PAGING, STRIDES, VALUES, POISON, SEED,
+        DTYPE, KV_DTYPE, _BATCH, *MLA_SIZES, *_PAGING, STRIDES, VALUES, POISON, SEED,
     ),
     constraints=(*_CONSTRAINTS, _large_index("k_nope_cache", "block_size", "head_dim")),
     separable=Separable(_separable_sizes, _part, _elements),

@@ -26,8 +26,8 @@ _LOGITS = (
 )  # fmt: skip
 # What makes a selection go wrong: thousands of equal losers, and scores that differ in their last bit.
 SELECTION_RECIPES = (*_LOGITS, "few_winners", "close")
-_NORM_RECIPES = values(("ones", "normal", "spike", "offset", "flat", "ties", "small", "huge", "tiny", "wild"))
-_EPS = choice("eps", "added under the root", (1e-5, 1e-6, 1e-2, 1e-12), Role.SETTING, type="real", feature=True)
+NORM_RECIPES = values(("ones", "normal", "spike", "offset", "flat", "ties", "small", "huge", "tiny", "wild"))
+EPS = choice("eps", "added under the root", (1e-5, 1e-6, 1e-2, 1e-12), Role.SETTING, type="real", feature=True)
 _WEIGHT = TensorSpec("weight", "col")
 _LIKE_X = TensorSpec("out", "row col")
 _VOCABULARY: dict[str, Any] = {"vocabulary": {"rows": 2, "cols": 200_000}}
@@ -58,12 +58,12 @@ ROW_OPS = (
     _op("softmax", "exp(x) / Σ exp(x) along each row", (), (), values(_LOGITS, ("minus_inf", "nan"))),
     _op("log_softmax", "x − log Σ exp(x) along each row", (), (), values(_LOGITS, ("minus_inf", "nan"))),
     _op(
-        "rms_norm", "x / √(mean x² + eps) · weight along each row", (_WEIGHT, ScalarSpec("eps")), (_EPS,),
-        _NORM_RECIPES,
+        "rms_norm", "x / √(mean x² + eps) · weight along each row", (_WEIGHT, ScalarSpec("eps")), (EPS,),
+        NORM_RECIPES,
     ),
     _op(
         "layer_norm", "(x − mean) / √(variance + eps) · weight + bias along each row",
-        (_WEIGHT, TensorSpec("bias", "col"), ScalarSpec("eps")), (_EPS,), _NORM_RECIPES,
+        (_WEIGHT, TensorSpec("bias", "col"), ScalarSpec("eps")), (EPS,), NORM_RECIPES,
     ),
     _op(
         "topk", "the indices of the k largest values in each row", (ScalarSpec("k", kind="integer"),),

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ def _making_traced_arrays(graph: Graph) -> Iterator[None]:
         return made_by(graph, original, args, kwargs)
 
     originals = {name: getattr(np, name) for name in _UNDISPATCHED}
-    vars(np).update({name: partial(make, original) for name, original in originals.items()})
+    vars(np).update({name: wraps(original)(partial(make, original)) for name, original in originals.items()})
     try:
         yield
     finally:
