@@ -161,7 +161,7 @@ def target(
             called = with_chosen_config(called) if framework == "triton" else called
             space = space.where(narrowed)
             _check_omissions(space, parameters, framework)
-            layouts = dict(layout or {}) if backward is False else _with_gradients_alike(space.op, layout or {})
+            layouts = {key: _layout(space, parameters, key, axes) for key, axes in (layout or {}).items()}
             spec = Spec(
                 name=title,
                 declared_as=title,
@@ -174,7 +174,7 @@ def target(
                 left_at_default=left_at_default,
                 where={field: space.domains[field] for field in narrowed},
                 knobs=domains,
-                layout={key: _layout(space, parameters, key, axes) for key, axes in layouts.items()},
+                layout=layouts if backward is False else _with_gradients_alike(space.op, layouts),
                 inplace=updated,
                 result_dtype=_result_dtype(result_dtype),
                 expects_launch=framework == "triton",
@@ -240,11 +240,11 @@ def _with_backward(
     )
 
 
-def _with_gradients_alike(op: Op, layouts: Mapping[str, Any]) -> dict[str, Any]:
+def _with_gradients_alike(op: Op, layouts: dict[str, Layout]) -> dict[str, Layout]:
     """Adds the layouts of gradients and cotangents, which automatic differentiation gives those of their tensors."""
     assert op.gradients is not None
     alike = {**op.gradients.cotangents, **{name: f"d_{name}" for name in op.gradients.inputs}}
-    return {alike[name]: axes for name, axes in layouts.items() if name in alike} | dict(layouts)
+    return {alike[name]: layout for name, layout in layouts.items() if name in alike} | layouts
 
 
 def _declare_broken(name: str | None, problem: str, function: Kernel) -> Kernel:

@@ -1,46 +1,14 @@
-"""vLLM's Triton kernels against plain references. VLLM names the folder that its wheel was unpacked in.
+"""vLLM's Triton kernels against plain references. VLLM names the folder that its wheel was unpacked in."""
 
-The package is never imported. Each kernel's file is loaded alone, and gets stand-ins for what it imports from vLLM.
-"""
-
-import importlib.abc
-import importlib.machinery
-import os
-import sys
-from unittest.mock import MagicMock
+import runpy
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 
 from tilefuzz import from_example
 
-
-class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name, *_):
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.split(".")[0] == "vllm" else None
-
-    def create_module(self, spec):
-        platform = MagicMock(**{f"is_{name}.return_value": False for name in ("rocm", "xpu")})
-        platform.fp8_dtype.return_value = torch.float8_e4m3fn
-        return MagicMock(
-            triton=triton, tl=tl, current_platform=platform, is_quantized_kv_cache=lambda _: False,
-            use_tensor_descriptor=lambda *_: False, get_fp8_min_max=lambda: (-448.0, 448.0), __path__=[],
-        )  # fmt: skip
-
-    def exec_module(self, module):
-        pass
-
-
-def load(path, name):
-    spec = importlib.util.spec_from_file_location(name, f"{os.environ['VLLM']}/vllm/{path}.py")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return getattr(module, name)
-
-
-sys.meta_path.insert(0, StandIns())
+load = runpy.run_path(str(Path(__file__).parents[2] / "examples/vllm_triton/vllm_files.py"))["load"]
 x, z, weight = (torch.randn(shape, dtype=torch.float16) for shape in ((6, 64), (6, 64), 64))
 
 gate = load("kernels/triton/fused_sigmoid_gate_mul", "fused_sigmoid_gate_mul")

@@ -6,16 +6,20 @@ from tilefuzz.targets.builtin import (  # noqa: F401
     jax_rows,
     npu,
     npu_attention,
+    npu_layers,
     npu_matmul,
     nsa_jax,
     nsa_torch,
     pallas,
     pallas_attention,
     pallas_elementwise,
+    products,
     pypto_models,
     torch_attention,
+    torch_layers,
     torch_rows,
     triton_kernels,
+    triton_layers,
 )
 from tilefuzz.targets.declare import DECLARED
 

@@ -80,7 +80,7 @@ def test_a_users_op_is_sampled_only_along_axes_on_which_its_reference_agrees(for
 
 def test_a_users_product_can_be_sampled_however_long_its_sums():
     op = tilefuzz.op({"a": "m k", "b": "k n"})(lambda a, b: a @ b).tilefuzz_op()
-    space = replace(Space.of(op), budget=Budget(ceiling=20_000))
-    case = space.nearest_valid({"m": 512, "k": 512, "n": 512})
+    space = replace(Space.of(op), budget=Budget(ceiling=200_000))
+    case = space.nearest_valid({"m": 1024, "k": 1024, "n": 1024})
     sample, _ = choose_sample(space, case, lambda inputs: compute_answers(op, inputs, Precision(), {}))
     assert set(sample) == {"m", "n"}

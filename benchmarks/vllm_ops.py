@@ -1,0 +1,64 @@
+"""More of vLLM's kernels as targets, beside those in examples/vllm_triton. They check the references of built-in ops.
+
+VLLM=FOLDER tilefuzz run benchmarks/vllm_ops.py
+"""
+
+import runpy
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import tilefuzz
+
+load = runpy.run_path(str(Path(__file__).parents[1] / "examples/vllm_triton/vllm_files.py"))["load"]
+merge_attn_states = load("v1/attention/ops/triton_merge_attn_states", "merge_attn_states")
+awq_gemm = load("model_executor/layers/quantization/awq_triton", "awq_gemm_triton")
+group_quant = load("model_executor/layers/quantization/utils/fp8_utils", "per_token_group_quant_fp8")
+state_update = load("model_executor/layers/mamba/ops/mamba_ssm", "selective_state_update")
+conv1d = load("model_executor/layers/mamba/ops/causal_conv1d", "causal_conv1d_fn")
+with mock.patch("torch.compile", lambda **_: lambda function: function):
+    grouped_topk = load("model_executor/layers/fused_moe/router/grouped_topk_router", "grouped_topk")
+
+
+@tilefuzz.target(
+    "merge_attention_states", framework="triton", layout=dict.fromkeys(("lse_a", "lse_b", "lse"), "head token")
+)
+def merge(out_a, lse_a, out_b, lse_b, out, lse):
+    merge_attn_states(out, out_a, lse_a, out_b, lse_b, lse)
+
+
+# It keeps its sum in the dtype of its result.
+@tilefuzz.target(
+    "int4_matmul", framework="triton", where={"group_size": [32, 64, 128], "k": range(128, 4097, 128)},
+    precision=tilefuzz.Precision(partials="input"),
+)  # fmt: skip
+def awq(x, qweight, scales, zeros, group_size):
+    return awq_gemm(x, qweight, scales, zeros, 1)
+
+
+@tilefuzz.target(
+    "quantize", framework="triton", where={"scheme": "per_group", "to": "e4m3", "cols": range(128, 8193, 128)}
+)
+def quantize(x, scheme, to, group_size):
+    return group_quant(x, group_size, use_ue8m0=False)
+
+
+@tilefuzz.target("selective_state_update", framework="triton", inplace="state")
+def mamba_step(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, out):
+    state_update(state, x, dt, A, B, C, D, dt_bias, z, dt_softplus, out=out)
+
+
+@tilefuzz.target(
+    "causal_conv1d", framework="triton", inplace="states",
+    layout={"x": "token dim", "states": "slot width-1 dim"}
+)
+def conv(x, weight, states, cu_seqlens, state_indices, has_initial_state, bias, silu):
+    activation = "silu" if silu else None
+    return conv1d(x.T, weight, bias, states.mT, cu_seqlens, state_indices, has_initial_state, activation)
+
+
+# With a bias it takes the best two of each group.
+@tilefuzz.target("moe_route", framework="torch", requires=lambda case: case["experts"] >= 2 * case["groups"])
+def route(logits, top_k, renormalize, scoring, bias, groups, top_groups):
+    return grouped_topk(logits, logits.to(torch.float32), top_k, renormalize, groups, top_groups, scoring, 1.0, bias)
