@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import UsageError
-from tilefuzz.core.formats import Array, format_of
+from tilefuzz.core.formats import Array, decoded, format_of
 from tilefuzz.core.op import need
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.ops.nsa import blocks
@@ -19,6 +19,7 @@ Solve = Callable[[str, Inputs], Array]
 # The tests fix these in their C++.
 _SELECTION = {"top_k": 16, "first_blocks": 1, "last_blocks": 2}
 _LARGEST_HEAD_TILE = 128
+_MLP_ARGUMENTS = ("k_w1", "k_w2", "v_w1", "v_w2", "cos", "sin")
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,58 @@ def _selection_steps(inputs: Inputs, solve: Solve) -> dict[str, Array]:
     return {"trans0": probs[0, 0].T, "reduce0": by_head.T, "trans1": by_head} | _free_indices(selection, solve)
 
 
+def _unpadded(inputs: Inputs) -> Inputs:
+    """Returns the inputs of the whole of NSA with k and v cut to their length, since PyPTO's have no padding."""
+    need("q_lens" not in inputs, "PyPTO's NSA has no causal mask, so it cannot take q_lens.")
+    need(inputs["k"].shape[1] == 1, "PyPTO's NSA has one KV head. Use --set kv_heads=1.")
+    need(
+        inputs["scale"] == 1 / math.sqrt(inputs["q"].shape[2]), "PyPTO's NSA fixes the scale. Use --set scale=default."
+    )
+    need(
+        len({name in inputs for name in _MLP_ARGUMENTS}) == 1,
+        "PyPTO's NSA has both MLPs and RoPE, or none of them. Set all of k_inner, v_inner and rope_dim, or none.",
+    )
+    length = int(inputs["seq_lens"][0])
+    need((inputs["seq_lens"] == length).all(), "PyPTO's NSA takes sequences of one length. Give seq_len one value.")
+    need(length >= inputs["compress_block"], "PyPTO's NSA needs at least compress_block keys. Raise seq_len.")
+    return inputs | {name: inputs[name][:, :, :length] for name in "kv"}
+
+
+def _compressed(name: str, inputs: Inputs, solve: Solve) -> Array:
+    common = {"x": inputs[name]} | {key: inputs[key] for key in ("seq_lens", "compress_block", "compress_stride")}
+    if "cos" not in inputs:
+        return solve("nsa_compress", common | {"weight": inputs[f"{name}_weight"]})
+    rope = {"cos": inputs["cos"], "sin": inputs["sin"]} if name == "k" else {}
+    return solve("nsa_compress_mlp", common | rope | {"w1": inputs[f"{name}_w1"], "w2": inputs[f"{name}_w2"]})
+
+
+def _branch(branch: int, inputs: Inputs, solve: Solve) -> Array:
+    """Returns one branch as the whole op's result with only its gate open, so that both have the same selection."""
+    (batch, heads, _), dtype = inputs["q"].shape, inputs["x"].dtype
+    w2 = np.zeros((1, 3, heads), dtype)
+    w2[0, branch] = 2  # times sigmoid(0)
+    return solve(
+        "nsa", inputs | {"x": np.zeros((batch, 1), dtype), "w1": np.zeros((1, 1), dtype), "w2": w2.reshape(1, -1)}
+    )
+
+
+def _whole_steps(inputs: Inputs, solve: Solve) -> dict[str, Array]:
+    q, block, format = inputs["q"], inputs["compress_block"], format_of(inputs["q"].dtype)
+    gate = {name: inputs[name] for name in ("x", "w1", "w2")}
+    steps = {f"{name}_cmp": _compressed(name, inputs, solve) for name in "kv"}
+    scores = inputs["scale"] * decoded(q) @ steps["k_cmp"][:, 0].mT
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    steps |= {"p_cmp": weights / weights.sum(-1, keepdims=True), "gating_score": solve("nsa_gate", gate)}
+    steps |= {f"{name}_attn": _branch(branch, inputs, solve) for branch, name in enumerate(("cmp", "slc", "win"))}
+    if "cos" not in inputs:  # the generator writes these whether or not it uses them
+        steps |= {name: np.zeros((block, 2)) for name in ("cos", "sin")}
+        for name in "kv":
+            dim = inputs[name].shape[3]
+            steps |= {f"mlp_w{name}1": np.zeros((block, dim, 1)), f"mlp_w{name}2": np.zeros((1, dim))}
+    positions = {"pos_ids": np.tile(np.arange(block, dtype=np.int32), (len(q), 1))}
+    return {stem: format.encode(array) for stem, array in steps.items()} | positions | _gate_extras(gate, solve)
+
+
 _NAMINGS = {
     "paged_mla": Naming(
         {"k_nope_cache": "k_cache_nope", "k_rope_cache": "k_cache_rope", "seq_lens": "actual_seq_len",
@@ -98,6 +151,11 @@ _NAMINGS = {
     "nsa_gate_simple": Naming({"w": "gate_sim_w1", "out_expected": "gating_score"}),
     "nsa_block_scores": Naming({"probs": "p_cmp", "out_expected": "reduce1"}, _one_row("probs"), _selection_steps),
     "nsa_select": Naming({"scores": "reduce1"}, _one_row("scores"), _free_indices),
+    "nsa": Naming(
+        {"k_weight": "avg_wk", "v_weight": "avg_wv", "k_w1": "mlp_wk1", "k_w2": "mlp_wk2", "v_w1": "mlp_wv1",
+         "v_w2": "mlp_wv2", "w1": "gate_w1", "w2": "gate_w2"},
+        _unpadded, _whole_steps,
+    ),
     "slice_copy": Naming({"x": "input", "out_expected": "output"}),
 }  # fmt: skip
 

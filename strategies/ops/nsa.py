@@ -17,6 +17,10 @@ def _lengths(case: Case) -> Array:
     return np.array(case["seq_len"], np.int32)
 
 
+def _length_arguments(case: Case) -> Inputs:
+    return {"seq_lens": _lengths(case)} | ({"q_lens": np.array(case["q_len"], np.int32)} if "q_len" in case else {})
+
+
 def _lines(*sizes: int) -> Array:
     """Returns a coordinate for each index into these axes, which stays the same when they grow."""
     lines = np.zeros((), np.int64)
@@ -49,12 +53,16 @@ def compress_inputs(case: Case) -> Inputs:
     return _to_compress(case) | {"weight": _channel_weights(case, "weight", case["head_dim"])}
 
 
-def compress_mlp_inputs(case: Case) -> Inputs:
-    block, dim, inner = case["compress_block"], case["head_dim"], case["inner"]
-    inputs = _to_compress(case) | {
-        "w1": _weights(case, "w1", _lines(inner), block * dim).reshape(block, dim, inner),
-        "w2": _weights(case, "w2", _lines(dim), inner),
+def _mlp_weights(case: Case, dim: int, prefix: str = "") -> Inputs:
+    block, inner, w1, w2 = case["compress_block"], case[f"{prefix}inner"], f"{prefix}w1", f"{prefix}w2"
+    return {
+        w1: _weights(case, w1, _lines(inner), block * dim).reshape(block, dim, inner),
+        w2: _weights(case, w2, _lines(dim), inner),
     }
+
+
+def _cos_and_sin(case: Case) -> Inputs:
+    block, inputs = case["compress_block"], {}
     if "cos" in case.optional:
         # Points on the unit circle from a rational formula, which gives the same bits on every machine.
         slope = Noise(case["seed"]).normal("angle", block, case["rope_dim"] // 2).astype(np.float64) * 2
@@ -63,9 +71,13 @@ def compress_mlp_inputs(case: Case) -> Inputs:
     return inputs
 
 
+def compress_mlp_inputs(case: Case) -> Inputs:
+    return _to_compress(case) | _mlp_weights(case, case["head_dim"]) | _cos_and_sin(case)
+
+
 def _problem(case: Case, lengths: list[int]) -> Problem:
     sizes = (case[name] for name in ("kv_heads", "group", "head_dim", "value_dim"))
-    return Problem(case, Tokens.of([1] * case["batch"]), Tokens.of(lengths), *sizes)
+    return Problem(case, Tokens.of(blocks.query_counts(case)), Tokens.of(lengths), *sizes)
 
 
 def _padded(problem: Problem, x: Array, width: int) -> Array:
@@ -88,7 +100,7 @@ def _attention(
         q[..., 0], k[..., 0] = 1 / (problem.scale or 1.0), 2 * noise.normal("rank", block, case["kv_heads"])
         if case["values"] in ("normal", "peaked"):
             v = v + 2 * noise.normal("block", block, case["kv_heads"], case["value_dim"])
-    common = {"q": problem.store_queries(q), "seq_lens": _lengths(problem.case), "scale": problem.scale}
+    common = {"q": problem.store_queries(q), **_length_arguments(problem.case), "scale": problem.scale}
     return common | {name: _padded(problem, x, width) for name, x in zip(names, (k, v), strict=True)}
 
 
@@ -105,8 +117,9 @@ def compressed_attention_inputs(case: Case) -> Inputs:
 
 def _indices(case: Case) -> Array:
     """Returns the blocks that each head selects. Most heads list the last block, which may be partial."""
-    noise, top_k, counts = Noise(case["seed"]), case["top_k"], blocks.select_count(case, _lengths(case))
-    heads, width = (case["batch"], case["kv_heads"]), max(top_k, int(counts.max()))
+    noise, top_k = Noise(case["seed"]), case["top_k"]
+    counts = blocks.select_count(case, blocks.by_query(_length_arguments(case))["seq_lens"])
+    heads, width = (len(counts), case["kv_heads"]), int(counts.max(initial=top_k))
     is_last = (np.arange(width) == counts[:, None, None] - 1) & (noise.below("skips last", 4, *heads, 1) < 3)
     priority = np.where(blocks.first(counts, width), noise.below("blocks", 2**20, *heads, width) * ~is_last, 2**20)
     indices = np.argsort(priority, kind="stable")[..., :top_k]
@@ -122,15 +135,19 @@ def _indices(case: Case) -> Array:
 def selected_attention_inputs(case: Case) -> Inputs:
     """Makes each head's selected keys as a sequence of their own, so that a spike lands on a live edge."""
     batch, kv_heads, width = case["batch"], case["kv_heads"], blocks.max_len(case)
-    inputs: Inputs = {"indices": _indices(case), "seq_lens": _lengths(case), "select_block": case["select_block"]}
-    live = blocks.selected(inputs | {"k": np.empty((batch, kv_heads, width, 0))})
-    queries, keys = Tokens.of([1] * batch * kv_heads), Tokens.of(live.sum(-1).ravel().tolist())
+    inputs: Inputs = {"indices": _indices(case), **_length_arguments(case), "select_block": case["select_block"]}
+    seen = blocks.selected(blocks.by_query(inputs) | {"k": np.empty((batch, kv_heads, width, 0))})
+    live = blocks.seen_by_any(inputs, seen)
+    queries = Tokens.of(np.repeat(blocks.query_counts(case), kv_heads).tolist())
+    keys = Tokens.of(live.sum(-1).ravel().tolist())
     problem = Problem(case, queries, keys, 1, case["group"], case["head_dim"], case["value_dim"])
     q, k = queries_and_keys(problem)
     for name, content in (("k", k), ("v", values(problem))):
         inputs[name] = np.zeros((*live.shape, content.shape[-1]), problem.format.dtype)
         inputs[name][live] = problem.store(content)[:, 0]
-    return inputs | {"q": problem.store_queries(q).reshape(batch, -1, case["head_dim"]), "scale": problem.scale}
+    by_token = np.lexsort((queries.seq, queries.position, queries.seq // kv_heads))
+    q = problem.store_queries(q)[by_token].reshape(len(seen), kv_heads * case["group"], case["head_dim"])
+    return inputs | {"q": q, "scale": problem.scale}
 
 
 def block_scores_inputs(case: Case) -> Inputs:
@@ -186,7 +203,25 @@ def whole_inputs(case: Case) -> Inputs:
         "k_weight": _channel_weights(case, "k_weight", case["head_dim"]),
         "v_weight": _channel_weights(case, "v_weight", case["value_dim"]),
         **_one_signed_gate(case),
+        **_compressing_mlps(case, ranked=ranked),
+        **_cos_and_sin(case),
     }
+
+
+def _for_weights(case: Case) -> Case:
+    """Returns the case with the recipe for its weights, to which those of attention do not apply."""
+    return case if case["values"] == "ones" else Case(case.op, {**case, "values": "normal"})
+
+
+def _compressing_mlps(case: Case, *, ranked: bool) -> Inputs:
+    inputs: Inputs = {}
+    for name, dim in (("k", case["head_dim"]), ("v", case["value_dim"])):
+        if f"{name}_w1" in case.optional:
+            inputs |= _mlp_weights(_for_weights(case), dim, f"{name}_")
+    if ranked and "k_w1" in inputs:
+        # The first channel ranks the blocks. One inner unit carries its mean through: 8·sigmoid(m / 2) ≈ 4 + m.
+        inputs["k_w1"][:, 0, 0], inputs["k_w2"][0, 0] = 0.5 / case["compress_block"], 8
+    return inputs
 
 
 def _one_signed_gate(case: Case) -> Inputs:
@@ -195,7 +230,7 @@ def _one_signed_gate(case: Case) -> Inputs:
     A sum that cancelled would have an error large enough to hide a branch's.
     """
     heads, is_plain = case["kv_heads"] * case["group"], case["values"] == "ones"
-    gate = _gate(case if is_plain else Case(case.op, {**case, "values": "normal"}), case["batch"], heads)
+    gate = _gate(_for_weights(case), sum(blocks.query_counts(case)), heads)
     if not is_plain:
         sizes = Noise(case["seed"]).normal("gates", _lines(3, heads)) * 2.0 ** (1 - case["inner"].bit_length() // 2)
         gate["w2"] = FORMATS[case["dtype"]].encode(np.abs(gate["w2"].astype(np.float32)) * sizes)

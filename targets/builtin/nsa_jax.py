@@ -13,7 +13,7 @@ from tilefuzz.targets.declare import Kernel, target
 _STATIC = {"compress_block", "compress_stride", "select_block", "top_k", "max_len"}
 
 
-def _model(op: str) -> Callable[[Kernel], Kernel]:
+def _model(op: str, form: str = "") -> Callable[[Kernel], Kernel]:
     def declare(function: Kernel) -> Kernel:
         @functools.cache
         def jitted() -> Any:
@@ -26,7 +26,7 @@ def _model(op: str) -> Callable[[Kernel], Kernel]:
             return jitted()(**arguments)
 
         kernel.__doc__ = "tilefuzz's own implementation under jax.jit"
-        target(op, name=f"model.jax_{op}", framework="jax", runs_as="a model of a kernel")(kernel)
+        target(op, name=f"model.jax_{op}{form}", framework="jax", runs_as="a model of a kernel")(kernel)
         return function
 
     return declare
@@ -75,12 +75,22 @@ def compress(x: Any, weight: Any, seq_lens: Any, compress_block: int, compress_s
     return _compress(x, seq_lens, compress_block, compress_stride, lambda blocks: blocks.mean(3) * weight)
 
 
+def _block_mlp(blocks: Any, w1: Any, w2: Any) -> Any:
+    return _mlp(blocks.reshape(*blocks.shape[:3], -1), w1.reshape(-1, w1.shape[2]), w2)
+
+
+def _rotated(blocks: Any, cos: Any, sin: Any) -> Any:
+    import jax.numpy as jnp
+
+    kept, rope = jnp.split(blocks, [blocks.shape[-1] - cos.shape[1]], -1)
+    even, odd = rope[..., ::2], rope[..., 1::2]
+    rotated = jnp.concatenate([even, odd], -1) * cos + jnp.concatenate([-odd, even], -1) * sin
+    return jnp.concatenate([kept, rotated], -1).astype(cos.dtype)
+
+
 @_model("nsa_compress_mlp")
 def compress_mlp(x: Any, w1: Any, w2: Any, seq_lens: Any, compress_block: int, compress_stride: int) -> Any:
-    def reduce(blocks: Any) -> Any:
-        return _mlp(blocks.reshape(*blocks.shape[:3], -1), w1.reshape(-1, w1.shape[2]), w2)
-
-    return _compress(x, seq_lens, compress_block, compress_stride, reduce)
+    return _compress(x, seq_lens, compress_block, compress_stride, lambda blocks: _block_mlp(blocks, w1, w2))
 
 
 @_model("nsa_compressed_attention")
@@ -158,6 +168,29 @@ def combine(compressed: Any, selected: Any, windowed: Any, gates: Any) -> Any:
     return _dot("bthd,thb->thd", jnp.stack([compressed, selected, windowed]), gates).astype(gates.dtype)
 
 
+def _each_query(seq_lens: Any, q_lens: Any, tokens: int) -> tuple[Any, Any]:
+    """Returns the sequence of each query, and how many keys it sees."""
+    import jax.numpy as jnp
+
+    ends, token = jnp.cumsum(q_lens), jnp.arange(tokens)
+    seq = jnp.searchsorted(ends, token, side="right")
+    return seq, jnp.maximum((seq_lens - ends)[seq] + token + 1, 0)
+
+
+def _branches(
+    q: Any, k: Any, v: Any, k_compressed: Any, v_compressed: Any, gates: Any, seq_lens: Any, scale: Any,
+    sizes: tuple[int, int], selection: tuple[int, int, Any, Any], window: Any,
+) -> Any:  # fmt: skip
+    """Returns the gated sum of the three branches, for one query in each sequence."""
+    select_block = selection[0]
+    live = _whole_blocks(k_compressed.shape[2], seq_lens, *sizes)
+    compressed, probs = _attend(q, k_compressed, v_compressed, live, scale)
+    scores = block_scores(probs, seq_lens, k.shape[2], *sizes, select_block)
+    indices = select(scores, seq_lens, *selection)
+    selected = selected_attention(q, k, v, indices, seq_lens, scale, select_block)
+    return combine(compressed, selected, window_attention(q, k, v, seq_lens, scale, window), gates)
+
+
 @_model("nsa")
 def whole(
     q: Any, k: Any, v: Any, k_weight: Any, v_weight: Any, x: Any, w1: Any, w2: Any, seq_lens: Any, scale: Any,
@@ -166,9 +199,32 @@ def whole(
 ) -> Any:  # fmt: skip
     sizes = compress_block, compress_stride
     k_compressed, v_compressed = compress(k, k_weight, seq_lens, *sizes), compress(v, v_weight, seq_lens, *sizes)
-    live = _whole_blocks(k_compressed.shape[2], seq_lens, *sizes)
-    compressed, probs = _attend(q, k_compressed, v_compressed, live, scale)
-    scores = block_scores(probs, seq_lens, k.shape[2], *sizes, select_block)
-    indices = select(scores, seq_lens, select_block, top_k, first_blocks, last_blocks)
-    selected = selected_attention(q, k, v, indices, seq_lens, scale, select_block)
-    return combine(compressed, selected, window_attention(q, k, v, seq_lens, scale, window), gate(x, w1, w2))
+    selection = select_block, top_k, first_blocks, last_blocks
+    return _branches(q, k, v, k_compressed, v_compressed, gate(x, w1, w2), seq_lens, scale, sizes, selection, window)
+
+
+@_model("nsa", "_with_mlp")
+def whole_with_mlp(
+    q: Any, k: Any, v: Any, k_weight: Any, v_weight: Any, x: Any, w1: Any, w2: Any, seq_lens: Any, scale: Any,
+    compress_block: int, compress_stride: int, select_block: int, top_k: int, first_blocks: Any, last_blocks: Any,
+    window: Any, k_w1: Any, k_w2: Any, v_w1: Any, v_w2: Any, cos: Any, sin: Any,
+) -> Any:  # fmt: skip
+    sizes = compress_block, compress_stride
+    k_compressed = _compress(k, seq_lens, *sizes, lambda blocks: _block_mlp(_rotated(blocks, cos, sin), k_w1, k_w2))
+    v_compressed = compress_mlp(v, v_w1, v_w2, seq_lens, *sizes)
+    selection = select_block, top_k, first_blocks, last_blocks
+    return _branches(q, k, v, k_compressed, v_compressed, gate(x, w1, w2), seq_lens, scale, sizes, selection, window)
+
+
+@_model("nsa", "_with_q_lens")
+def whole_with_q_lens(
+    q: Any, k: Any, v: Any, k_weight: Any, v_weight: Any, x: Any, w1: Any, w2: Any, seq_lens: Any, scale: Any,
+    compress_block: int, compress_stride: int, select_block: int, top_k: int, first_blocks: Any, last_blocks: Any,
+    window: Any, q_lens: Any,
+) -> Any:  # fmt: skip
+    sizes = compress_block, compress_stride
+    k_compressed, v_compressed = compress(k, k_weight, seq_lens, *sizes), compress(v, v_weight, seq_lens, *sizes)
+    seq, lengths = _each_query(seq_lens, q_lens, len(q))
+    k, v, k_compressed, v_compressed = k[seq], v[seq], k_compressed[seq], v_compressed[seq]
+    selection = select_block, top_k, first_blocks, last_blocks
+    return _branches(q, k, v, k_compressed, v_compressed, gate(x, w1, w2), lengths, scale, sizes, selection, window)

@@ -11,10 +11,10 @@ from tilefuzz.targets.declare import Kernel, target
 _TILE = 64
 
 
-def _model(op: str) -> Callable[[Kernel], Kernel]:
+def _model(op: str, form: str = "") -> Callable[[Kernel], Kernel]:
     def declare(function: Kernel) -> Kernel:
         function.__doc__ = "tilefuzz's own tiled implementation in torch"
-        name = f"model.torch_{op}"
+        name = f"model.torch_{op}{form}"
         return target(op, name=name, framework="torch", device="cpu", runs_as="a model of a kernel")(function)
 
     return declare
@@ -171,6 +171,28 @@ def combine(compressed: Any, selected: Any, windowed: Any, gates: Any) -> Any:
     return (first * compressed + second * selected + third * windowed).to(gates.dtype)
 
 
+def _each_query(seq_lens: Any, q_lens: Any, tokens: int) -> tuple[Any, Any]:
+    """Returns the sequence of each query, and how many keys it sees."""
+    import torch
+
+    seq = torch.repeat_interleave(q_lens.long())
+    return seq, ((seq_lens - q_lens.cumsum(0))[seq] + torch.arange(tokens) + 1).clamp(min=0)
+
+
+def _branches(
+    q: Any, k: Any, v: Any, k_compressed: Any, v_compressed: Any, gates: Any, seq_lens: Any, scale: float,
+    sizes: tuple[int, int], selection: tuple[int, int, int, int], window: int,
+) -> Any:  # fmt: skip
+    """Returns the gated sum of the three branches, for one query in each sequence."""
+    select_block = selection[0]
+    probs = q.new_empty((*q.shape[:2], k_compressed.shape[2]))
+    compressed = compressed_attention(q, k_compressed, v_compressed, seq_lens, scale, *sizes, probs)
+    scores = block_scores(_grouped(probs, k), seq_lens, k.shape[2], *sizes, select_block)
+    indices = select(scores, seq_lens, *selection)
+    selected = selected_attention(q, k, v, indices, seq_lens, scale, select_block)
+    return combine(compressed, selected, window_attention(q, k, v, seq_lens, scale, window), gates)
+
+
 @_model("nsa")
 def whole(
     q: Any, k: Any, v: Any, k_weight: Any, v_weight: Any, x: Any, w1: Any, w2: Any, seq_lens: Any, scale: float,
@@ -179,9 +201,32 @@ def whole(
 ) -> Any:  # fmt: skip
     sizes = compress_block, compress_stride
     k_compressed, v_compressed = compress(k, k_weight, seq_lens, *sizes), compress(v, v_weight, seq_lens, *sizes)
-    probs = q.new_empty((*q.shape[:2], k_compressed.shape[2]))
-    compressed = compressed_attention(q, k_compressed, v_compressed, seq_lens, scale, *sizes, probs)
-    scores = block_scores(_grouped(probs, k), seq_lens, k.shape[2], *sizes, select_block)
-    indices = select(scores, seq_lens, select_block, top_k, first_blocks, last_blocks)
-    selected = selected_attention(q, k, v, indices, seq_lens, scale, select_block)
-    return combine(compressed, selected, window_attention(q, k, v, seq_lens, scale, window), gate(x, w1, w2))
+    selection = select_block, top_k, first_blocks, last_blocks
+    return _branches(q, k, v, k_compressed, v_compressed, gate(x, w1, w2), seq_lens, scale, sizes, selection, window)
+
+
+@_model("nsa", "_with_mlp")
+def whole_with_mlp(
+    q: Any, k: Any, v: Any, k_weight: Any, v_weight: Any, x: Any, w1: Any, w2: Any, seq_lens: Any, scale: float,
+    compress_block: int, compress_stride: int, select_block: int, top_k: int, first_blocks: int, last_blocks: int,
+    window: int, k_w1: Any, k_w2: Any, v_w1: Any, v_w2: Any, cos: Any, sin: Any,
+) -> Any:  # fmt: skip
+    sizes = compress_block, compress_stride
+    k_compressed = compress_mlp(k, k_w1, k_w2, seq_lens, *sizes, cos, sin)
+    v_compressed = _compress(v, seq_lens, *sizes, lambda blocks: _mlp(blocks.flatten(2), v_w1.flatten(0, 1), v_w2))
+    selection = select_block, top_k, first_blocks, last_blocks
+    return _branches(q, k, v, k_compressed, v_compressed, gate(x, w1, w2), seq_lens, scale, sizes, selection, window)
+
+
+@_model("nsa", "_with_q_lens")
+def whole_with_q_lens(
+    q: Any, k: Any, v: Any, k_weight: Any, v_weight: Any, x: Any, w1: Any, w2: Any, seq_lens: Any, scale: float,
+    compress_block: int, compress_stride: int, select_block: int, top_k: int, first_blocks: int, last_blocks: int,
+    window: int, q_lens: Any,
+) -> Any:  # fmt: skip
+    sizes = compress_block, compress_stride
+    k_compressed, v_compressed = compress(k, k_weight, seq_lens, *sizes), compress(v, v_weight, seq_lens, *sizes)
+    seq, lengths = _each_query(seq_lens, q_lens, len(q))
+    k, v, k_compressed, v_compressed = k[seq], v[seq], k_compressed[seq], v_compressed[seq]
+    selection = select_block, top_k, first_blocks, last_blocks
+    return _branches(q, k, v, k_compressed, v_compressed, gate(x, w1, w2), lengths, scale, sizes, selection, window)

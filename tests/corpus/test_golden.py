@@ -62,6 +62,12 @@ def test_damaged_or_foreign_folders_are_refused_and_left_alone(project):
         ("nsa --preset 5k", "Valid: 1k1, 4k, 4k1"),
         ("topk --set k=9 --set cols=3", "k may not exceed cols"),
         ("softmax --names pypto", "no test for softmax"),
+        ("nsa --names pypto --set q_len=2", "cannot take q_lens"),
+        ("nsa --names pypto --set kv_heads=2", "one KV head"),
+        ("nsa --names pypto --set scale=0.3", "fixes the scale"),
+        ("nsa --names pypto --set k_inner=4", "k_inner, v_inner and rope_dim"),
+        ("nsa --names pypto --set seq_len=3,4", "of one length"),
+        ("nsa --names pypto --set compress_block=4", "at least compress_block keys"),
         ("softmax --precision score=bf16", "Did you mean 'scores'"),
         ("softmx --set cols=3", "Did you mean 'softmax'"),
     ],
@@ -114,6 +120,43 @@ def test_pypto_gate_files(project):
     w1 = read(project, "gate_w1_nz", "f2", 32, 128, 16).swapaxes(0, 1).reshape(128, 512)
     columns = 1 / (1 + np.exp(-read(project, "x", "f2", 32, 128) @ w1)) @ read(project, "gate_w2", "f2", 512, 384)
     assert np.allclose(read(project, "gating_score_fp32", "f4", 32, 128, 3), columns.reshape(32, 3, 128).mT, atol=1e-6)
+
+
+@pytest.mark.parametrize("mlp", ["", "k_inner=5 v_inner=3 rope_dim=4"], ids=["mean", "mlp"])
+def test_pypto_files_of_the_whole_nsa_agree_with_each_other(project, mlp):
+    fields = "batch=2 seq_len=41 spare_keys=3 group=3 head_dim=8 value_dim=6 hidden=4 inner=7 dtype=float32 window=9"
+    fields += f" compress_block=4 compress_stride=2 select_block=8 top_k=3 first_blocks=1 last_blocks=1 {mlp}"
+    options = [word for field in fields.split() for word in ("--set", field)]
+    assert project.cli("export", "nsa", *options, "--names", "pypto", "--out", "g").status == 0
+
+    def file(name, *shape):
+        return read(project, name, "f4", *shape)
+
+    def agrees(name, wanted):
+        return np.allclose(file(name, *wanted.shape), wanted, atol=1e-5)
+
+    q, k, v = file("q", 2, 3, 8), file("k", 2, 41, 8), file("v", 2, 41, 6)
+    positions = read(project, "pos_ids", "i4", 2, 1, 4).astype(int)
+    cos, sin = (file(name, 4, -1)[positions] for name in ("cos", "sin"))
+    for name, x in (("k", k), ("v", v)):
+        blocks, dim = x[:, np.arange(0, 38, 2)[:, None] + np.arange(4)], x.shape[2]
+        if mlp and name == "k":
+            blocks[..., 4:] = blocks[..., [4, 6, 5, 7]] * cos + blocks[..., [5, 7, 4, 6]] * [-1, -1, 1, 1] * sin
+        inner = 1 / (1 + np.exp(-blocks.reshape(2, 19, -1) @ file(f"mlp_w{name}1", 4 * dim, -1)))
+        mean = blocks.mean(2) * file(f"avg_w{name}", dim)
+        assert agrees(f"{name}_cmp", inner @ file(f"mlp_w{name}2", -1, dim) if mlp else mean)
+    probs = softmax(q @ file("k_cmp", 2, 19, 8).mT / 8**0.5)
+    assert agrees("p_cmp", probs) and agrees("cmp_attn", probs @ file("v_cmp", 2, 19, 6))
+    assert agrees("win_attn", softmax(q @ k[:, -9:].mT / 8**0.5) @ v[:, -9:])
+    padded = np.pad(probs.sum(1), ((0, 0), (0, 2)))
+    best = 1 + (padded[:, :-1] + padded[:, 1:]).reshape(2, 5, 4).sum(-1)[:, 1:].argmax(-1)
+    seen = np.array([np.isin(np.arange(41) // 8, (0, block, 5)) for block in best])
+    assert agrees("slc_attn", softmax(np.where(seen[:, None], q @ k.mT / 8**0.5, -np.inf)) @ v)
+    gates = (1 / (1 + np.exp(-file("x", 2, 4) @ file("gate_w1", 4, 7))) @ file("gate_w2", 7, 9)).reshape(2, 3, 3).mT
+    out = sum(gates[..., at, None] * file(f"{name}_attn", 2, 3, 6) for at, name in enumerate(("cmp", "slc", "win")))
+    assert agrees("gating_score", gates) and agrees("out_expected", out)
+    out.astype("f4").tofile(project.folder / "g" / "out.bin")
+    assert project.cli("check", "g").status == 0
 
 
 def test_a_case_that_decides_little_says_so(project):

@@ -45,9 +45,9 @@ def compress_mlp(x, w1, w2, seq_lens, compress_block, compress_stride, cos, sin,
     order = np.arange(rope) if bug == "rope_not_interleaved" else np.arange(rope).reshape(-1, 2).T.ravel()
     for seq, length in enumerate(seq_lens):
         blocks = windows(x[seq], length, compress_block, compress_stride)
-        part = blocks[..., -rope:][..., order]
+        part = blocks[..., x.shape[3] - rope :][..., order]
         turned = np.concatenate([-part[..., rope // 2 :], part[..., : rope // 2]], -1)
-        blocks[..., -rope:] = part * cos.astype(F32) + turned * sin.astype(F32)
+        blocks[..., x.shape[3] - rope :] = part * cos.astype(F32) + turned * sin.astype(F32)
         if bug == "rope_in_place" and blocks.shape[1]:
             x[seq, :, :compress_block] = blocks[:, 0]
         out[seq, :, : blocks.shape[1]] = sigmoid(np.tensordot(blocks, w1.astype(F32), 2)) @ w2.astype(F32)
@@ -162,6 +162,29 @@ def combine(compressed, selected, windowed, gates, bug=None):
     return third * windowed.astype(F32) + second * selected.astype(F32) + first * compressed.astype(F32)
 
 
+def branches(
+    q, k, v, k_compressed, v_compressed, gates, seq_lens, scale, compress_block, compress_stride, select_block, top_k,
+    first_blocks, last_blocks, window, bug,
+):  # fmt: skip
+    """All that follows compression. Unlike the built-in models, this rounds no stage's result."""
+    sizes = compress_block, compress_stride
+    scores = q.reshape(*k.shape[:2], -1, q.shape[-1]).astype(F32) @ k_compressed.mT * F32(scale)
+    counts = np.array([compressed_count(n, *sizes) for n in seq_lens])
+    scores = np.where(np.arange(scores.shape[-1]) < counts[:, None, None, None], scores, -np.inf)
+    probs = np.exp(scores - scores.max(-1, keepdims=True))
+    probs = (probs / probs.sum(-1, keepdims=True))[:, :, : 1 if bug == "scores_from_first_head" else None]
+    scores = block_scores(probs, seq_lens, k.shape[2], *sizes, select_block)
+    indices = select(
+        scores, seq_lens, select_block, top_k, first_blocks, last_blocks * (bug != "last_blocks_not_forced"), bug
+    )
+    return combine(
+        compressed_attention(q, k_compressed, v_compressed, seq_lens, scale, *sizes),
+        selected_attention(q, k, v, indices, seq_lens, scale, select_block),
+        window_attention(q, k, v, seq_lens, scale, window, bug == "negative_start"),
+        gates,
+    )
+
+
 @variants(
     "nsa",
     [
@@ -177,21 +200,61 @@ def whole(
     q, k, v, k_weight, v_weight, x, w1, w2, seq_lens, scale, compress_block, compress_stride, select_block, top_k,
     first_blocks, last_blocks, window, bug,
 ):  # fmt: skip
-    """Unlike the built-in models, this rounds no stage's result."""
     sizes = compress_block, compress_stride
     k_compressed, v_compressed = (compress(*each, seq_lens, *sizes, bug) for each in ((k, k_weight), (v, v_weight)))
-    scores = q.reshape(*k.shape[:2], -1, q.shape[-1]).astype(F32) @ k_compressed.mT * F32(scale)
-    counts = np.array([compressed_count(n, *sizes) for n in seq_lens])
-    scores = np.where(np.arange(scores.shape[-1]) < counts[:, None, None, None], scores, -np.inf)
-    probs = np.exp(scores - scores.max(-1, keepdims=True))
-    probs = (probs / probs.sum(-1, keepdims=True))[:, :, : 1 if bug == "scores_from_first_head" else None]
-    scores = block_scores(probs, seq_lens, k.shape[2], *sizes, select_block)
-    indices = select(
-        scores, seq_lens, select_block, top_k, first_blocks, last_blocks * (bug != "last_blocks_not_forced"), bug
+    selection = select_block, top_k, first_blocks, last_blocks
+    return branches(
+        q, k, v, k_compressed, v_compressed, gate(x, w1, w2), seq_lens, scale, *sizes, *selection, window, bug
     )
-    return combine(
-        compressed_attention(q, k_compressed, v_compressed, seq_lens, scale, *sizes),
-        selected_attention(q, k, v, indices, seq_lens, scale, select_block),
-        window_attention(q, k, v, seq_lens, scale, window, bug == "negative_start"),
-        gate(x, w1, w2),
+
+
+def each_query(seq_lens, q_lens, bug):
+    """The sequence of each query, and how many keys it sees."""
+    seq = np.repeat(np.arange(len(q_lens)), q_lens)
+    position = np.concatenate([np.arange(count) for count in q_lens])
+    if bug == "all_see_all_keys":
+        return seq, seq_lens[seq]
+    return seq, position + 1 + (0 if bug == "aligned_to_the_start" else (seq_lens - q_lens)[seq])
+
+
+NOT_CAUSAL = ("all_see_all_keys", "option mishandled", DEAD | VALUE)
+
+
+@variants("nsa_compressed_attention", [NOT_CAUSAL])
+def compressed_queries(q, k_compressed, v_compressed, seq_lens, scale, compress_block, compress_stride, q_lens, bug):
+    seq, lengths = each_query(seq_lens, q_lens, bug)
+    return compressed_attention(
+        q, k_compressed[seq], v_compressed[seq], lengths, scale, compress_block, compress_stride
     )
+
+
+@variants("nsa_selected_attention", [NOT_CAUSAL, ("last_querys_indices", "layout", VALUE)])
+def selected_queries(q, k, v, indices, seq_lens, scale, select_block, q_lens, bug):
+    seq, lengths = each_query(seq_lens, q_lens, bug)
+    indices = indices[np.cumsum(q_lens)[seq] - 1] if bug == "last_querys_indices" else indices
+    return selected_attention(q, k[seq], v[seq], indices, lengths, scale, select_block)
+
+
+@variants("nsa_window_attention", [NOT_CAUSAL, ("aligned_to_the_start", "option mishandled", DEAD | VALUE)])
+def window_queries(q, k, v, seq_lens, scale, window, q_lens, bug):
+    seq, lengths = each_query(seq_lens, q_lens, bug)
+    return window_attention(q, k[seq], v[seq], lengths, scale, window)
+
+
+@variants(
+    "nsa",
+    [NOT_CAUSAL, ("rope_not_interleaved", "layout", VALUE), ("values_averaged", "option mishandled", VALUE)],
+    conventions={"block_scores": "paper"},
+)
+def whole_mlp_queries(
+    q, k, v, k_weight, v_weight, x, w1, w2, seq_lens, k_w1, k_w2, v_w1, v_w2, cos, sin, scale, compress_block,
+    compress_stride, select_block, top_k, first_blocks, last_blocks, window, q_lens, bug,
+):  # fmt: skip
+    sizes, (seq, lengths) = (compress_block, compress_stride), each_query(seq_lens, q_lens, bug)
+    k_compressed = compress_mlp(k, k_w1, k_w2, seq_lens, *sizes, cos, sin, bug)
+    v_compressed = compress_mlp(v, v_w1, v_w2, seq_lens, *sizes, cos[:, :0], sin[:, :0], None)
+    if bug == "values_averaged":
+        v_compressed = compress(v, v_weight, seq_lens, *sizes)
+    own = (each[seq] for each in (k, v, k_compressed, v_compressed))
+    selection = select_block, top_k, first_blocks, last_blocks
+    return branches(q, *own, gate(x, w1, w2), lengths, scale, *sizes, *selection, window, None)

@@ -29,41 +29,64 @@ def _windows(x: Array, inputs: Inputs) -> Array:
     return sliding_window_view(padded, block, axis=2)[:, :, :: inputs["compress_stride"]][:, :, :count]
 
 
-def _whole_blocks(expected: Expected, inputs: Inputs) -> Expected:
+def whole_blocks(expected: Expected, inputs: Inputs) -> Expected:
+    """Returns compressed keys or values with zeros past each length."""
     value, bound, size = (only(blocks.compressed(inputs, array.shape[2]), array) for array in expected.arrays)
     return Expected(value, bound, size)
 
 
+def _rotated(x: Array, inputs: Inputs, arithmetic: Arithmetic) -> tuple[Array, Array | None]:
+    """Returns the blocks [batch kv_head block position dim] of x, after RoPE if there is `cos`, and their error."""
+    x = _windows(x, inputs).mT.copy()
+    if "cos" not in inputs:
+        return x, None
+    cos, sin = decoded(inputs["cos"]), decoded(inputs["sin"])
+    rope = np.s_[..., x.shape[-1] - cos.shape[1] :]
+    even, odd = x[rope][..., ::2], x[rope][..., 1::2]
+    straight, turned = np.concatenate([even, odd], -1) * cos, np.concatenate([-odd, even], -1) * sin
+    size = np.abs(straight) + np.abs(turned)
+    own = (3 * EPSILON + 3 * extra_roundoff(arithmetic.operands)) * size + 4 * arithmetic.operands.underflow
+    rotated, error = Expected(straight + turned, own, size).rounded_to(arithmetic.input), np.zeros_like(x)
+    x[rope], error[rope] = rotated.value, rotated.bound
+    return x, error
+
+
 def averaged(x: Array, weight: Array, inputs: Inputs, arithmetic: Arithmetic) -> Expected:
     block, weight = inputs["compress_block"], decoded(weight)
-    value, size = (_windows(array, inputs).mean(-1) for array in (x, np.abs(decoded(x))))
+    if "cos" in inputs:
+        rotated, error = _rotated(x, inputs, arithmetic)
+        assert error is not None
+        windows, sizes, carried = rotated.mT, (np.abs(rotated) + error).mT, error.mean(-2)
+    else:  # views, since copies of overlapping blocks are large
+        windows, sizes, carried = _windows(x, inputs), _windows(np.abs(decoded(x)), inputs), 0.0
+    value, size = windows.mean(-1), sizes.mean(-1)
     # Adding zero rounds nothing. The others: the weight, 1 / block, and multiplying by it.
-    terms = _windows(decoded(x) != 0, inputs).sum(-1) + 3 if arithmetic.narrow_sums else block + 3
+    terms = (sizes != 0).sum(-1) + 3 if arithmetic.narrow_sums else block + 3
     bound = (arithmetic.sum_error(terms) + 3 * extra_roundoff(arithmetic.operands)) * size * np.abs(weight)
-    bound += arithmetic.underflow * (block + 2) * (1 + np.abs(weight) + size)
+    bound += carried * np.abs(weight) + arithmetic.underflow * (block + 2) * (1 + np.abs(weight) + size)
     bound[~(size * block <= arithmetic.accumulator.largest)] = np.inf
-    return _whole_blocks(Expected(value * weight, bound, size * np.abs(weight)), inputs)
+    return whole_blocks(Expected(value * weight, bound, size * np.abs(weight)), inputs)
 
 
 def compress(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     return {"out": averaged(inputs["x"], inputs["weight"], inputs, arithmetic)}
 
 
-def compress_mlp(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
-    x, error = _windows(inputs["x"], inputs).mT.copy(), None
-    if "cos" in inputs:
-        cos, sin = decoded(inputs["cos"]), decoded(inputs["sin"])
-        rope = np.s_[..., x.shape[-1] - cos.shape[1] :]
-        even, odd = x[rope][..., ::2], x[rope][..., 1::2]
-        straight, turned = np.concatenate([even, odd], -1) * cos, np.concatenate([-odd, even], -1) * sin
-        size = np.abs(straight) + np.abs(turned)
-        own = (3 * EPSILON + 3 * extra_roundoff(arithmetic.operands)) * size + 4 * arithmetic.operands.underflow
-        rotated, error = Expected(straight + turned, own, size).rounded_to(arithmetic.input), np.zeros_like(x)
-        x[rope], error[rope] = rotated.value, rotated.bound
+def through_mlp(x: Array, w1: Array, w2: Array, inputs: Inputs, arithmetic: Arithmetic) -> Expected:
+    x, error = _rotated(x, inputs, arithmetic)
     flat = (-1, x.shape[-2] * x.shape[-1])
-    w1 = inputs["w1"].reshape(flat[1], -1)
-    out = mlp(x.reshape(flat), None if error is None else error.reshape(flat), w1, inputs["w2"], arithmetic)
-    return {"out": _whole_blocks(out.reshaped((*x.shape[:3], x.shape[-1])), inputs)}
+    out = mlp(x.reshape(flat), None if error is None else error.reshape(flat), w1.reshape(flat[1], -1), w2, arithmetic)
+    return whole_blocks(out.reshaped((*x.shape[:3], x.shape[-1])), inputs)
+
+
+def compress_mlp(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    return {"out": through_mlp(inputs["x"], inputs["w1"], inputs["w2"], inputs, arithmetic)}
+
+
+def one_query_each(inputs: Inputs) -> Inputs:
+    """Returns the same problem with a sequence for each query, which ends at that query's position."""
+    owner, padded = blocks.owners(inputs), inputs.keys() & {"k", "v", "k_compressed", "v_compressed"}
+    return blocks.by_query(inputs) | {name: inputs[name][owner] for name in padded}
 
 
 def by_group(q: Array, kv_heads: int) -> Array:
@@ -71,7 +94,7 @@ def by_group(q: Array, kv_heads: int) -> Array:
     need(
         kv_heads and q.shape[1] % kv_heads == 0, f"{q.shape[1]} query heads are not a multiple of {kv_heads} KV heads."
     )
-    return decoded(q).reshape(len(q), kv_heads, -1, q.shape[-1])
+    return decoded(q).reshape(len(q), kv_heads, q.shape[1] // kv_heads, q.shape[-1])
 
 
 def attention_for(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> Attention:
@@ -85,20 +108,24 @@ def _attend(
     attention, q = attention_for(inputs, arithmetic, conventions), by_group(inputs["q"], inputs[names[0]].shape[1])
     k, v = (Operand(only(live, inputs[name])) for name in names)
     out, _ = attention(q, k, v, live[:, :, None], None)
-    return attention, q, k, out.reshaped((*inputs["q"].shape[:2], -1))
+    return attention, q, k, out.reshaped((*inputs["q"].shape[:2], out.shape[-1]))
 
 
 def compressed_attention(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    inputs = one_query_each(inputs)
     live = blocks.compressed(inputs, inputs["k_compressed"].shape[2])
     attention, q, k, out = _attend(inputs, arithmetic, conventions, live, ("k_compressed", "v_compressed"))
-    return {"out": out, "probs": attention.probabilities(q, k, live[:, :, None]).reshaped((*out.value.shape[:2], -1))}
+    probs = attention.probabilities(q, k, live[:, :, None])
+    return {"out": out, "probs": probs.reshaped((*out.shape[:2], live.shape[-1]))}
 
 
 def selected_attention(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    inputs = one_query_each(inputs)
     return {"out": _attend(inputs, arithmetic, conventions, blocks.selected(inputs))[-1]}
 
 
 def window_attention(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
+    inputs = one_query_each(inputs)
     return {"out": _attend(inputs, arithmetic, conventions, blocks.in_window(inputs))[-1]}
 
 

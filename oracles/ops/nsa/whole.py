@@ -27,12 +27,15 @@ _MOST_SELECTIONS = 10
 def whole(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> dict[str, Expected]:
     length, format = inputs["k"].shape[2], arithmetic.input
     need(length >= inputs["compress_block"], "k and v must be padded to at least compress_block keys.")
+    shape = (*inputs["q"].shape[:2], inputs["v"].shape[3])
+    if not shape[0]:
+        return {"out": Expected.zeros(shape)}
+    k_compressed, v_compressed = (_compressed(name, inputs, arithmetic) for name in "kv")
+    inputs = stages.one_query_each(inputs)
     attention = stages.attention_for(inputs, arithmetic, conventions)
     q = stages.by_group(inputs["q"], inputs["k"].shape[1])
     k, v = (Operand(stages.only(blocks.first(inputs["seq_lens"], length), inputs[name])) for name in "kv")
 
-    averages = (stages.averaged(inputs[name], inputs[f"{name}_weight"], inputs, arithmetic) for name in "kv")
-    k_compressed, v_compressed = (Operand(mean.value, error=mean.rounded_to(format).bound) for mean in averages)
     visible = blocks.compressed(inputs, k_compressed.value.shape[2])[:, :, None]
     compressed, _ = attention(q, k_compressed, v_compressed, visible, None)
     probs = attention.probabilities(q, k_compressed, visible)
@@ -43,7 +46,6 @@ def whole(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> d
 
     windowed, _ = attention(q, k, v, blocks.in_window(inputs)[:, :, None], None)
     gates = stages.gate(inputs, arithmetic, conventions)["out"].rounded_to(format)
-    shape = (*inputs["q"].shape[:2], -1)
 
     def result(selected: Expected) -> Expected:
         branches = [branch.rounded_to(format).reshaped(shape) for branch in (compressed, selected, windowed)]
@@ -51,6 +53,19 @@ def whole(inputs: Inputs, arithmetic: Arithmetic, conventions: Conventions) -> d
 
     first, *others = map(result, _selected_branches(attention, q, k, v, choice, inputs))
     return {"out": replace(first, others=others)}
+
+
+def _compressed(name: str, inputs: Inputs, arithmetic: Arithmetic) -> Operand:
+    """Returns the compressed keys or values [query kv_head block dim] that each query sees."""
+    if name == "v":  # only keys rotate
+        inputs = {key: value for key, value in inputs.items() if key not in ("cos", "sin")}
+    if f"{name}_w1" in inputs:
+        out = stages.through_mlp(inputs[name], inputs[f"{name}_w1"], inputs[f"{name}_w2"], inputs, arithmetic)
+    else:
+        out = stages.averaged(inputs[name], inputs[f"{name}_weight"], inputs, arithmetic)
+    owner = blocks.owners(inputs)
+    out = stages.whole_blocks(out.rearranged(lambda array: array[owner]), blocks.by_query(inputs))
+    return Operand(out.value, error=out.rounded_to(arithmetic.input).bound)
 
 
 def _selected_branches(

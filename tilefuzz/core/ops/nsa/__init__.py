@@ -1,9 +1,8 @@
-"""Native Sparse Attention for one query per sequence: an op for each stage, and one for the whole."""
+"""Native Sparse Attention: an op for each stage, and one for the whole."""
 
 from collections.abc import Callable
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.constraints import AllowedPairs, Within
 from tilefuzz.core.field import Role, choice
 from tilefuzz.core.formats import Array
 from tilefuzz.core.large_index import LargeIndex
@@ -21,6 +20,7 @@ from tilefuzz.core.ops.nsa.fields import (
     HEADS,
     HIDDEN,
     INNER,
+    K_INNER,
     KV_HEADS,
     PLAIN_RECIPES,
     ROPE_DIM,
@@ -28,23 +28,32 @@ from tilefuzz.core.ops.nsa.fields import (
     SELECTION,
     TOKENS,
     TOP_K,
+    V_INNER,
+    WHOLE_PRESETS,
     WINDOW,
 )
-from tilefuzz.core.ops.nsa.stage import stage
+from tilefuzz.core.ops.nsa.stage import rows, stage
 from tilefuzz.core.ops.rows import SELECTION_RECIPES
 from tilefuzz.core.tensor_spec import ScalarSpec, TensorSpec, any_index_dtype
 
 _Q, _K, _V = (
-    TensorSpec("q", "batch head dim"),
+    TensorSpec("q", "batch|token head dim", packed_by="q_lens"),
     TensorSpec("k", "batch kv_head key dim", "query head h reads KV head h // group"),
     TensorSpec("v", "batch kv_head key value_dim"),
 )
 _X = TensorSpec("x", "batch kv_head key dim", "keys or values")
 _SEQ_LENS = TensorSpec("seq_lens", "batch", "int32, in uncompressed keys", dtype="int32")
-_ATTENDED = TensorSpec("out", "batch head value_dim")
+_ATTENDED = TensorSpec("out", "batch|token head value_dim", packed_by="q_lens")
 _COMPRESSED = TensorSpec(
     "out", "batch kv_head block dim", "(key − compress_block) // compress_stride + 1 blocks; 0 past a sequence's own"
 )
+_COS_AND_SIN = (
+    TensorSpec(
+        "cos", "position rope", "the last `rope` channels r become [r even, r odd]·cos + [−r odd, r even]·sin",
+        optional=True, needs="sin",
+    ),
+    TensorSpec("sin", "position rope", optional=True, needs="cos"),
+)  # fmt: skip
 _BLOCK_SCORES = {"block_scores": ("pypto", "torch_npu", "paper", "overlap")}
 
 
@@ -56,10 +65,14 @@ def _compressed_sizes(inputs: Inputs) -> dict[str, int]:
     return {"block": int(blocks.compressed_count(inputs, inputs["x"].shape[2]))}
 
 
-def _mlp_sizes(inputs: Inputs) -> dict[str, int]:
+def _check_rope(inputs: Inputs, dim: int) -> None:
     rope = inputs["cos"].shape[1] if "cos" in inputs else 0
     need(("cos" in inputs) == ("sin" in inputs), "cos and sin go together.")
-    need(rope % 2 == 0 and rope <= inputs["x"].shape[3], "cos must have an even number of columns, at most dim.")
+    need(rope % 2 == 0 and rope <= dim, "cos must have an even number of columns, at most dim.")
+
+
+def _mlp_sizes(inputs: Inputs) -> dict[str, int]:
+    _check_rope(inputs, inputs["x"].shape[3])
     return _compressed_sizes(inputs) | {"position": inputs["compress_block"]}
 
 
@@ -72,8 +85,7 @@ def _overlap(case: Fields) -> float:
     return float(case["compress_block"] / case["compress_stride"])
 
 
-def _mlp_cost(case: Fields) -> float:
-    dim, inner = case["head_dim"], case["inner"]
+def _mlp_cost(case: Fields, dim: int, inner: int) -> float:
     weights = 2 * inner * dim * case["compress_block"] / blocks.max_len(case)
     return float(dim * _overlap(case) * (8 + inner / 64) + 8 * inner / case["compress_stride"] + weights)
 
@@ -99,7 +111,28 @@ def _many_tokens(*sizes: str) -> LargeIndex:
 
 
 def _whole_sizes(inputs: Inputs) -> dict[str, int]:
-    return {"column": 3 * inputs["q"].shape[1]}
+    _check_rope(inputs, inputs["k"].shape[3])
+    for name in "kv":
+        need((f"{name}_w1" in inputs) == (f"{name}_w2" in inputs), f"{name}_w1 and {name}_w2 go together.")
+    return {"column": 3 * inputs["q"].shape[1], "position": inputs["compress_block"]}
+
+
+def _whole_cost(case: Fields) -> float:
+    means = (case["head_dim"] + case["value_dim"]) * _overlap(case)
+    gate = (case["hidden"] + 3 * case["group"]) * case["inner"] / blocks.max_len(case)
+    # The queries of a sequence share its compression.
+    shared = 8 * case["head_dim"] * _overlap(case) if "rope_dim" in case else 0.0
+    for dim, inner in (("head_dim", "k_inner"), ("value_dim", "v_inner")):
+        shared += _mlp_cost(case, case[dim], case[inner]) if inner in case else 0.0
+    return float(2 * _attention_cost(case) + means + gate + shared * case["batch"] / rows(case))
+
+
+def _compressing_mlp(name: str, dim: str) -> tuple[TensorSpec, ...]:
+    about = f"with it, {name} is compressed as in nsa_compress_mlp, and {name}_weight is not used"
+    return (
+        TensorSpec(f"{name}_w1", f"position {dim} {name}_inner", about, optional=True, needs=f"{name}_w2"),
+        TensorSpec(f"{name}_w2", f"{name}_inner {dim}", optional=True, needs=f"{name}_w1"),
+    )
 
 
 _GATES = TensorSpec("out", "token head branch", "the branches are compressed, selected and window")
@@ -113,21 +146,10 @@ NSA_OPS = (
     ),
     stage(
         "nsa_compress_mlp", "sigmoid(block · w1) · w2 for each flattened block, after RoPE by position in the block",
-        (
-            _X, TensorSpec("w1", "position dim inner"), TensorSpec("w2", "inner dim"), _SEQ_LENS,
-            TensorSpec(
-                "cos", "position rope", "the last `rope` channels r become [r even, r odd]·cos + [−r odd, r even]·sin",
-                optional=True, needs="sin",
-            ),
-            TensorSpec("sin", "position rope", optional=True, needs="cos"),
-        ),
+        (_X, TensorSpec("w1", "position dim inner"), TensorSpec("w2", "inner dim"), _SEQ_LENS, *_COS_AND_SIN),
         (KV_HEADS, HEAD_DIM, ROPE_DIM, INNER, *COMPRESSION), PLAIN_RECIPES, outputs=(_COMPRESSED,),
         sizes=_mlp_sizes, live=_up_to_length("x"),
-        constraints=(
-            Within(("rope_dim",), "head_dim", "rope_dim may not exceed head_dim"),
-            AllowedPairs("rope_dim", "head_dim", lambda rope, dim: rope % 2 == 0, "rope_dim must be even"),
-        ),
-        per_key=_mlp_cost,
+        per_key=lambda case: _mlp_cost(case, case["head_dim"], case["inner"]),
     ),
     stage(
         "nsa_compressed_attention", "attention over each sequence's compressed blocks; 0 if it has none",
@@ -139,8 +161,8 @@ NSA_OPS = (
         outputs=(
             _ATTENDED,
             TensorSpec(
-                "probs", "batch head block", "the softmax weights; 0 past a sequence's own", dtype="float32",
-                optional=True, by_product_of="out",
+                "probs", "batch|token head block", "the softmax weights; 0 past a sequence's own", dtype="float32",
+                optional=True, by_product_of="out", packed_by="q_lens",
             ),
         ),
         live=lambda inputs: dict.fromkeys(
@@ -180,7 +202,13 @@ NSA_OPS = (
     ),
     stage(
         "nsa_selected_attention", "attention over the keys in the listed blocks",
-        (_Q, _K, _V, TensorSpec("indices", "batch kv_head pick", "int32; −1 names no block", dtype="int32"), _SEQ_LENS),
+        (
+            _Q, _K, _V,
+            TensorSpec(
+                "indices", "batch|token kv_head pick", "int32; −1 names no block", dtype="int32", packed_by="q_lens"
+            ),
+            _SEQ_LENS,
+        ),
         (
             *HEADS, SELECT_BLOCK, TOP_K,
             choice(
@@ -229,12 +257,12 @@ NSA_OPS = (
         "nsa", "the whole: nsa_compress, the three attentions with selection by block scores, nsa_gate and nsa_combine",
         (
             _Q, _K, _V, TensorSpec("k_weight", "dim"), TensorSpec("v_weight", "value_dim"),
-            TensorSpec("x", "batch hidden"), TensorSpec("w1", "hidden inner"),
+            TensorSpec("x", "batch|token hidden", packed_by="q_lens"), TensorSpec("w1", "hidden inner"),
             TensorSpec("w2", "inner column", "as in nsa_gate"), _SEQ_LENS,
+            *_compressing_mlp("k", "dim"), *_compressing_mlp("v", "value_dim"), *_COS_AND_SIN,
         ),
-        (*HEADS, HIDDEN, INNER, *COMPRESSION, *SELECTION, WINDOW), ATTENTION_RECIPES, outputs=(_ATTENDED,),
-        conventions=_BLOCK_SCORES, sizes=_whole_sizes, live=_up_to_length("k", "v"),
-        per_key=lambda case: 2 * _attention_cost(case) + (case["head_dim"] + case["value_dim"]) * _overlap(case)
-        + (case["hidden"] + 3 * case["group"]) * case["inner"] / blocks.max_len(case),
+        (*HEADS, HIDDEN, INNER, *COMPRESSION, *SELECTION, WINDOW, K_INNER, V_INNER, ROPE_DIM), ATTENTION_RECIPES,
+        outputs=(_ATTENDED,), conventions=_BLOCK_SCORES, sizes=_whole_sizes, live=_up_to_length("k", "v"),
+        per_key=_whole_cost, presets=WHOLE_PRESETS,
     ),
 )  # fmt: skip

@@ -17,6 +17,38 @@ def max_len(case: Sizes) -> int:
     return int(max(*case["seq_len"], case.get("compress_block", 1)) + case["spare_keys"])
 
 
+def query_counts(case: Sizes) -> list[int]:
+    return list(case.get("q_len") or [1] * case["batch"])
+
+
+def owners(inputs: Inputs) -> Array | slice:
+    """Returns the index that takes, from an axis of sequences, the sequence of each query."""
+    if "q_lens" not in inputs:
+        return slice(None)
+    return np.repeat(np.arange(len(inputs["q_lens"])), inputs["q_lens"].astype(np.int64))
+
+
+def by_query(inputs: Inputs) -> Inputs:
+    """Returns the inputs with a length for each query: the keys up to its own position.
+
+    The masks of this module then have a row for each query.
+    """
+    if "q_lens" not in inputs:
+        return inputs
+    owner = owners(inputs)
+    ends = np.cumsum(inputs["q_lens"].astype(np.int64))[owner]
+    later_queries = ends - 1 - np.arange(len(ends))
+    others = {name: value for name, value in inputs.items() if name != "q_lens"}
+    return others | {"seq_lens": np.maximum(inputs["seq_lens"].astype(np.int64)[owner] - later_queries, 0)}
+
+
+def seen_by_any(inputs: Inputs, mask: Array) -> Array:
+    """Merges a mask with a row for each query into one with a row for each sequence."""
+    if "q_lens" not in inputs:
+        return mask
+    return np.stack([rows.any(0) for rows in np.split(mask, np.cumsum(inputs["q_lens"].astype(np.int64))[:-1])])
+
+
 def compressed_count(sizes: Sizes, length: Any) -> Any:
     return np.maximum((length - sizes["compress_block"]) // sizes["compress_stride"] + 1, 0)
 

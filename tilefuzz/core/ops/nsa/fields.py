@@ -35,6 +35,14 @@ SELECTION = (
 WINDOW = replace(attention.WINDOW, about="how many last keys count", default=Domain.of(range(1, 8193)), needs=None)
 HIDDEN = size("hidden", "the size of the gate's input", 8192, usual=20, popular=(128,))
 INNER = size("inner", "the size of the MLP's inner layer", 32_768, usual=12, popular=(128, 512))
+K_INNER, V_INNER = (
+    replace(INNER, name=f"{name}_inner", about=f"the inner size of the MLP for {name}", needs=f"{name}_w1")
+    for name in "kv"
+)
+Q_LEN = size(
+    "q_len", "the queries of each sequence", 1024, usual=5, per="batch", needs="q_lens", popular=(2, 4), opt_in=(0,),
+    feature=True,
+)  # fmt: skip
 ROPE_DIM = replace(
     size("rope_dim", "the last channels, which rotate", 0, usual=8, popular=(64,), needs="cos", feature=True),
     default=Domain.of(range(2, 129, 2)),
@@ -57,6 +65,11 @@ LENGTH_PRESETS = {
         ("8k", 8192, "float16"),
     )
 }  # fmt: skip
+# Exporting a preset that names rope_dim would turn on cos and sin, which the whole op has only on request.
+WHOLE_PRESETS = {
+    name: {field: value for field, value in preset.items() if field != "rope_dim"}
+    for name, preset in LENGTH_PRESETS.items()
+}
 GATE_PRESETS = {
     name: {"dtype": "bfloat16" if "bf" in name else "float16", "tokens": tokens, "heads": 128, "hidden": hidden,
            "inner": 4 * hidden}
