@@ -40,9 +40,8 @@ K_INNER, V_INNER = (
     for name in "kv"
 )
 Q_LEN = size(
-    "q_len", "the queries of each sequence", 1024, usual=5, per="batch", needs="q_lens", popular=(2, 4), opt_in=(0,),
-    feature=True,
-)  # fmt: skip
+    "q_len", "the queries of each sequence", 1024, usual=5, per="batch", needs="q_lens", opt_in=(0,), feature=True
+)
 ROPE_DIM = replace(
     size("rope_dim", "the last channels, which rotate", 0, usual=8, popular=(64,), needs="cos", feature=True),
     default=Domain.of(range(2, 129, 2)),
