@@ -13,6 +13,8 @@ CODES = {
     "float4_e2m1fn_x2": 296,
     "float4_e1m2fn_x2": 297,
 }
+# A schema takes output_dtype as an int, so a torch dtype arrives as its ScalarType number.
+SCALAR_TYPES = {1: torch.int8, 3: torch.int32, 5: torch.float16, 6: torch.float32, 15: torch.bfloat16}
 # HiFloat8 opens with a prefix code that says how many of the remaining bits are exponent.
 _EXPONENT_WIDTHS = {"11": 4, "10": 3, "01": 2, "001": 1, "0001": 0}
 

@@ -2,10 +2,9 @@
 
 import torch
 
+from .dtypes import SCALAR_TYPES
 from .limits import HALVES, group_spans, require, require_between, require_in, require_tensor
 
-# The schema takes output_dtype as an int, so a torch dtype arrives as its ScalarType number.
-_SCALAR_TYPES = {1: torch.int8, 3: torch.int32, 5: torch.float16, 6: torch.float32, 15: torch.bfloat16}
 _BIAS = {
     torch.float16: torch.float16,
     torch.bfloat16: torch.float32,
@@ -42,7 +41,7 @@ def split_m(x, weight, bias, scale, per_token_scale, group_list, split_item, gro
     else:
         require(scale is None and per_token_scale is None, f"{x.dtype} inputs take no scale or per_token_scale")
         dtype = x.dtype
-    asked = x.dtype if output_dtype is None else _SCALAR_TYPES.get(output_dtype, output_dtype)
+    asked = x.dtype if output_dtype is None else SCALAR_TYPES.get(output_dtype, output_dtype)
     require(asked == dtype, f"output_dtype must be {dtype} for these inputs, got {asked}")
 
     y = torch.empty(m, n, dtype=torch.float64)

@@ -12,6 +12,7 @@ A2 = r"Ascend910B[1-4].*"
 A3 = r"Ascend910_93.*"
 ASCEND_950 = r"Ascend950.*"
 HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
 
 
 class Refused(RuntimeError):

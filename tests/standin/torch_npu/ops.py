@@ -5,7 +5,7 @@ import inspect
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import add_quant_gmm, fused_attention, grouped_matmul, nsa_compress, nsa_select, wheel
+from . import add_quant_gmm, fused_attention, grouped_matmul, layers, nsa_compress, nsa_select, quant, scatter, wheel
 from .device import NpuTensor
 from .limits import A2, A3, ASCEND_950, Refused, require, require_chip
 
@@ -19,6 +19,14 @@ STANDINS = {
     "npu_nsa_select_attention_infer": (nsa_select.infer, [A2, A3]),
     "npu_nsa_compress_attention": (nsa_compress.train, [A2, A3]),
     "npu_nsa_compress_attention_infer": (nsa_compress.infer, [A2, A3]),
+    "npu_add_rms_norm": (layers.add_rms_norm, [A2, A3]),
+    "npu_swiglu": (layers.swiglu, [A2]),
+    "npu_rotary_mul": (layers.rotary_mul, [A2, A3]),
+    "npu_moe_gating_top_k_softmax": (layers.moe_gating_top_k_softmax, [A2]),
+    "npu_dynamic_quant": (quant.dynamic_quant, [A2, A3]),
+    "npu_quant_matmul": (quant.quant_matmul, [A2, A3]),
+    "npu_scatter_pa_kv_cache": (scatter.pa_kv_cache, [A2, A3]),
+    "npu_scatter_nd_update_": (scatter.nd_update, [A2, A3]),
 }
 # Registrations last only as long as this object.
 _library = torch.library.Library("npu", "FRAGMENT")
@@ -49,6 +57,8 @@ def _kernel(op, standin, chips, has_meta):
                 _require_meta_agrees(op, args, kwargs, result)
         except Refused as error:
             raise RuntimeError(f"{op.overloadpacket.__name__}: {error}") from None
+        if not op._schema.returns:
+            return None
         if op._schema.is_mutable:
             args[0].memory.copy_(result)
             return args[0]
@@ -87,7 +97,7 @@ def _require_meta_agrees(op, args, kwargs, result):
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
     def outline(tensors):
-        return [(tuple(tensor.shape), tensor.dtype) for tensor in tree_leaves(tensors)]
+        return [(tuple(tensor.shape), tensor.dtype) for tensor in tree_leaves(tensors) if tensor is not None]
 
     args, kwargs = tree_map_only(torch.Tensor, to_meta, (args, kwargs))
     got, expected = outline(result), outline(op(*args, **kwargs))
