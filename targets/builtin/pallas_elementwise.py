@@ -6,14 +6,15 @@ from typing import Any
 from tilefuzz.core.ops.elementwise import BINARY, UNARY
 from tilefuzz.targets.builtin.jax_rows import function_named
 from tilefuzz.targets.builtin.pallas import pallas_tpu
-from tilefuzz.targets.frameworks.pallas.elementwise import elementwise
+from tilefuzz.targets.frameworks.pallas.elementwise import FORMS, elementwise
 
 # float16 does not compile for a TPU, and three whole tensors must fit VMEM.
 _LIMITS = {"dtype": ["bfloat16", "float32"], "rows": range(1, 257), "cols": range(1, 1025)}
+_KNOBS = {"form": FORMS, "disable_checks": [False, True]}
 
 
 @cache
-def _kernel(name: str) -> Any:
+def _kernel(name: str, form: str, disable_checks: bool) -> Any:
     import jax
     import jax.numpy as jnp
 
@@ -22,19 +23,23 @@ def _kernel(name: str) -> Any:
 
     function = gelu if name == "gelu" else function_named(name)
     # Most generations have these functions in float32 only.
-    return elementwise(lambda *xs: function(*(x.astype(jnp.float32) for x in xs)).astype(xs[0].dtype))
+    return elementwise(
+        lambda *xs: function(*(x.astype(jnp.float32) for x in xs)).astype(xs[0].dtype),
+        form=form, disable_bounds_checks=disable_checks, disable_semaphore_checks=disable_checks,
+    )  # fmt: skip
 
 
 def _declare(name: str) -> None:
-    def unary(x: Any) -> Any:
-        return _kernel(name)(x)
+    # The defaults serve saved cases that have no knobs.
+    def unary(x: Any, form: str = "pallas_call", disable_checks: bool = False) -> Any:
+        return _kernel(name, form, disable_checks)(x)
 
-    def binary(x: Any, y: Any) -> Any:
-        return _kernel(name)(x, y)
+    def binary(x: Any, y: Any, form: str = "pallas_call", disable_checks: bool = False) -> Any:
+        return _kernel(name, form, disable_checks)(x, y)
 
     kernel = binary if name in BINARY else unary
     kernel.__doc__ = f"JAX's {name} in tilefuzz.pallas.elementwise"
-    pallas_tpu(name, name, where=_LIMITS)(kernel)
+    pallas_tpu(name, name, where=_LIMITS, knobs=_KNOBS)(kernel)
 
 
 for _name in (*BINARY, *UNARY):
