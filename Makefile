@@ -61,7 +61,7 @@ lint: $(READY)
 
 # Reproduces the figures in docs/results.md.
 bench: $(READY)
-	for each in detection verdicts ablation baselines false_alarms speed scaling far own_ops examples gradients outside listing jobs kills memory campaign; do \
+	for each in public_reports llm_ops detection verdicts ablation baselines false_alarms speed scaling far own_ops examples gradients outside listing jobs kills memory campaign; do \
 		$(BIN)/python benchmarks/$$each.py || exit; \
 	done
 	if [ -n "$(KERNELBENCH)" ]; then $(BIN)/python benchmarks/kernelbench.py "$(KERNELBENCH)"; else echo "SKIPPED kernelbench.py: set KERNELBENCH to a checkout"; fi

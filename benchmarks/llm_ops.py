@@ -3,6 +3,7 @@
 The arguments, if any, are "faults" and the families whose sound kernels get 10,000 cases in all.
 """
 
+import importlib
 import sys
 from collections import defaultdict
 from statistics import mean, median
@@ -23,21 +24,19 @@ for spec in SPECS:
 
 
 def first_cases(file) -> dict[str, int | None]:
-    """Returns the case that first showed each fault. The same seed gives the same cases, so a short run comes first."""
-    found = dict.fromkeys(target for target in kernels if target.startswith(f"{file}::bad_"))
-    for cases in (20, 200, 2000):
-        for run in fuzz_all([target for target in found if found[target] is None], cases, 1):
-            first = min((finding["found_at_case"] for finding in run["findings"]), default=None)
-            found[f"{file}::{run['name']}"] = first
-            print(run["name"], first, [finding["kind"] for finding in run["findings"]], file=sys.stderr, flush=True)
+    """Returns the case that first showed each fault. Only a whole run tries huge tensors, so a miss gets one."""
+    found = importlib.import_module("first_failure").first_failures(f"{file}::bad_*", 300)
+    for run in fuzz_all([f"{file}::{name}" for name in found if found[name] is None], 2000, 1):
+        found[run["name"]] = min((finding["found_at_case"] for finding in run["findings"]), default=None)
+    print(found, file=sys.stderr, flush=True)
     return found
 
 
 def report_faults() -> None:
-    cases = {target: case for found in in_parallel(first_cases, FILES) for target, case in found.items()}
+    cases = {name: case for found in in_parallel(first_cases, FILES) for name, case in found.items()}
     found_at = [case for case in cases.values() if case is not None]
     table(["Faults", "Found", "Median case", "Last case"], [len(cases), len(found_at), median(found_at), max(found_at)])
-    print("Missed:", *(kernels[target].name for target, case in cases.items() if case is None))
+    print("Missed:", *(name for name, case in cases.items() if case is None))
 
 
 def report_sound(family: str) -> None:

@@ -30,7 +30,8 @@ def merge(out_a, lse_a, out_b, lse_b, out, lse):
 
 # It keeps its sum in the dtype of its result.
 @tilefuzz.target(
-    "int4_matmul", framework="triton", where={"group_size": [32, 64, 128], "k": range(128, 4097, 128)},
+    "int4_matmul", framework="triton", 
+    where={"dtype": "float16", "group_size": [32, 64, 128], "k": range(128, 4097, 128)},
     precision=tilefuzz.Precision(partials="input"),
 )  # fmt: skip
 def awq(x, qweight, scales, zeros, group_size):

@@ -19,6 +19,7 @@ invoke_fused_moe = load("model_executor/layers/fused_moe/fused_moe", "invoke_fus
 
 @tilefuzz.target("paged_attention", framework="triton", where={"head_dim": range(16, 257), "poison": "noise"})
 def attention(q, k_cache, v_cache, block_table, seq_lens, q_lens, scale, window, softcap, sinks, alibi_slopes, out):
+    block_table = F.pad(block_table, (0, 32))  # it reads a whole tile of entries, and vLLM's own tables are wide
     unified_attention(
         q, k_cache, v_cache, out, F.pad(q_lens.cumsum(0), (1, 0)).int(), int(q_lens.max()), seq_lens,
         int(seq_lens.max()), scale, True, ((window or 0) - 1, 0), block_table, softcap or 0, None, None, None,

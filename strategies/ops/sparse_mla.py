@@ -30,7 +30,9 @@ def inputs_for(op: Op, case: Case) -> Inputs:
     if not q.any():  # the scores ignore the cache, so it is free to follow the recipe for values
         k[..., :dim] = values(problem)
     q, size = problem.store_queries(q), case["block_size"]
-    slots = pages_for(case) * size - 1 - np.argsort(noise.bits("slots", 2 * picks), kind="stable")
+    order = np.argsort(noise.bits("slots", 2 * picks), kind="stable")
+    # One end of the pool is in use, and the other is dead, so that a −1 which is taken for an index shows either way.
+    slots = order if case["seed"] % 2 else pages_for(case) * size - 1 - order
     cache = np.zeros((pages_for(case) * size, k.shape[-1]), q.dtype)
     cache[slots] = problem.store(k)[:, 0]
     indices = slots[noise.below("candidate", 2, tokens, picks) * picks + np.arange(picks)]

@@ -55,7 +55,7 @@ class LargeIndex:
 
     @property
     def text(self) -> str:
-        return f"huge tensors need {' · '.join(self.sizes)} of at least {self.least}"
+        return f"huge tensors need {' · '.join(self.sizes)} of at least {self.least}" if self.least > 1 else ""
 
     def repair(self, values: dict[str, Any], domains: Mapping[str, Domain]) -> bool:
         if not elements_before(values["strides"]) or values["strides"] not in self.strides:

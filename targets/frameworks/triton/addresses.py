@@ -136,7 +136,7 @@ def check(verb: str, pointers: Any, mask: Any = None) -> None:
     start, end, name = wrapped_in[0] if wrapped_in else nearest
     outside = addresses[(addresses < start) | (addresses + size > end)]
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals["__name__"].startswith(("triton.", __name__)):
+    while frame.f_back and frame.f_globals["__name__"].startswith(("triton.", str(__package__))):
         frame = frame.f_back
     line = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
     cause = (

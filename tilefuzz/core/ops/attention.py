@@ -64,11 +64,12 @@ WINDOW_NEEDS_CAUSAL = AllowedPairs(
 # Every op of this family has the heads of q on its second axis.
 SINKS_AND_SLOPES = (
     TensorSpec(
-        "sinks", "head", "float32; one more score in each softmax, whose value is 0", dtype="float32", optional=True,
+        "sinks", "head", "float32; one more final score in each softmax and lse, whose value is 0", dtype="float32",
+        optional=True,
         neutral=lambda inputs: np.full(inputs["q"].shape[1], -np.inf, np.float32),
     ),
     TensorSpec(
-        "alibi_slopes", "head", "float32; slope · |query position − key position| is taken off each final score",
+        "alibi_slopes", "head", "float32; slope times the distance from query to key is taken off each final score",
         dtype="float32", optional=True, neutral=lambda inputs: np.zeros(inputs["q"].shape[1], np.float32),
         has_gradient=False,
     ),

@@ -57,7 +57,7 @@ ROPE = Op(
         TensorSpec(
             "cos_sin",
             "position rotary",
-            "all cosines, and then all sines. Only the first `rotary` channels rotate",
+            "in the input dtype; all cosines, and then all sines. Only the first `rotary` channels rotate",
             has_gradient=False,
         ),
         ScalarSpec(

@@ -48,7 +48,7 @@ MOE_ROUTE = Op(
         ),
         ScalarSpec(
             "scoring",
-            '"softmax" over all experts, or "sigmoid"',
+            '"sigmoid", or as without it "softmax" over all experts',
             kind="any",
             optional=True,
             neutral=lambda inputs: "softmax",

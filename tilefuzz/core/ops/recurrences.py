@@ -6,10 +6,11 @@ import numpy as np
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.field import Role, choice, size
+from tilefuzz.core.formats import Array
 from tilefuzz.core.large_index import LargeIndex
 from tilefuzz.core.op import Fields, Op, need
 from tilefuzz.core.ops.attention import SCALE
-from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, SEED, STRIDES, switch, values
+from tilefuzz.core.ops.common import DTYPE, LOOP_TURN, POISON, SEED, STRIDES, switch, values
 from tilefuzz.core.ops.varlen import BATCH, HEADS, sequence_of, sequences_in
 from tilefuzz.core.tensor_spec import ScalarSpec, TensorSpec, like
 
@@ -101,6 +102,12 @@ def _conv_sizes(inputs: Inputs) -> dict[str, int]:
     return {"seq": sequences_in(inputs, "cu_seqlens", inputs["x"].shape[1]), "width-1": inputs["weight"].shape[1] - 1}
 
 
+def _stale_states(inputs: Inputs) -> dict[str, Array]:
+    slots = inputs["state_indices"]
+    is_fresh = ~inputs["has_initial_state"] & (slots >= 0) & (np.diff(inputs["cu_seqlens"]) > 0)
+    return {"states": np.isin(np.arange(len(inputs["states"])), slots[is_fresh])} if is_fresh.any() else {}
+
+
 CAUSAL_CONV1D = Op(
     name="causal_conv1d",
     family="recurrences",
@@ -136,8 +143,10 @@ CAUSAL_CONV1D = Op(
         switch("silu", "whether silu is applied"),
         STRIDES,
         _RECIPES,
+        POISON,
         SEED,
     ),
+    dead=_stale_states,
     constraints=(
         LargeIndex("slot", "spare_slots", ("dim",), 128, is_indexed=True, shifted=(("state_indices", None),)),
     ),
@@ -161,7 +170,7 @@ SELECTIVE_STATE_UPDATE = Op(
     input="x",
     about="one step of Mamba: state ← state·exp(dt·A) + dt·B·x, and the result is (Σ state·C + D·x) · silu(z)",
     arguments=(
-        TensorSpec("state", "batch head dim n"),
+        TensorSpec("state", "batch head dim n", "in the input dtype"),
         TensorSpec("x", "batch head dim"),
         TensorSpec("dt", "batch head dim", "with dt_bias, it is not negative unless softplus follows"),
         TensorSpec("A", "head dim n", "float32; negative", dtype="float32"),

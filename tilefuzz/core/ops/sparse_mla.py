@@ -14,7 +14,7 @@ from tilefuzz.core.tensor_spec import ScalarSpec, TensorSpec
 
 
 def pages_for(case: Fields) -> int:
-    """Returns the pages in the pool. The tokens choose among twice as many slots as each lists, and page 0 is dead."""
+    """Returns the pages in the pool. The tokens choose among twice as many slots as each lists, and a page is dead."""
     return int(-(-2 * case["top_k"] // case["block_size"]) + case["spare_pages"] + 1)
 
 

@@ -112,7 +112,7 @@ MERGE_ATTENTION_STATES = Op(
     family="varlen",
     about="two results of attention over different keys, averaged with the weights exp(lse)",
     arguments=(
-        TensorSpec("out_a", "token head dim"),
+        TensorSpec("out_a", "token head dim", "dead memory where its part is empty"),
         TensorSpec("lse_a", "token head", "float32; −∞ for an empty part", dtype="float32"),
         TensorSpec("out_b", "token head dim"),
         TensorSpec("lse_b", "token head", dtype="float32"),
