@@ -224,6 +224,8 @@ def whole_with_q_lens(
     compress_block: int, compress_stride: int, select_block: int, top_k: int, first_blocks: int, last_blocks: int,
     window: int, q_lens: Any,
 ) -> Any:  # fmt: skip
+    if not len(q):
+        return q.new_empty((*q.shape[:2], v.shape[3]))
     sizes = compress_block, compress_stride
     k_compressed, v_compressed = compress(k, k_weight, seq_lens, *sizes), compress(v, v_weight, seq_lens, *sizes)
     seq, lengths = _each_query(seq_lens, q_lens, len(q))

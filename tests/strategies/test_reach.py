@@ -74,7 +74,8 @@ REGIONS = {
 
 @cache
 def campaign(op):
-    return campaign_cases(op, 5000 if op == "add" else 2000)  # its region comes up once in a thousand
+    optional = ["q_lens"] if op == "nsa" else None  # with MLPs or RoPE, its full presets cost more than a run allows
+    return campaign_cases(op, 5000 if op == "add" else 2000, optional=optional)  # add's region is one in a thousand
 
 
 def shapes(case):
@@ -85,7 +86,7 @@ def shapes(case):
 def test_regions_are_reached_and_the_median_case_is_small(op):
     cases = campaign(op)
     assert [name for name, holds in REGIONS[op].items() if not any(map(holds, cases))] == []
-    for field in OPS[op].fields:
+    for field in (each for each in OPS[op].fields if each.name in cases[0]):
         assert {case[field.name] for case in cases if not field.per} >= set(field.default.named), field.name
     elements = [sum(getattr(value, "size", 0) for value in materialise(case).values()) for case in cases[::20]]
     assert statistics.median(elements) < 32_768  # under 64 KB in a 16-bit dtype
