@@ -23,11 +23,11 @@ test-workflows: $(READY)
 
 # Whole runs on faulty kernels: is each fault found, shrunk to its minimum, explained, and told apart from others?
 test-detection: $(READY)
-	$(BIN)/pytest -n auto --dist worksteal $(patsubst %,tests/heavy/test_%.py,detection shrinking explain own_ops outside_events)
+	$(BIN)/pytest -n auto --dist worksteal $(patsubst %,tests/heavy/test_%.py,detection shrinking explain own_ops outside_events llm_ops)
 
 # Runs the third-party kernels that ship as targets, the slow interpreters, programs, and torch on a stand-in device.
 test-builtin: $(READY)
-	$(BIN)/pytest -n auto --dist worksteal $(patsubst %,tests/heavy/test_%.py,builtin pallas triton programs standin_device)
+	$(BIN)/pytest -n auto --dist worksteal $(patsubst %,tests/heavy/test_%.py,builtin pallas triton programs standin_device seed_forms)
 
 # Installs the last commit, from a wheel and from a git URL, into fresh environments.
 test-package: $(READY)

@@ -11,8 +11,9 @@ from tilefuzz.core.tensor import Tensor
 from tilefuzz.strategies.values.noise import Noise
 from tilefuzz.strategies.values.tensors import offsets, tensors_for
 
-# The typical size of −g. With "strong", the decay over a chunk is far below what float32 holds.
-_DECAYS = {"none": 0.0, "weak": 1 / 256, "usual": 1 / 8, "strong": 6.0}
+# The typical size of −g. A "weak" decay is 1 in bfloat16.
+# With "strong", the decay over a chunk is far below what float32 holds.
+_DECAYS = {"none": 0.0, "weak": 1 / 1024, "usual": 1 / 8, "strong": 6.0}
 
 
 def _gated_delta_rule(case: Case) -> Inputs:

@@ -18,8 +18,9 @@ from tilefuzz.strategies.sampling.sizes import FEW
 
 # Few kernels have larger tiles.
 _TILE = 128
-# A size lies in the last of this many tiles. Odd counts break a kernel that takes its tiles in pairs.
-_COUNTS = (2, 2, 3, 3, 5)
+# A size lies in the last of this many tiles. Odd counts break a kernel that takes its tiles in pairs, and 9
+# one that orders its grid in groups of eight.
+_COUNTS = (2, 2, 3, 3, 5, 9)
 # A size with no more values than this is an option: kernels have a variant for each.
 _MOST_VARIANTS = 6
 # In ceilings: what the axes of one cell may cost, and what a case may cost once it takes in more cells.

@@ -141,5 +141,6 @@ def sinks_and_slopes(case: Case) -> dict[str, Array]:
         inputs["sinks"] = level + spread * noise.normal("sinks", heads)
     if "alibi_slopes" in case.optional:
         steepest = {"zeros": 0.0, "geometric": 0.75, "gentle": 3 / 512}[case["alibi_slopes"]]
-        inputs["alibi_slopes"] = np.ldexp(steepest, -(np.arange(heads) % 8))
+        rounds, places = np.divmod(np.arange(heads), 7)  # so that heads a tile apart have other slopes
+        inputs["alibi_slopes"] = np.ldexp(steepest, -places) / (1 + rounds)
     return {name: array.astype(np.float32) for name, array in inputs.items()}
