@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from tilefuzz.core.precision import Precision
 from tilefuzz.targets.declare import Kernel, target
 
 
@@ -42,6 +43,7 @@ def recurrent(q: Any, k: Any, v: Any, g: Any, beta: Any, cu_seqlens: Any, scale:
 @target(
     "rope", name="triton.liger_rope_backward", framework="triton", needs="liger_kernel", backward=True,
     where={"tokens": range(1, 33)},  # ours, for the interpreter
+    precision=Precision(operands="input"),  # it multiplies in the dtype of the table
 )  # fmt: skip
 def liger_rope(q: Any, k: Any, positions: Any, cos_sin: Any) -> Any:
     """Liger Kernel's rotary embedding, and its backward pass"""

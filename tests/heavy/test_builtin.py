@@ -49,7 +49,7 @@ def test_a_shipped_finding_replays_by_its_id(project):
 
 def test_models_are_clean_on_their_own_domains_and_say_what_they_are(project):
     result = project.run(target="model.pypto*", cases=40)
-    assert result.status == 0 and len(result.json["targets"]) == 4
+    assert result.status == 0 and len(result.json["targets"]) == 6
     assert all("model" in each["ran_on"] and each["cases"] == 40 for each in result.json["targets"])
 
 

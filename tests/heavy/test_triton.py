@@ -88,7 +88,7 @@ AUTOTUNED = """
 
     @tilefuzz.target("add", framework="triton", where={{"dtype": "float32", "rows": range(1, 4), "cols": range(1, 99)}})
     def kernel(x, y, out):
-        add[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, out, x.numel())
+        add[lambda meta: (triton.cdiv(meta["x"].numel(), meta["BLOCK"]),)](x, y, out, x.numel())
 """
 
 

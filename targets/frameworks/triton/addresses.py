@@ -71,17 +71,18 @@ def _launch(original: Callable[..., Any], executor: Any, *arguments: Any, **name
     given = dict(zip(executor.arg_names, arguments, strict=False)) | named
     _extents[:] = [extent for name, value in given.items() for extent in _extents_of(value, name)]
     _kernel_name, _makes_pointers, _mixes_pointers = executor.fn.__name__, False, False
-    executor.grid, grid = partial(_last_programs, executor.grid), executor.grid
+    executor.grid, grid = partial(_last_programs, executor.grid, given), executor.grid
     try:
         return original(executor, *arguments, **named)
     finally:
         executor.grid = grid
 
 
-def _last_programs(given: Any, arguments: dict[str, Any]) -> tuple[int, ...]:
+def _last_programs(asked: Any, given: dict[str, Any], converted: dict[str, Any]) -> tuple[int, ...]:
     """Returns the grid to run. A case lies at the end of its huge tensors, and the rest would take hours."""
     global _grid, _left_out, has_left_out_programs
-    grid = given(arguments) if callable(given) else given
+    # On a GPU, a function for the grid sees the arguments as they were given, and not as the kernel gets them.
+    grid = asked(converted | given) if callable(asked) else asked
     _grid, _left_out = (*grid, 1, 1)[:3], (0, 0, 0)
     if not _is_huge or math.prod(sizes := list(map(int, _grid))) <= _LARGEST_WHOLE_GRID:
         return tuple(grid)
