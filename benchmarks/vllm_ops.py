@@ -30,7 +30,7 @@ def merge(out_a, lse_a, out_b, lse_b, out, lse):
 
 # It keeps its sum in the dtype of its result.
 @tilefuzz.target(
-    "int4_matmul", framework="triton", 
+    "int4_matmul", framework="triton",
     where={"dtype": "float16", "group_size": [32, 64, 128], "k": range(128, 4097, 128)},
     precision=tilefuzz.Precision(partials="input"),
 )  # fmt: skip
@@ -51,8 +51,7 @@ def mamba_step(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, out):
 
 
 @tilefuzz.target(
-    "causal_conv1d", framework="triton", inplace="states",
-    layout={"x": "token dim", "states": "slot width-1 dim"}
+    "causal_conv1d", framework="triton", inplace="states", layout={"x": "token dim", "states": "slot width-1 dim"}
 )
 def conv(x, weight, states, cu_seqlens, state_indices, has_initial_state, bias, silu):
     activation = "silu" if silu else None

@@ -34,7 +34,8 @@ class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return Off(
             triton=triton, tl=tl, current_platform=Off(fp8_dtype=lambda: torch.float8_e4m3fn), __path__=[],
             get_fp8_min_max=lambda: (-448.0, 448.0), KVQuantMode=IntEnum("KVQuantMode", modes, start=0),
-            get_device_name_as_file_name=lambda: "none", HAS_TRITON=True, VLLM_BATCH_INVARIANT=False, NULL_BLOCK_ID=0, PAD_SLOT_ID=-1,
+            get_device_name_as_file_name=lambda: "none", HAS_TRITON=True,
+            VLLM_BATCH_INVARIANT=False, NULL_BLOCK_ID=0, PAD_SLOT_ID=-1,
         )  # fmt: skip
 
     def exec_module(self, module):

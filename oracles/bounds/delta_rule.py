@@ -50,7 +50,7 @@ def delta_rule(inputs: Inputs, arithmetic: Arithmetic) -> dict[str, Expected]:
         state += key.mT * (share * (v[token] - recalled))
         peak[:] = np.maximum(peak * decay * (1 - 0.5 / _CHUNK), np.maximum(_largest(state), _largest(recalled)))
         # Decays within a chunk come from differences of a running sum of g.
-        log_decay[:] = log_decay * (1 - 0.5 / _CHUNK) - g[token]
+        log_decay[:] = log_decay * (1 - 0.5 / _CHUNK) - np.nan_to_num(g[token], neginf=0.0)
         relative = operand + arithmetic.error_of("exp") + 2 * EPSILON * log_decay
         old[:] = decay**2 * (old + new / _CHUNK)
         old -= share * key.mT * (key @ old)

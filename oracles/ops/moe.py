@@ -17,12 +17,17 @@ from tilefuzz.oracles.ops.references import silu, traced_answers
 from tilefuzz.oracles.ops.rows import row_weights
 from tilefuzz.oracles.selection import Selection
 
+# DeepSeek's router adds this to the sum that it divides by.
+_ADDED_TO_TOTAL = 1e-20
+
 
 def _scores(inputs: Inputs, arithmetic: Arithmetic) -> tuple[Array, Array]:
-    """Returns each expert's score and its error, which is infinite in a row that is not finite."""
+    """Returns each expert's score and its error, which is infinite in a row whose largest logit is not finite."""
     logits = decoded(inputs["logits"])
-    is_finite = np.isfinite(logits).all(-1, keepdims=True)
-    logits = np.where(is_finite, logits, 0.0)
+    best = logits.max(-1, keepdims=True)
+    is_finite = np.isfinite(best)
+    # An expert that is masked with −∞ scores 0.
+    logits = np.where(is_finite, np.where(logits == -np.inf, 2 * np.minimum(best, 0) - 1000, logits), 0.0)
     if inputs.get("scoring") == "sigmoid":
         scores = sigmoid_bound(Expected(logits, np.zeros_like(logits), logits), arithmetic)
     else:
@@ -61,7 +66,7 @@ def _weights(inputs: Inputs, scores: Array, error: Array, arithmetic: Arithmetic
     )
     bound = np.where(is_valid, bound, np.inf)
     if inputs.get("renormalize"):
-        total, total_error = value.sum(1, keepdims=True), bound.sum(1, keepdims=True)
+        total, total_error = value.sum(1, keepdims=True), bound.sum(1, keepdims=True) + _ADDED_TO_TOTAL
         own = arithmetic.sum_error(ids.shape[1] + 2) + arithmetic.error_of("reciprocal") + arithmetic.roundoff
         value = np.where(total > 0, value / total, 0.0)
         bound = np.where(

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from tilefuzz.core.case import Inputs
-from tilefuzz.core.formats import E8M0, FLOAT8_E4M3FN, FLOAT8_E4M3FNUZ, FLUSH, FORMATS, Array, Format, decoded
+from tilefuzz.core.formats import E8M0, FLOAT8_E4M3FN, FLOAT8_E4M3FNUZ, FLUSH, FORMATS, INT8, Array, Format, decoded
 from tilefuzz.core.nibbles import E2M1, PAIR, e2m1_codes, packed
 from tilefuzz.core.op import Conventions, Op
 from tilefuzz.core.ops.quantize import block_of
@@ -16,8 +16,11 @@ from tilefuzz.oracles.answers import Answers
 from tilefuzz.oracles.bounds.arithmetic import Arithmetic, extra_roundoff
 from tilefuzz.oracles.expected import EPSILON, Expected
 
-# So that they never divide by zero, kernels take a block's largest magnitude to be at least something up to this.
-_HIGHEST_FLOOR = 1 / 512
+# So that they never divide by zero, kernels take the largest magnitude to be at least something up to these: vLLM's for
+# a row or a tensor, and DeepGEMM's for a block.
+_ROW_FLOOR, _BLOCK_FLOOR = 1 / 512, 1e-4
+# torchao keeps NVFP4's scales to normal numbers.
+_LEAST_NORMAL_SCALE = 2.0**-6
 # vLLM keeps to this, although the format goes up to 240.
 _FNUZ_LARGEST = 224.0
 
@@ -48,17 +51,17 @@ def _scales(inputs: Inputs, format: Format, error: float, conventions: Conventio
     if scheme == "nvfp4":
         step, most = FLOAT8_E4M3FN.step(exact), FLOAT8_E4M3FN.largest
         neighbours = [np.rint(exact / step), np.ceil(exact * (1 + error) / step), np.floor(exact * (1 - error) / step)]
-        return _one_of([np.minimum(steps * step, most) for steps in neighbours], 0.0, is_zero)
+        choices = [np.minimum(steps * step, most) for steps in neighbours]
+        return _one_of([*choices, np.maximum(choices[0], _LEAST_NORMAL_SCALE)], 0.0, is_zero)
     if scheme in ("mx", "mxfp4") or conventions.get("scales") == "power_of_two":
         answer = _one_of(_powers_of_two(exact, largest, format, error), 0.0, is_zero)
     else:
         other_largest = [exact * format.largest / _FNUZ_LARGEST] * (format is FLOAT8_E4M3FNUZ)
         answer = _one_of([exact, *other_largest], error, is_zero)
     # Below the floor, a scale may be anything from its own value up to the floor's.
-    floor = 2 * _HIGHEST_FLOOR / format.largest
-    raised = Expected(
-        exact, np.maximum(floor - exact, 0) * (largest < _HIGHEST_FLOOR), exact, under=FLUSH + 0 * exact, final=True
-    )
+    floor = _ROW_FLOOR if scheme in ("per_token", "per_tensor") else _BLOCK_FLOOR
+    room = np.maximum(2 * floor / format.largest - exact, 0) * (largest < floor)
+    raised = Expected(exact, room, exact, under=FLUSH + 0 * exact, final=True)
     return replace(answer, others=[*answer.others, raised])
 
 
@@ -76,8 +79,8 @@ def _quotients(inputs: Inputs, scales: Array) -> tuple[Array, Array]:
 def _codes(inputs: Inputs, format: Format, error: float, scales: Array) -> Expected:
     quotients, is_open = _quotients(inputs, decoded(scales))
     value, size = np.clip(quotients, -format.largest, format.largest), np.full_like(quotients, format.largest)
-    # Dividing by a power of two rounds nothing, so a tie has to go to the even code.
-    is_exact = (np.abs(np.frexp(decoded(scales))[0]) == 0.5).all() and error < 2.0**-16
+    # Dividing by a power of two rounds nothing, so a tie must go to the even code. For int8, C's round is usual too.
+    is_exact = format is not INT8 and (np.abs(np.frexp(decoded(scales))[0]) == 0.5).all() and error < 2.0**-16
     bound = np.where(is_open, np.abs(value) + format.step(value), 0.0)
     first, *others = (
         Expected(

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-
 from first_failure import first_failures
+
 from helpers import KERNELS, build, campaign_cases
 from tilefuzz.core.nibbles import e2m1_codes
 from tilefuzz.core.ops import OPS

@@ -177,12 +177,13 @@ def _write_reproducer(
     corpus: Corpus,
 ) -> str:
     """Writes a standalone script if there can be one. Returns how to run it, or why there is none."""
-    reason = reproducer.why_not(finding, calling)
+    judge = judge_of(golden)
+    reason = reproducer.why_not(finding, calling, judge)
     if reason or not calling:
         return f"none, since {reason}"
     source = finding.source.partition("::")[0]
     is_named = builtin or bool(sources.target) or was_named(source, corpus, read_settings())
-    reproducer.write(folder, finding, judge_of(golden), calling, builtin=builtin, source=source if is_named else "")
+    reproducer.write(folder, finding, judge, calling, builtin=builtin, source=source if is_named else "")
     command = ["python", str(folder / reproducer.SCRIPT), *([] if builtin else parts_of(source or "KERNEL_FILE"))]
     has_own_wrapper = builtin or len(parts_of(source)) > 1
     needs = (

@@ -48,7 +48,13 @@ _NOT_ALONE: dict[str, str] = {
 }
 
 
-def why_not(finding: Finding, calling: Calling | None) -> str | None:
+def _judged_by_another(judge: Judge) -> dict[str, str]:
+    """Returns the outputs whose right values follow from a choice in another output, with that output's name."""
+    answers = {name: answer for name, answer in judge.answers.items() if isinstance(answer, Expected)}
+    return {name: answer.given[0] for name, answer in answers.items() if answer.given}
+
+
+def why_not(finding: Finding, calling: Calling | None, judge: Judge) -> str | None:
     """Returns why a finding can have no reproducer, or None if it can."""
     if calling is None:
         return "the finding does not say how its kernel is called. Name the kernel with --target"
@@ -58,6 +64,8 @@ def why_not(finding: Finding, calling: Calling | None) -> str | None:
         return "it takes the TPU compiler to see it"
     if elements_before(finding.case["strides"]):
         return "the files hold only the ends of its huge tensors. Use `tilefuzz replay`"
+    if other := _judged_by_another(judge).get(finding.output or ""):
+        return f"it takes the oracle to judge {finding.output} by the kernel's own {other}. Use `tilefuzz replay`"
     return _NOT_ALONE.get(finding.kind)
 
 
@@ -75,6 +83,7 @@ def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, bui
         earlier_calls.append(add_call(f"{position}.", PreparedCase(case, earlier), Fill.POISON))
     is_solution = len(parts_of(finding.source)) > 1
     loader, for_adapters = _loader(op, calling, knobs, builtin=builtin, is_solution=is_solution)
+    judged_alone = [name for name in judge.buffers if name not in _judged_by_another(judge)]
     record = {
         **for_adapters,
         "source": parts_of(source) if is_solution else source,
@@ -89,7 +98,7 @@ def write(folder: Path, finding: Finding, judge: Judge, calling: Calling, *, bui
         "atomics": calling.atomics,
         "repeats": _FLAKY_REPEATS if finding.flaky or finding.kind is Kind.NONDETERMINISTIC else 1,
         # Another output may have a bug of its own on the same case, which has a finding of its own.
-        "checked": [finding.output] if finding.output in judge.buffers else list(judge.buffers),
+        "checked": [finding.output] if finding.output in judge.buffers else judged_alone,
         **_add_outputs(data, judge, calling),
     }
     prepare = ""

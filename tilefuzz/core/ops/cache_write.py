@@ -34,7 +34,7 @@ def _cost(case: Fields) -> float:
 KV_CACHE_WRITE = Op(
     name="kv_cache_write",
     family="cache_write",
-    about="stores each token's key and value in its slot, in place. Every other slot stays as it is, bit for bit",
+    about="stores each token's key and value in its slot, in place. Every other slot stays as it is",
     arguments=(
         TensorSpec("key", "token kv_head dim"),
         TensorSpec("value", "token kv_head dim"),

@@ -26,9 +26,10 @@ def _route_sizes(inputs: Inputs) -> dict[str, int]:
         experts % groups == 0 and inputs.get("top_groups", 1) <= groups,
         "groups must divide the experts, and top_groups not exceed it.",
     )
+    need(("groups" in inputs) == ("top_groups" in inputs), "groups and top_groups go together.")
     need(
         0 < inputs["top_k"] <= inputs.get("top_groups", 1) * experts // groups,
-        "top_k exceeds the experts to choose from.",
+        "top_k must be from 1 to the number of experts to choose from.",
     )
     return {"top_k": inputs["top_k"]}
 
@@ -85,7 +86,7 @@ MOE_ROUTE = Op(
         TensorSpec(
             "ids",
             "token top_k",
-            "int32, in any order, with any choice among ties. A row that is not finite may have any distinct ones",
+            "int32, in any order, with any choice among ties. A row of padding may have any distinct ones",
             dtype="int32",
             output_dtypes=any_index_dtype,
         ),

@@ -28,6 +28,7 @@ def block_of(settings: Fields, cols: int) -> int:
 
 def _sizes(schemes: tuple[str, ...], inputs: Inputs) -> dict[str, int]:
     cols = inputs["x"].shape[1]
+    need(inputs["x"].size, "x must not be empty.")
     need(inputs["scheme"] in schemes, f"scheme must be one of {', '.join(schemes)}.")
     need(schemes is SCHEMES or cols % 2 == 0, "x must have an even number of columns.")
     return {"block": -(-cols // max(block_of(inputs, cols), 1)), "col/2": cols // 2}

@@ -95,6 +95,7 @@ GATED_DELTA_RULE = Op(
 
 def _conv_sizes(inputs: Inputs) -> dict[str, int]:
     slots = inputs["state_indices"]
+    need(inputs["weight"].shape[1] > 1, "weight must have at least 2 taps.")
     need(
         (slots < len(inputs["states"])).all() and len(set(slots[slots >= 0])) == (slots >= 0).sum(),
         "state_indices must be distinct slots, or -1.",
