@@ -5,7 +5,8 @@ READY := .venv/.ready
 LIBTPU := .venv/libtpu
 WHEELS := .venv/wheels
 WORKFLOWS := $(patsubst %,tests/fuzz/test_%.py,against campaign declarations examples hidden_faults problems rare_failures several_outputs smoke) \
-	tests/corpus/test_reproducer.py tests/corpus/test_tidy.py tests/targets/test_far.py tests/oracles/test_front_ends.py
+	tests/corpus/test_reproducer.py tests/corpus/test_tidy.py tests/targets/test_far.py tests/oracles/test_front_ends.py \
+	tests/oracles/test_samples.py tests/strategies/test_validity.py
 
 .PHONY: fuzz test test-workflows test-detection test-builtin test-browser test-cluster test-npu test-libtpu test-package lint bench docs
 

@@ -168,6 +168,11 @@ def campaign_cases(op, count, *, where=None, optional=None, compiles=False):
     return list(itertools.islice(stream(space, "tests", compiles=compiles), count))
 
 
+def without_sinks_or_alibi(op):
+    """The other optional arguments. tests/heavy/test_llm_ops.py has the kernels that take these two."""
+    return [name for name in OPS[op].optional if name not in ("sinks", "alibi_slopes")]
+
+
 def wait_for(condition):
     deadline = time.monotonic() + 120
     while not condition():

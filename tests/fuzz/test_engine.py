@@ -14,7 +14,8 @@ ENGINE = sorted(path for folder in ("campaign", "execute", "triage") for path in
 NAMESAKES = {
     ("resume.py", "seed"), ("changes.py", "scores"), ("explain.py", "scores"),
     ("projection.py", "values"), ("checkpoint.py", "bits"),
-    ("checkpoint.py", "x"),
+    ("checkpoint.py", "x"), ("checkpoint.py", "gaps"), ("threshold.py", "g"), ("cluster.py", "g"),
+    ("resume.py", "exact"),
 }  # fmt: skip
 
 

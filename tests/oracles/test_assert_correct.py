@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from helpers import campaign_cases
+from helpers import campaign_cases, without_sinks_or_alibi
 from kernels.attention import dense, paged
 from kernels.softmaxes import online, split, two_pass
 from tilefuzz import Precision, UsageError
@@ -34,11 +34,11 @@ def test_opt_in_inputs_pass_a_sound_kernel(attend):
         "seq_len": range(200), "q_len": range(4), "padding": ["minus_one", "out_of_range"], "scale": [0.0, -0.5, 1.0],
         "strides": ["transposed", "every_other"], "values": ["normal", "nan", "spike"],
     }  # fmt: skip
-    for case in campaign_cases("paged_attention", 60, where=where):
+    for case in campaign_cases("paged_attention", 60, where=where, optional=without_sinks_or_alibi("paged_attention")):
         inputs = materialise(case)
         assert_correct("paged_attention", inputs, paged(attend, **inputs))
     where = {"seq_len": range(80), "extra_queries": True, "bias": ["minus_inf", "normal"]}
-    for case in campaign_cases("attention", 60, where=where):
+    for case in campaign_cases("attention", 60, where=where, optional=without_sinks_or_alibi("attention")):
         inputs = materialise(case)
         assert_correct("attention", inputs, dense(attend, **inputs))
 

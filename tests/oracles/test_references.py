@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from helpers import build, campaign_cases
+from helpers import build, campaign_cases, without_sinks_or_alibi
 from tilefuzz import Precision
 from tilefuzz.core.ops import OPS
 from tilefuzz.oracles.verdict import Judge
@@ -68,7 +68,7 @@ def dense(inputs):
 def test_reference_matches_torch_in_float64(op, independent, optional):
     has_q_len = op == "attention" or optional is None
     where = {} if op == "softmax" else {name: each for name, each in SMALL.items() if has_q_len or name != "q_len"}
-    for case in campaign_cases(op, 60, where=where, optional=optional):
+    for case in campaign_cases(op, 60, where=where, optional=without_sinks_or_alibi(op) if optional is None else []):
         inputs = build(case)
         expected = Judge(OPS[op], inputs, case.optional, Precision(), OPS[op].resolve_conventions({})).answers
         for ours, theirs in zip(expected.values(), independent(inputs), strict=False):

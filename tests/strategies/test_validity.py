@@ -74,7 +74,8 @@ def test_live_values_are_finite_and_dead_ones_poisoned(op):
         inputs = build(case)
         dead = OPS[op].dead(inputs)
         for name, array in inputs.items():
-            if isinstance(array, np.ndarray) and array.dtype.kind != "i":
+            may_be_infinite = name in ("lse_a", "lse_b") or (name, case["values"]) == ("logits", "padding_rows")
+            if isinstance(array, np.ndarray) and array.dtype.kind != "i" and not may_be_infinite:
                 lost = ~np.isfinite(array.astype(np.float32))
                 mask = dead.get(name, np.array(False))
                 assert (lost == mask.reshape(mask.shape + (1,) * (lost.ndim - mask.ndim))).all(), (name, case)
