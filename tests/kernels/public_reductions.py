@@ -1,6 +1,6 @@
 """Model-written models of public bug reports, written without sight of tilefuzz's strategies.
 
-Padding, reductions and a loss. The rest are in public_others.py.
+Padding, reductions and a loss.
 """
 
 import numpy as np

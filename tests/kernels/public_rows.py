@@ -1,6 +1,6 @@
 """Model-written models of public bug reports, written without sight of tilefuzz's strategies.
 
-Matmuls, norms, softmax and top-k. The rest are in public_others_2.py.
+Matmuls, norms, softmax and top-k.
 """
 
 import numpy as np
