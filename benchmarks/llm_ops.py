@@ -1,9 +1,10 @@
 """Fuzzes the kernels in tests/kernels/llm_*.py: is each fault found in 2,000 cases, and are the sound ones left alone?
 
-The arguments, if any, are "faults" and the families whose sound kernels get 10,000 cases in all.
+The arguments, if any, are "faults" and the families whose sound kernels get CASES cases in all, by default 10,000.
 """
 
 import importlib
+import os
 import sys
 from collections import defaultdict
 from statistics import mean, median
@@ -12,7 +13,7 @@ from common import FAMILY_OF, TESTS, fuzz, fuzz_all, in_parallel, samples, table
 
 from tilefuzz.targets.builtin import SPECS
 
-CASES = 10_000
+CASES = int(os.environ.get("CASES", 10_000))
 FILES = sorted(TESTS.glob("kernels/llm_*.py"))
 kernels = samples(*(file.stem for file in FILES))
 sound = defaultdict(list)

@@ -105,7 +105,7 @@ def _fused_moe(
             if w1_order == "interleaved"
             else np.split(h, 2, 1)[:: -1 if w1_order == "up_first" else 1]
         )
-        chosen[token, choice] = layer(silu(gate) * up, w2, w2_scale, expert)
+        chosen[token, choice] = layer((silu(gate).astype(x.dtype) * up).astype(x.dtype), w2, w2_scale, expert)
     return (chosen * topk_weights[..., None]).astype(x.dtype).sum(1)
 
 

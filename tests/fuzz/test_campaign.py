@@ -67,8 +67,9 @@ def test_coverage_names_what_was_never_reached(project):
     project.softmax('if x.dtype == np.float16 and rows == 1: raise tilefuzz.Unsupported("no")', SMALL)
     result = project.run("--verbose", cases=600)
     coverage = result.target["coverage"]
-    first, *edges = coverage["never_reached"]  # an edge has one case in each design, which may be declined
-    assert first == "dtype=float16 rows=1" and all("%" in edge for edge in edges) and len(edges) < 8
+    first, *edges = coverage["never_reached"]  # a cell may have only one case so far, which may be declined
+    assert first == "dtype=float16 rows=1" and len(edges) < 8
+    assert all("%" in edge or "rows=1" in edge.split() for edge in edges)
     assert coverage["reached"] == coverage["cells"] - 1 - len(edges) and "unreached dtype=float16 rows=1" in result.out
 
 

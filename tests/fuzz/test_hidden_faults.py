@@ -61,9 +61,9 @@ def test_declared_padding_may_be_read_and_no_more(project):
 
 def test_a_matrix_librarys_own_short_read_is_not_blamed(project):
     in_c(project, "aligned")
-    (project.folder / "copy.so").rename(project.folder / "libsomeblas.so")
+    (project.folder / "copy.so").rename(project.folder / "libopenblas.so")
     source = (project.folder / "k.py").read_text()
-    (project.folder / "k.py").write_text(source.replace("copy.so", "libsomeblas.so").replace(".aligned", ".past"))
+    (project.folder / "k.py").write_text(source.replace("copy.so", "libopenblas.so").replace(".aligned", ".past"))
     assert project.run(cases=30).status == 0
 
 

@@ -13,6 +13,8 @@ from tilefuzz.core.nibbles import e2m1_codes
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.precision import Precision
 from tilefuzz.oracles.answers import compute_answers
+from tilefuzz.oracles import assert_correct
+from tilefuzz.targets.builtin import torch_layers
 
 FILES = sorted(file.name for file in KERNELS.glob("llm_*.py"))
 # These take hundreds of cases, or huge tensors. benchmarks/llm_ops.py runs them.
@@ -72,6 +74,15 @@ def test_sinks_and_alibi_are_an_extra_key_and_a_mask_in_torch():
             mask = torch.cat([mask, given["sinks"][:, None, None].expand(-1, len(age), 1)], -1)
             out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=given["scale"], enable_gqa=True)
             assert_close(answers["out"][first:end], out.transpose(0, 1))
+
+
+def test_an_expert_may_round_its_activation_to_a_subnormal():
+    inputs = {"x": np.float16([[1]]), "w1": np.float16([[[-18], [1000]]]), "w2": np.float16([[[1000]]])}
+    inputs |= {"topk_weights": np.float32([[1]]), "topk_ids": np.int32([[0]])}
+    out = torch_layers.fused_moe(**{name: torch.from_numpy(x) for name, x in inputs.items()})
+    assert_correct("fused_moe", inputs, out)
+    with pytest.raises(AssertionError):
+        assert_correct("fused_moe", inputs, 2 * out)
 
 
 def test_four_bit_codes_are_those_of_ml_dtypes():
