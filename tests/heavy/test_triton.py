@@ -45,7 +45,7 @@ def test_a_wrapper_may_take_a_gpu_for_granted_but_must_launch_a_kernel(project):
     assert (target["cases"], target["without_launch"], target["status"]) == (10, 10, "inconclusive")
 
 
-@pytest.mark.parametrize(("pattern", "count"), [("triton.[pl]*", 8), ("triton.fla_*", 2)])
+@pytest.mark.parametrize(("pattern", "count"), [("triton.[pl]*", 10), ("triton.fla_*", 4)])
 def test_the_builtin_triton_kernels_run_clean(project, pattern, count):
     result = project.cli("run", pattern, "--cases", 6, "--seed", 1, "--where", "batch=1,2")
     assert result.status == 0 and [each["cases"] for each in result.json["targets"]] == [6] * count, result.out

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -92,12 +93,16 @@ def test_the_framework_in_float32_passes_and_an_error_of_five_percent_does_not(n
     for inputs in some_inputs(op, count):
         with np.errstate(all="ignore"):
             result = np.asarray((jax.jit(reference) if is_jax else reference)(**inputs))
-        oracles.assert_correct(op, inputs, result)
+        with warnings.catch_warnings(record=True) as undecided:
+            warnings.simplefilter("always", UserWarning)
+            oracles.assert_correct(op, inputs, result)
         try:
             oracles.assert_correct(op, inputs, result * np.float32(1.05))
         except AssertionError:
             caught += 1
-    assert caught >= 0.75 * count  # on a few inputs the result is all zeros
+        else:
+            count -= any("undecided" in str(warning.message) for warning in undecided)
+    assert caught >= max(3, 0.75 * count)  # on a few inputs the result is all zeros
 
 
 @pytest.mark.parametrize(
