@@ -88,7 +88,7 @@ AUTOTUNED = """
 
     @tilefuzz.target("add", framework="triton", where={{"dtype": "float32", "rows": range(1, 4), "cols": range(1, 99)}})
     def kernel(x, y, out):
-        add[lambda meta: (triton.cdiv(meta["x"].numel(), meta["BLOCK"]),)](x, y, out, x.numel())
+        add[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, out, x.numel())
 """
 
 
@@ -138,7 +138,8 @@ def test_a_backward_kernel_gets_the_chosen_configuration_and_its_inputs_layout(p
 
         def launch(x, is_backward):
             out = torch.empty(x.shape, dtype=x.dtype)
-            scaled[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x.contiguous(), out, x.numel(), is_backward)
+            grid = lambda meta: (triton.cdiv(meta["x"].numel(), meta["BLOCK"]),)  # as on a GPU, it sees the tensor
+            scaled[grid](x.contiguous(), out, x.numel(), is_backward)
             return out
 
         class Double(torch.autograd.Function):
