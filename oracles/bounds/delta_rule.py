@@ -39,6 +39,8 @@ def delta_rule(inputs: Inputs, arithmetic: Arithmetic) -> dict[str, Expected]:
     recent, earlier = np.zeros((2, *shape, key_dim, key_dim))
     # The largest state, and the sum of −g, that this chunk may have seen; and a bound on what `per_step` has added.
     peaks, log_decays, drifts = _largest(states), *np.zeros((2, *shape, 1, 1))
+    # The largest update in this chunk, without its decay.
+    updates = np.zeros_like(peaks)
     out = Expected.zeros(v.shape)
     for step in range(lengths[0]):
         count = np.count_nonzero(lengths > step)
@@ -47,7 +49,9 @@ def delta_rule(inputs: Inputs, arithmetic: Arithmetic) -> dict[str, Expected]:
         key, query, decay, share = k[token], q[token], np.exp(g[token]), beta[token]
         state *= decay
         recalled = key @ state
-        state += key.mT * (share * (v[token] - recalled))
+        update = share * (v[token] - recalled)
+        state += key.mT * update
+        updates[:count] = np.maximum(updates[:count] * (1 - 0.5 / _CHUNK), _largest(update))
         peak[:] = np.maximum(peak * decay * (1 - 0.5 / _CHUNK), np.maximum(_largest(state), _largest(recalled)))
         # Decays within a chunk come from differences of a running sum of g.
         log_decay[:] = log_decay * (1 - 0.5 / _CHUNK) - np.nan_to_num(g[token], neginf=0.0)
@@ -60,7 +64,9 @@ def delta_rule(inputs: Inputs, arithmetic: Arithmetic) -> dict[str, Expected]:
         drift[:] = drift * decay + per_step * peak
         # The rounded query meets the rounded state, and the query's products with the keys are rounded.
         direct = (relative + underflow) * np.abs(query).sum(-1, keepdims=True).clip(max=4 * _largest(query)) * peak
-        variance = np.abs(query @ (old + new) @ query.mT) + direct**2
+        # Those products hold the decay, so they may be subnormal, with an error that does not decay.
+        subnormal = underflow * max(1.0, abs(inputs["scale"])) * updates[:count]
+        variance = np.abs(query @ (old + new) @ query.mT) + direct**2 + subnormal**2
         out.value[token], out.size[token] = query @ state, _largest(np.abs(query) @ np.abs(state))
         out.bound[token] = _ROUNDOFFS * variance**0.5 + np.abs(query).sum(-1, keepdims=True) * (drift + underflow)
     variances = np.abs(np.diagonal(recent + earlier, axis1=2, axis2=3))[..., None] + (operand * peaks) ** 2

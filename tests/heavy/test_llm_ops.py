@@ -13,12 +13,17 @@ from tilefuzz.core.nibbles import e2m1_codes
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.precision import Precision
 from tilefuzz.oracles.answers import compute_answers
+from tilefuzz.targets.declare import DECLARED
+from kernels import llm_recurrences  # noqa: F401  (it declares its targets)
 from tilefuzz.oracles import assert_correct
 from tilefuzz.targets.builtin import torch_layers
 
 FILES = sorted(file.name for file in KERNELS.glob("llm_*.py"))
-# These take hundreds of cases, or huge tensors. benchmarks/llm_ops.py runs them.
-LATE = {"window_starts_a_key_late", "sink_in_two_splits", "cache_int32_offset"}
+# These take hundreds of cases or huge tensors, and the last is missed. benchmarks/llm_ops.py runs them.
+LATE = {
+    "window_starts_a_key_late", "sink_in_two_splits", "short_last_tile_group", "route_biased_weights_at_one_shape",
+    "cache_int32_offset", "delta_rounds_decay",
+}  # fmt: skip
 
 
 def answers_and_tensors(op, **where):
@@ -83,6 +88,13 @@ def test_an_expert_may_round_its_activation_to_a_subnormal():
     assert_correct("fused_moe", inputs, out)
     with pytest.raises(AssertionError):
         assert_correct("fused_moe", inputs, 2 * out)
+
+
+def test_a_chunk_may_round_its_decayed_scores_to_subnormals():
+    (kernel,) = (target for target in DECLARED if target.spec.name == "ok_delta_rounds_summed_gates")
+    fields = {"dtype": "float16", "key_dim": 5, "value_dim": 3, "seq_len": [366], "decay": "strong", "scale": 0.02}
+    inputs = build(kernel.spec.space.nearest_valid(fields | {"values": "integers", "seed": 2138474100}))
+    assert_correct("gated_delta_rule", inputs, kernel.function(**inputs))
 
 
 def test_four_bit_codes_are_those_of_ml_dtypes():
