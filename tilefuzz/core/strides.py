@@ -61,7 +61,12 @@ def style_for(op: Op, case: Case, name: str, data: Array | None = None, layout: 
     Seed 0 strides every tensor. Other seeds leave a third contiguous, so that strides differ.
     """
     if op.gradients and name in op.gradients.cotangents.values():
-        return str(case["cotangent_strides"])
+        own: str = case["cotangent_strides"]
+        if own in BROADCASTS and layout and layout.is_tiled:
+            return "contiguous"
+        if own == "broadcast_rows" and layout and layout.order:  # its values repeat along the op's last axis
+            return f"{_ALONG}{list(layout.order).index(len(layout.order) - 1)}"
+        return own
     style: str = case["strides"]
     if style == "contiguous" or elements_before(style) or _seed_of(case, name) % 3 == 0:
         return "contiguous"
