@@ -13,7 +13,7 @@ from tilefuzz.fuzz.triage.rounding.evidence import Group
 from tilefuzz.fuzz.triage.rounding.pattern import Pattern, Sample
 
 _SECONDS = 6.0
-_SEEDS, _MOST_NOT_STEADY = 4, 1
+_SEEDS, _MOST_NOT_STEADY = 6, 1
 # A sum in a 16-bit format stops growing after a few hundred terms. Its error is then steady, though it is rounding.
 _LONGEST_SHORT_SUM = 48
 
