@@ -52,7 +52,11 @@ def mamba_step(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, out):
 
 # It multiplies in the input dtype.
 @tilefuzz.target(
-    "causal_conv1d", precision=tilefuzz.Precision(operands="input"), framework="triton", inplace="states", layout={"x": "token dim", "states": "slot width-1 dim"}
+    "causal_conv1d",
+    precision=tilefuzz.Precision(operands="input"),
+    framework="triton",
+    inplace="states",
+    layout={"x": "token dim", "states": "slot width-1 dim"},
 )
 def conv(x, weight, states, cu_seqlens, state_indices, has_initial_state, bias, silu):
     activation = "silu" if silu else None

@@ -9,14 +9,14 @@ import torch
 from first_failure import first_failures
 
 from helpers import KERNELS, build, campaign_cases
+from kernels import llm_recurrences  # noqa: F401  (it declares its targets)
 from tilefuzz.core.nibbles import e2m1_codes
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.precision import Precision
-from tilefuzz.oracles.answers import compute_answers
-from tilefuzz.targets.declare import DECLARED
-from kernels import llm_recurrences  # noqa: F401  (it declares its targets)
 from tilefuzz.oracles import assert_correct
+from tilefuzz.oracles.answers import compute_answers
 from tilefuzz.targets.builtin import torch_layers
+from tilefuzz.targets.declare import DECLARED
 
 FILES = sorted(file.name for file in KERNELS.glob("llm_*.py"))
 # These take hundreds of cases or huge tensors, and the last is missed. benchmarks/llm_ops.py runs them.
