@@ -179,3 +179,10 @@ def test_the_reference_page_is_current():
         [sys.executable, "-m", "tilefuzz.fuzz.reporting.op_reference"], capture_output=True, text=True
     ).stdout
     assert generated == (README.parent / "docs" / "reference.md").read_text(), "run `make docs`"
+
+
+def test_a_value_named_none_can_be_asked_for(project):
+    result = project.run(
+        "--where", "padding=none", "--where", "tokens=1..4", target="model.torch_kv_cache_write", cases=10
+    )
+    assert result.status == 0 and result.target["cases"] == 10

@@ -98,6 +98,8 @@ class Field:
         elif isinstance(value, numbers.Real) and not isinstance(value, bool):
             return self._number(value)
         valid = (*self.default.named, *self.opt_in)
+        if value is None and "none" in valid:  # on the command line, that word is read as None
+            return "none"
         if isinstance(value, str | bool | None) and value in valid:
             return valid[valid.index(value)]
         if self.type in ("size", "real"):
