@@ -20,7 +20,7 @@ from tilefuzz.oracles.expected import EPSILON, Expected
 # a row or a tensor, and DeepGEMM's for a block.
 _ROW_FLOOR, _BLOCK_FLOOR = 1 / 512, 1e-4
 # torchao keeps NVFP4's scales to normal numbers.
-_LEAST_NORMAL_SCALE = 2.0**-6
+_LEAST_NORMAL_SCALE = 2.0**FLOAT8_E4M3FN.min_exponent
 # vLLM keeps to this, although the format goes up to 240.
 _FNUZ_LARGEST = 224.0
 
