@@ -13,7 +13,9 @@ _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def _model(op: str, **options: Any) -> Callable[[Kernel], Kernel]:
-    return target(op, name=f"model.torch_{op}", framework="torch", device="cpu", **options)
+    return target(
+        op, name=f"model.torch_{op}", framework="torch", device="cpu", runs_as="a model of a kernel", **options
+    )
 
 
 def _spans(offsets: Any) -> Iterator[slice]:
