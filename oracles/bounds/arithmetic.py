@@ -5,8 +5,16 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from tilefuzz.core.formats import COMPUTE_FORMATS, FLOAT8S, FLOAT32, Array, Format
-from tilefuzz.core.precision import DEVICE_ULPS, FLOAT8_SUMS, MATRIX_OPERANDS, Precision, explicit_parts
+from tilefuzz.core.formats import COMPUTE_FORMATS, FLOAT8S, FLOAT16, FLOAT32, Array, Format
+from tilefuzz.core.precision import (
+    DEVICE_ULPS,
+    FLOAT8_SUMS,
+    FLOAT16_OPERANDS,
+    MATRIX_OPERANDS,
+    NVIDIA_PROFILES,
+    Precision,
+    explicit_parts,
+)
 from tilefuzz.oracles.expected import EPSILON
 
 # The weakest arithmetic that an error is ever put down to: everything in one 16-bit format, with crude functions.
@@ -35,6 +43,7 @@ class Arithmetic:
         explicit = explicit_parts(precision)
         if matrix_unit and "operands" not in explicit:
             operands = MATRIX_OPERANDS.get(precision.device, FLOAT32)
+            operands = FLOAT16_OPERANDS.get(precision.device, operands) if input is FLOAT16 else operands
         if matrix_unit and "accumulator" not in explicit and input.name in FLOAT8S:
             accumulator = FLOAT8_SUMS.get(precision.device, FLOAT32)
         return Arithmetic(input, scores, operands, accumulator, partials, precision)
@@ -49,6 +58,12 @@ class Arithmetic:
         if "ulps" in explicit_parts(self.precision):
             return dict.fromkeys(published, ulps)
         return {name: max(ulps, own) for name, own in published.items()}
+
+    @property
+    def fast_tanh_error(self) -> float:
+        """The relative error of NVIDIA's `tanh.approx.f32`, with which 16-bit attention kernels cap their scores."""
+        is_allowed = self.precision.device in NVIDIA_PROFILES and "ulps" not in explicit_parts(self.precision)
+        return 2.0**-11 if is_allowed and self.input.bits < FLOAT32.bits else 0.0
 
     @cached_property
     def without_sums(self) -> "Arithmetic":

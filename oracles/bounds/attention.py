@@ -135,6 +135,7 @@ class Attention:
             steepest = 1 - np.tanh(np.maximum(np.abs(scores) - error, 0.0) / cap) ** 2
             error = error * steepest + cap * (arithmetic.error_of("exp", "tanh") + 2 * EPSILON)
             scores = cap * np.tanh(scores / cap)
+            error += arithmetic.fast_tanh_error * np.abs(scores)
         return scores if bias is None else scores + bias, error, overflows
 
     def _result(self, weights: Weights, v: Operand, shared: Array) -> tuple[Expected, Array | bool]:

@@ -68,15 +68,22 @@ class Calculator:
             passed_on = any(np.isinf(operand.value).any() for operand in operands)
             unbounded = unbounded | (np.isnan(value) if passed_on else ~finite)
         is_computed = bool(lineage.inputs) and (lineage.is_computed or not only_scales)
-        return Bounded(np.asarray(value), np.where(unbounded, np.inf, error), replace(lineage, is_computed=is_computed))
+        return Bounded(
+            np.asarray(value),
+            np.where(unbounded, np.inf, error),
+            replace(lineage, is_computed=is_computed, terms=lineage.terms * only_scales),
+        )
 
     def add(self, a: Bounded, b: Bounded) -> Bounded:
         """Adds two values.
 
         The error is in proportion to the terms, not the sum: a kernel may scale them first, or add them in another
-        order.
+        order. It may also start a sum of products from the other value, as from a bias, and round it each time.
         """
         own = (4 * EPSILON + extra_roundoff(self.arithmetic.operands)) * (a.size + b.size)
+        for summed, start in ((a, b), (b, a)):
+            if terms := summed.lineage.terms:
+                own = own + self._matrix_unit.sum_error(np.sqrt(terms) if self.is_typical else terms) * start.size
         return self._step(a.value + b.value, a.error + b.error, own, a, b, can_be_exact=True)
 
     def multiply(self, a: Bounded, b: Bounded) -> Bounded:
@@ -231,4 +238,4 @@ class Calculator:
             if b.error.any():
                 error = error + (a.most @ b.error) * (1 + arithmetic.sum_error(terms))
         result = self._step(value, error, 0.0, a, b)
-        return replace(result, lineage=replace(result.lineage, is_weight=False))
+        return replace(result, lineage=replace(result.lineage, is_weight=False, terms=terms))

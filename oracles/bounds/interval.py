@@ -17,10 +17,14 @@ class Lineage:
     inputs: frozenset[tuple[str, int]] = frozenset()
     is_computed: bool = False  # more than an input that was moved, or scaled by a constant
     is_weight: bool = False  # it came out of an exponential
+    terms: int = 0  # how many products it is the sum of, if it has since been scaled at most
 
     def __or__(self, other: "Lineage") -> "Lineage":
         return Lineage(
-            self.inputs | other.inputs, self.is_computed or other.is_computed, self.is_weight or other.is_weight
+            self.inputs | other.inputs,
+            self.is_computed or other.is_computed,
+            self.is_weight or other.is_weight,
+            max(self.terms, other.terms),
         )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from tilefuzz.core.formats import FLOAT32, Array, Format
 from tilefuzz.oracles.bounds.arithmetic import extra_roundoff
+from tilefuzz.oracles.bounds.softmax import HOPELESS
 from tilefuzz.oracles.expected import EPSILON
 from tilefuzz.oracles.tracing import primitives
 from tilefuzz.oracles.tracing.decays import Decay
@@ -77,6 +78,11 @@ _RULES: dict[str, tuple[Rule | None, ...]] = {
     "sinh": (lambda g, y, x: g * x.function("cosh"),),
     "cosh": (lambda g, y, x: g * x.function("sinh"),),
     "erf": (lambda g, y, x: g * (-(x * x)).function("exp") * (2 / math.sqrt(math.pi)),),
+    "erfinv": (lambda g, y, x: g * (y * y).function("exp") * (math.sqrt(math.pi) / 2),),
+    "asin": (lambda g, y, x: g * (1.0 - x * x).function("rsqrt"),),
+    "acos": (lambda g, y, x: -(g * (1.0 - x * x).function("rsqrt")),),
+    "acosh": (lambda g, y, x: g * (x * x - 1.0).function("rsqrt"),),
+    "atanh": (lambda g, y, x: g / (1.0 - x * x),),
     "atan": (lambda g, y, x: g / (x * x + 1.0),),
     "asinh": (lambda g, y, x: g * (x * x + 1.0).function("rsqrt"),),
     "sum": (lambda g, *_: g,),
@@ -131,7 +137,7 @@ class _Backward:
     def __init__(self, graph: Graph, inputs: Mapping[str, Traced], storage: Format) -> None:
         self._graph, self._storage = graph, storage
         self.terms: defaultdict[int, list[_Term]] = defaultdict(list)
-        self._cotangents: dict[int, Traced] = {}  # of the steps that have been passed
+        self._received: dict[int, list[_Term]] = {}  # by the additions that have been passed
         self._wanted: set[int] = set()  # the steps that depend on an input, and have a gradient
         for number, step in enumerate(graph.steps):
             depends = any(not self._wanted.isdisjoint(operand.sources) for operand in step.operands)
@@ -172,13 +178,14 @@ class _Backward:
         """
         graph, shape, products = self._graph, chain[0].places.shape, {decay.product for decay in chain}
         squares = np.zeros(shape)
-        for number, cotangent in self._cotangents.items():
+        for number, received in self._received.items():
             step = graph.steps[number]
-            is_update = step.primitive is primitives.ADD and any(
-                products.intersection(operand.sources) for operand in step.operands
-            )
+            is_update = any(products.intersection(operand.sources) for operand in step.operands)
             if is_update and len(step.shape) == len(shape):
-                terms = np.square(graph.values.take(step.ids) * cotangent.value)
+                # The parts of the cotangent may cancel each other too, but reach the running sum one by one.
+                places, ids = map(np.concatenate, zip(*received, strict=True))
+                cotangent = np.bincount(places, np.abs(graph.values.take(ids)), step.stop - step.start)
+                terms = np.square(graph.values.take(step.ids) * cotangent.reshape(step.shape))
                 squares = squares + terms.sum(
                     tuple(axis for axis, size in enumerate(shape) if size != step.shape[axis]), keepdims=True
                 )
@@ -193,8 +200,9 @@ class _Backward:
         """Passes a step's cotangent on to its operands."""
         graph, step = self._graph, self._graph.steps[number]
         assert step.primitive is not None
+        if step.primitive is primitives.ADD:
+            self._received[number] = self.terms[number]
         g, y = self.cotangent_of(number), Traced(graph, step.ids)
-        self._cotangents[number] = g
         operands = [Traced(graph, operand.ids) for operand in step.operands]
         if (places := step.primitive.data) is not None:
             self.send(g[places], operands[0].ids)
@@ -208,6 +216,8 @@ class _Backward:
         for rule, operand in zip(_RULES[name], step.operands, strict=True):
             if rule and not self._wanted.isdisjoint(operand.sources):
                 self.send(rule(g, y, *operands), operand.ids)
+        if name == "divide":
+            self._allow_for_saved_log_sum_exp(step)
         if name == "matmul":
             self._allow_for_saved_output(g, y, operands[0])
             # An einsum may have put the weights second.
@@ -222,6 +232,14 @@ class _Backward:
         return any(source.primitive is primitives.MATMUL for source in sources) and any(
             not source.primitive and source.stop - source.start == 1 for source in sources
         )
+
+    def _allow_for_saved_log_sum_exp(self, division: Step) -> None:
+        """Lets a softmax that is written as exp / Σ exp be recomputed as exp(score - lse), as the primitive may be."""
+        total = self._only_step(division.operands[1].ids)
+        if total and total.primitive is primitives.SUM and (ids := self._scores_behind(division.ids)) is not None:
+            weights, scores = self._graph.values.take(division.ids), self._graph.values.take(ids)
+            rounding = 4 * EPSILON * (np.abs(scores) + np.abs(scores - np.log(weights)))
+            division.error = np.where(weights > 0, weights * np.expm1(np.minimum(rounding, HOPELESS)), 0.0)
 
     def _allow_for_saved_output(self, g: Traced, output: Traced, weights: Traced) -> None:
         """Allows for flash attention's way to the gradient of its scores.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from statistics import NormalDist
 
 import numpy as np
 
@@ -34,6 +35,17 @@ def _monotonic(name: str, exact: Exact, **kind: bool) -> Primitive:
 
 def _erf(x: Array) -> Array:
     return np.fromiter(map(math.erf, np.ravel(x).tolist()), np.float64).reshape(np.shape(x))
+
+
+def _erfinv(x: Array) -> Array:
+    def of_one(y: float) -> float:
+        if not abs(y) < 1:
+            return math.copysign(math.inf, y) if abs(y) == 1 else math.nan
+        if abs(y) < 1e-4:  # where 1 - y would lose its digits
+            return math.sqrt(math.pi) / 2 * y * (1 + math.pi / 12 * y * y)
+        return math.copysign(NormalDist().inv_cdf((1 - abs(y)) / 2) / math.sqrt(2), y)
+
+    return np.fromiter(map(of_one, np.ravel(x).tolist()), np.float64).reshape(np.shape(x))
 
 
 def _power(calc: Calculator, base: Bounded, exponent: Bounded) -> Bounded:
@@ -157,11 +169,14 @@ FUNCTION_PRIMITIVES = {
         *(_function(name, replace(FUNCTIONS["sin"], exact=getattr(np, name)), slope=1.0) for name in ("sin", "cos")),
         *(
             _function(name, Function(exact, relative_error("erf")))
-            for name, exact in (("erf", _erf), ("atan", np.arctan), ("asinh", np.arcsinh))
+            for name, exact in (
+                ("erf", _erf), ("erfinv", _erfinv), ("asin", np.arcsin), ("acos", np.arccos), ("atan", np.arctan),
+                ("asinh", np.arcsinh), ("acosh", np.arccosh), ("atanh", np.arctanh),
+            )
         ),
         *(
             _function(name, replace(FUNCTIONS["exp"], exact=getattr(np, name)), turns_at=0.0)
-            for name in ("sinh", "cosh", "expm1")
+            for name in ("sinh", "cosh", "expm1", "i0")
         ),
         *(
             _monotonic(name, exact, is_pointwise=True, is_discrete=True)

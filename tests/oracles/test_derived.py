@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import tilefuzz
 from tilefuzz import Tensor, oracles, strategies
+from tilefuzz.oracles.tracing.reference import Reference, Trace
 from traced import some_inputs
 
 X, XY, NORM = {"x": "m n"}, {"x": "m n", "y": "m n"}, {"x": "m n", "w": "n"}
@@ -83,6 +84,13 @@ REFERENCES = {
     "power": ({"x": Tensor("m n", low=0.5, high=4), "p": [2, 3, -1, 0.5, 1.7]}, lambda x, p: x**p),
     "powers": (X, lambda x: x ** (torch.arange(x.shape[1]) % 4)),
     "decay": ({"x": Tensor("m n", low=0.9, high=1.1)}, lambda x: x.cumprod(-1)),
+    **{
+        name: ({"x": Tensor("m n", low=low, high=high)}, lambda x, name=name: getattr(x, name)())
+        for name, low, high in (
+            ("asin", -1, 1), ("acos", -1, 1), ("atanh", -1, 1), ("erfinv", -1, 1), ("acosh", 1, 99), ("i0", -9, 9),
+        )
+    },
+    "ifftshift": ({"x": "m n"}, lambda x: torch.fft.ifftshift(x)),
     "sinh": ({"x": Tensor("m n", low=-9, high=9)}, lambda x: x.sinh()),
     "fake_quantise": (X, lambda x: x.clamp(-400, 400).to(torch.float8_e4m3fn).float()),
     "experts": ({"x": "m k", "w": "3 k k", "to": Tensor("m", low=0, high=1, dtype="int64")}, experts),
@@ -237,7 +245,6 @@ def test_what_the_reference_pins_down_is_required(reference, kernel):
         (lambda x: torch.fft.fft(x).real, "cannot bound aten.fft_fft"),
         (lambda x: torch.linalg.svdvals(x), "cannot bound aten.linalg_svdvals"),
         (lambda x: x.lgamma(), "cannot bound aten.lgamma"),
-        (lambda x: torch.erfinv(x), "cannot bound aten.erfinv"),
         (lambda x: x + torch.rand_like(x), "aten.rand_like.*random"),
         (lambda x: F.dropout(x, 0.5), "aten.dropout.*random"),
         (lambda x: x / x.sum().item(), "Tensor.item"),
@@ -291,3 +298,46 @@ def test_restricted_inputs_stay_in_range_and_reach_its_ends():
         assert 0 <= inputs["ids"].min() <= inputs["ids"].max() < len(s)
     assert {int(each) for inputs in seen for each in inputs["counts"]} == set(range(-3, 5))
     assert any(inputs["ids"].max() == len(inputs["s"]) - 1 > 20 for inputs in seen)
+
+
+def test_a_sum_of_products_may_start_from_its_bias():
+    @tilefuzz.op({"x": "m k", "w": "k n", "bias": "n"})
+    def linear_from_bias(x, w, bias):
+        return torch.addmm(bias, x, w)
+
+    # Each product is just under half a unit in the bias's last place, so an accumulator that holds the bias loses it.
+    x, w, bias = np.full((1, 64), 0.99 * 2.0**-24, np.float32), np.ones((64, 1), np.float32), np.ones(1, np.float32)
+    total = bias[None]
+    for term in x[0]:
+        total = total + term
+    assert total == 1
+    tilefuzz.oracles.assert_correct(linear_from_bias, {"x": x, "w": w, "bias": bias}, total)
+    with pytest.raises(AssertionError):
+        tilefuzz.oracles.assert_correct(linear_from_bias, {"x": x, "w": w, "bias": bias}, total * np.float32(1.0001))
+
+
+def test_a_scalar_may_be_rounded_to_float32_before_it_is_taken_from_one():
+    @tilefuzz.op({"x": "n", "beta": [0.999]})
+    def moment(x, beta):
+        return x * (1 - beta)
+
+    inputs = {"x": np.arange(1, 9, dtype=np.float32), "beta": 0.999}
+    for share in (np.float32(1 - 0.999), 1 - np.float32(0.999)):
+        tilefuzz.oracles.assert_correct(moment, inputs, inputs["x"] * share)
+    with pytest.raises(AssertionError):
+        tilefuzz.oracles.assert_correct(moment, inputs, inputs["x"] * np.float32(0.00100005))
+
+
+def test_the_last_decay_of_a_recurrence_is_live_though_the_state_is_dropped():
+    def recurrence(x, decay, spare):
+        state, rows = 0, []
+        for row, row_decay in zip(x, decay, strict=True):
+            rows.append(state + row)
+            state = rows[-1] * row_decay.exp()
+        return torch.stack(rows) + spare.exp()[0]
+
+    trace = Trace(
+        Reference(recurrence, "torch"), {name: np.ones((3, 2), np.float32) for name in ("x", "decay", "spare")}
+    )
+    dead = trace.dead_memory([result for _, result in trace.returned])
+    assert {name: mask.all(1).tolist() for name, mask in dead.items()} == {"spare": [False, True, True]}

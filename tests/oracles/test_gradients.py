@@ -119,3 +119,37 @@ def test_the_gradient_of_the_scores_may_overflow_before_it_is_scaled():
 def test_an_op_without_gradients_is_refused(op, phrase):
     with pytest.raises(tilefuzz.UsageError, match=phrase):
         tilefuzz.strategies.cases(tilefuzz.backward(op()))
+
+
+def test_a_softmax_that_is_written_out_may_be_recomputed_from_its_log_sum_exp():
+    def reference(q, k, v):
+        return jax.nn.softmax(q @ k.T * 0.2) @ v
+
+    op = tilefuzz.backward(tilefuzz.op({"q": "s d", "k": "s d", "v": "s d"})(reference))
+    q, k, v = np.random.default_rng(0).normal(size=(3, 128, 16)).astype("f4") * np.float32(128)
+    inputs = {"q": q, "k": k, "v": v, "d_out": np.ones_like(v)}
+    d_q, d_k, _ = map(np.asarray, jax.vjp(reference, q, k, v)[1](inputs["d_out"]))
+    scores = q @ k.T * np.float32(0.2)
+    # The forward pass saved it in base 2.
+    lse = np.asarray(jax.nn.logsumexp(scores, -1, keepdims=True)) * np.float32(np.log2(np.e))
+    d_v = np.exp2(q @ k.T * np.float32(0.2 * np.log2(np.e)) - lse).T @ inputs["d_out"]
+    oracles.assert_correct(op, inputs, {"d_q": d_q, "d_k": d_k, "d_v": d_v})
+    with pytest.raises(AssertionError, match="d_v"):
+        oracles.assert_correct(op, inputs, {"d_q": d_q, "d_k": d_k, "d_v": 2 * d_v})
+
+
+def test_the_running_sum_for_a_decay_keeps_its_error_where_the_cotangents_of_the_state_cancel():
+    def reference(q, k, g):
+        state = torch.zeros_like(k) * g.exp() + k
+        return q * state, state
+
+    op = tilefuzz.backward(tilefuzz.op({"q": "n", "k": "n", "g": "n"})(reference))
+    k = np.random.default_rng(0).normal(size=64).astype("f4")
+    q, ones = np.full_like(k, -1.001), np.ones_like(k)
+    inputs = {"q": q, "k": k, "g": -ones, "d_out": ones, "d_out2": ones}
+    d_q, d_k = k, q + ones
+    d_g = (q * d_q + k * ones) - k * d_k
+    assert d_g.any()
+    oracles.assert_correct(op, inputs, {"d_q": d_q, "d_k": d_k, "d_g": d_g})
+    with pytest.raises(AssertionError, match="d_g"):
+        oracles.assert_correct(op, inputs, {"d_q": d_q, "d_k": d_k, "d_g": d_g + np.float32(1e-3)})

@@ -20,6 +20,14 @@ class Unaffordable(Unsupported):
     """A case of production size, or with huge tensors, was too much for the kernel or the machine. That is no fault."""
 
 
+class TooSlow(Unaffordable):
+    """An interpreter was finishing one program after another, but would not have finished them all in time."""
+
+
+class DeviceLost(Unsupported):
+    """A case was declined, and has left the device of no use to this worker."""
+
+
 class PartlyRun(Unsupported):
     """Only the last programs of a huge grid ran. No offset wrapped in them, and nothing else can be said."""
 

@@ -72,6 +72,14 @@ class Format:
             return array.astype(np.float64)
 
 
+class _Flushing(Format):
+    """A format whose subnormals the hardware takes as zero."""
+
+    @property
+    def underflow(self) -> float:
+        return 2.0**self.min_exponent
+
+
 class _Int8(Format):
     """Integers are the subnormals of a format that has nothing else. NaN is stored as 0."""
 
@@ -139,6 +147,8 @@ FORMATS = {
 # Formats that tensor cores compute in and nothing is stored in. They truncate, which costs one bit against rounding.
 TFLOAT32 = Format("tfloat32", 11 - 1, -126, FLOAT32.largest, 0)
 FLOAT22 = Format("float22", 14 - 1, -126, FLOAT32.largest, 0)
+# An operand that is in float16 already, on a matrix unit that rounds it no further but flushes it.
+FLUSHED_FLOAT16 = _Flushing("flushed float16", FLOAT32.bits, FLOAT16.min_exponent, FLOAT32.largest, 0)
 COMPUTE_FORMATS = FORMATS | {format.name: format for format in (TFLOAT32, FLOAT22)}
 WIDE_FLOATS = (FLOAT16.name, BFLOAT16.name, FLOAT32.name)
 FLOAT8S = (FLOAT8_E4M3FN.name, FLOAT8_E5M2.name)

@@ -6,16 +6,18 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from tilefuzz.core.errors import UsageError, unknown
-from tilefuzz.core.formats import BFLOAT16, FLOAT8S, FLOAT22, TFLOAT32, WIDE_FLOATS, dtype_name
+from tilefuzz.core.formats import BFLOAT16, FLOAT8S, FLOAT22, FLUSHED_FLOAT16, TFLOAT32, WIDE_FLOATS, dtype_name
 
 DEFAULT_ULPS = 4.0
 
-# The worst float32 error of each function, in units in the last place, from JAX's "Numerical accuracy"
-# tables and, for CUDA, its programming guide. None of them was measured by this project.
+# "cuda" and "cuda_tf32" are Ada and Hopper, whose tensor cores alone sum float8 products in fewer bits than float32.
+NVIDIA_PROFILES = ("cuda", "cuda_tf32", "cuda_wide_sums", "cuda_wide_sums_tf32")
+# The worst float32 error of each function, in units in the last place, from JAX's "Numerical accuracy" tables. A GPU
+# has the worse of that and of CUDA's programming guide. None of them was measured by this project.
 _FUNCTIONS = ("exp", "log", "tanh", "sigmoid", "reciprocal", "rsqrt", "sqrt", "sin", "erf")
 _ULPS = {
     "cpu": (1.5, 1.5, 5, 2.5, 0.5, 2, 0.5, 0.5, 7),
-    **dict.fromkeys(("cuda", "cuda_tf32"), (2, 1, 2, 4, 2, 2, 2, 2, 2)),
+    **dict.fromkeys((*NVIDIA_PROFILES, "rocm", "rocm_mi200"), (2, 1, 5.5, 4, 2, 2, 2, 2, 6.5)),
     **dict.fromkeys(("tpu_v2", "tpu_v3", "tpu_v4", "tpu_v5e"), (116, 4030.5, 1365.5, 243, 198, 2.5, 3, 3.5, 7.5)),
     "tpu_v5p": (109.5, 62, 92, 124, 40, 2.5, 3, 3.5, 8.5),
     "tpu_v6e": (64.5, 2.5, 1.5, 65.5, 1.5, 1.5, 2, 3.5, 1.5),
@@ -23,8 +25,18 @@ _ULPS = {
 }
 DEVICE_ULPS = {device: dict(zip(_FUNCTIONS, ulps, strict=True)) for device, ulps in _ULPS.items()}
 # What a device's matrix unit rounds operands to, and what it sums float8 products in, unless told otherwise.
-MATRIX_OPERANDS = {"cuda_tf32": TFLOAT32} | {device: BFLOAT16 for device in _ULPS if device.startswith("tpu")}
+MATRIX_OPERANDS = {device: TFLOAT32 for device in _ULPS if device.endswith("tf32")}
+MATRIX_OPERANDS |= {device: BFLOAT16 for device in _ULPS if device.startswith("tpu")}
 FLOAT8_SUMS = {"cuda": FLOAT22, "cuda_tf32": FLOAT22}
+# What a device's matrix unit takes float16 operands as.
+FLOAT16_OPERANDS = {"rocm_mi200": FLUSHED_FLOAT16}
+
+
+def gpu_profile(architecture: str, *, has_tf32: bool) -> str:
+    """Returns the profile of a GPU such as "sm90" or "gfx942". `has_tf32` says whether products may use TF32."""
+    if architecture.startswith("gfx"):
+        return "rocm_mi200" if architecture.startswith("gfx90a") else "rocm"
+    return ("cuda" if architecture in ("sm89", "sm90") else "cuda_wide_sums") + ("_tf32" if has_tf32 else "")
 
 
 class _DefaultName(str):

@@ -26,7 +26,8 @@ _RELATIONS = {
     "greater": "gt",
     "greater_equal": "ge",
 }
-_RENAMED = {"absolute": "abs", "fabs": "abs", "rint": "round", "arctan": "atan", "arcsinh": "asinh", "expit": "sigmoid"}
+_RENAMED = {"absolute": "abs", "fabs": "abs", "rint": "round", "expit": "sigmoid"}
+_RENAMED |= {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
 _ON_BITS = {
     "bitwise_and": "logical_and",
     "bitwise_or": "logical_or",

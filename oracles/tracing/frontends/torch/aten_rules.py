@@ -214,6 +214,7 @@ RULES: dict[str, Callable[..., Any]] = {
             ("max_pool{}d_with_indices", _with_indices(partial(_max_pool, rank))),
             ("avg_pool{}d", partial(_average_pool, rank)),
             ("adaptive_avg_pool{}d", partial(_adaptive_average_pool, rank)),
+            ("_adaptive_avg_pool{}d", partial(_adaptive_average_pool, rank)),
             ("adaptive_max_pool{}d", partial(_adaptive_max_pool, rank)),
         )
     },

@@ -118,7 +118,7 @@ class Tracer(TorchDispatchMode):
             return self._cast(args, kwargs)
         if func.namespace == "prims":
             return self._decomposed(func, func.prim_impl, args, kwargs)
-        if func.namespace != "aten" or re.search("complex|polar|fft", name):
+        if func.namespace != "aten" or re.search("complex|polar|fft(?!_i?fftshift|shift)", name):
             raise self._refuse(func)
         if func is aten.view.dtype:
             dtype = _BYTES_OF.get(args[1], args[1])
