@@ -18,7 +18,9 @@ Solve = Callable[[str, Inputs], Array]
 
 # The tests fix these in their C++.
 _SELECTION = {"top_k": 16, "first_blocks": 1, "last_blocks": 2}
+_COMPRESS_BLOCK, _COMPRESS_STRIDE = 32, 16
 _LARGEST_HEAD_TILE = 128
+_INNER_UNITS_AT_ONCE = 1024
 _MLP_ARGUMENTS = ("k_w1", "k_w2", "v_w1", "v_w2", "cos", "sin")
 
 
@@ -56,9 +58,16 @@ def _paged_parameters(inputs: Inputs, solve: Solve) -> dict[str, Array]:
 
 
 def _gate_extras(inputs: Inputs, solve: Solve) -> dict[str, Array]:
+    """Returns the gate as PyPTO computes it, with the inner layer rounded. Its tests allow no other rounding."""
+    x, w1, w2, format = decoded(inputs["x"]), inputs["w1"], inputs["w2"], format_of(inputs["w2"].dtype)
+    by_branch = np.zeros((len(x), w2.shape[1]))
+    for start in range(0, len(w2), _INNER_UNITS_AT_ONCE):
+        units = slice(start, start + _INNER_UNITS_AT_ONCE)
+        by_branch += format.round((1 + np.tanh(x @ decoded(w1[:, units]) / 2)) / 2) @ decoded(w2[units])
+    gates = by_branch.reshape(len(x), 3, -1).mT
     # The test reads the simple gate's weight too, and does not use it.
-    unused = np.zeros((len(inputs["w1"]), inputs["w2"].shape[1]), inputs["x"].dtype)
-    return {"gating_score_fp32": solve("nsa_gate", inputs).astype(np.float32), "gate_sim_w1": unused}
+    unused = np.zeros((len(w1), w2.shape[1]), inputs["x"].dtype)
+    return {"gating_score": format.encode(gates), "gating_score_fp32": gates.astype(np.float32), "gate_sim_w1": unused}
 
 
 def _one_row(name: str) -> Callable[[Inputs], Inputs]:
@@ -74,8 +83,13 @@ def _one_row(name: str) -> Callable[[Inputs], Inputs]:
 
 
 def _free_indices(inputs: Inputs, solve: Solve) -> dict[str, Array]:
-    chosen, count = solve("nsa_select", inputs).ravel(), int(blocks.select_count(inputs, inputs["seq_lens"][0]))
+    """Returns the blocks that PyPTO's kernel selects. It counts only those in which a compressed block starts."""
+    length = int(inputs["seq_lens"][0])
+    starts = max(0, (length - _COMPRESS_BLOCK) // _COMPRESS_STRIDE + 1)
+    count = int(blocks.select_count(inputs, starts * _COMPRESS_STRIDE))
     need(count >= inputs["top_k"], f"PyPTO's selection tests need at least {inputs['top_k']} blocks. Raise seq_len.")
+    counted = np.minimum(inputs["seq_lens"], count * inputs["select_block"])
+    chosen = solve("nsa_select", inputs | {"seq_lens": counted}).ravel()
     free = (chosen >= inputs["first_blocks"]) & (chosen < count - inputs["last_blocks"])
     return {"topk_indices": chosen[free].astype(np.float32)}
 
@@ -130,7 +144,7 @@ def _whole_steps(inputs: Inputs, solve: Solve) -> dict[str, Array]:
     steps = {f"{name}_cmp": _compressed(name, inputs, solve) for name in "kv"}
     scores = inputs["scale"] * decoded(q) @ steps["k_cmp"][:, 0].mT
     weights = np.exp(scores - scores.max(-1, keepdims=True))
-    steps |= {"p_cmp": weights / weights.sum(-1, keepdims=True), "gating_score": solve("nsa_gate", gate)}
+    steps |= {"p_cmp": weights / weights.sum(-1, keepdims=True)}
     steps |= {f"{name}_attn": _branch(branch, inputs, solve) for branch, name in enumerate(("cmp", "slc", "win"))}
     if "cos" not in inputs:  # the generator writes these whether or not it uses them
         steps |= {name: np.zeros((block, 2)) for name in ("cos", "sin")}
@@ -147,7 +161,7 @@ _NAMINGS = {
          "out_expected": "atten_out"},
         _exact_pool, _paged_parameters, ("v_cache",), "float32",
     ),
-    "nsa_gate": Naming({"w1": "gate_w1", "w2": "gate_w2", "out_expected": "gating_score"}, extras=_gate_extras),
+    "nsa_gate": Naming({"w1": "gate_w1", "w2": "gate_w2"}, extras=_gate_extras),
     "nsa_gate_simple": Naming({"w": "gate_sim_w1", "out_expected": "gating_score"}),
     "nsa_block_scores": Naming({"probs": "p_cmp", "out_expected": "reduce1"}, _one_row("probs"), _selection_steps),
     "nsa_select": Naming({"scores": "reduce1"}, _one_row("scores"), _free_indices),

@@ -26,7 +26,7 @@ from tilefuzz.targets.devices import device_kind, is_in_worker
 from tilefuzz.targets.frameworks import FRAMEWORKS
 from tilefuzz.targets.frameworks.autotuning import with_chosen_config
 from tilefuzz.targets.frameworks.torch_compile import with_torch_compile
-from tilefuzz.targets.spec import Spec
+from tilefuzz.targets.spec import LAUNCHING, Spec
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
@@ -86,7 +86,8 @@ def target(
     Args:
         op: the operation that the kernel implements: a function under `@tilefuzz.op`, or the name of a built-in,
             whose arguments and fields `tilefuzz list OP` shows.
-        framework: "numpy", "torch", "jax" or "triton" (torch tensors): the kind of array that the function takes.
+        framework: the kind of array that the function takes: "numpy", "torch" or "jax", or "triton" or "pypto" for
+            torch tensors that go to such kernels.
         device: the kinds of device that the kernel can run on, if not all: "cpu", "cuda", "npu" or "tpu".
         needs: the modules that the function imports. Without them the target is skipped, with the reason.
         name: replaces the function's name.
@@ -177,7 +178,7 @@ def target(
                 layout=layouts if backward is False else _with_gradients_alike(space.op, layouts),
                 inplace=updated,
                 result_dtype=_result_dtype(result_dtype),
-                expects_launch=framework == "triton",
+                expects_launch=framework in LAUNCHING,
                 precision=precision or Precision(),
                 conventions=signature.resolve_conventions(conventions),
                 atomics=bool(atomics),

@@ -75,7 +75,7 @@ class Outcome:
         unreadable: a failure for each output whose shape does not fit its layout.
         stop: why there are no outputs, if the call as a whole failed.
         damage: writes to guards and to inputs.
-        launches: the Triton kernels that it launched.
+        launches: the Triton or PyPTO kernels that it launched.
         configs: the configurations in which it launched those that are autotuned.
         library: whose code ran into an unmapped page, if any did.
         is_partial: whether some of its programs were left out, so that a wrong result means nothing.
@@ -234,8 +234,9 @@ class Runner:
             return_at=staged.return_at,
             growth=growth,
             wants_listing=wants_listing,
+            timeout=timeout or self.limits.timeout,
         )
-        request = self._send(message, timeout or self.limits.timeout, memory_limit)
+        request = self._send(message, message.timeout, memory_limit)
         history = self.supervisor.history
         history.cases.append(case)
         return Ticket(case, buffers, staged, message, request, history, len(history.cases) - 1)

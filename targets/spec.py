@@ -11,6 +11,9 @@ from tilefuzz.core.ops import find_op, op_in_record, op_record
 from tilefuzz.core.precision import Precision, precision_in_record, precision_record
 from tilefuzz.core.space import Space
 
+# The frameworks that take torch tensors and count the kernels that a call launches, with their names for people.
+LAUNCHING = {"pypto": "PyPTO", "triton": "Triton"}
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -33,7 +36,7 @@ class Spec:
     compiles: bool | None  # None leaves it to the framework
     filters: bool  # has a `requires`
     result_dtype: str | None = None
-    expects_launch: bool = False  # whether a call that launches no Triton kernel has tested nothing
+    expects_launch: bool = False  # whether a call that launches no kernel has tested nothing
     readable_padding: int = 0
 
     @cached_property
@@ -53,6 +56,11 @@ class Spec:
     def returned(self) -> list[str]:
         """The results that the function returns, having no buffer for them."""
         return [name for name in self.space.op.results if name not in (*self.parameters, *self.updated_arguments)]
+
+    @property
+    def kernel_language(self) -> str:
+        """What the kernels that it should launch are written in."""
+        return LAUNCHING.get(self.framework, "Triton")
 
     def load_dtypes(self) -> None:
         """Imports the dtypes that numpy lacks, if this target has a use for any. That can take a second."""

@@ -109,7 +109,7 @@ def _with_heavy_ends(x: Array, tensor: Tensor, declaration: Declaration, case: C
     """Makes the last entry of the longest axes, and of each sequence, positive and far larger than the others."""
     axes, weights = tensor.axes.split(), np.ones(x.shape)
 
-    def weigh(length: int, **positions: Any) -> None:
+    def weigh(length: int, positions: dict[str, Any]) -> None:
         if length > 1 and positions.keys() <= set(axes):
             weights[tuple(positions.get(axis, slice(None)) for axis in axes)] = min(
                 2 << length.bit_length() // 2, _HEAVIEST
@@ -118,19 +118,19 @@ def _with_heavy_ends(x: Array, tensor: Tensor, declaration: Declaration, case: C
     longest = max(case[name] for name in declaration.sizes) if declaration.sizes else 0
     for axis, size in sorted(zip(axes, x.shape, strict=False), key=lambda pair: pair[1]):
         if size >= min(longest, _SHORTEST_TILED):
-            weigh(size, **{axis: -1})
+            weigh(size, {axis: -1})
     for name, ragged in declaration.tensors.items():
         if not isinstance(ragged, Offsets | Lengths | BlockTable):
             continue
         lengths = np.array(case[ragged.lengths if isinstance(ragged, BlockTable) else lengths_field(name, ragged)])
         rows, length = np.flatnonzero(lengths), int(lengths.max())
         if isinstance(ragged, Offsets):
-            weigh(length, **{ragged.total: np.cumsum(lengths)[rows] - 1})
+            weigh(length, {ragged.total: np.cumsum(lengths)[rows] - 1})
         elif isinstance(ragged, Lengths):
-            weigh(length, **{ragged.axes: rows, str(ragged.high): lengths[rows] - 1})
+            weigh(length, {ragged.axes: rows, str(ragged.high): lengths[rows] - 1})
         else:
             column, slot = np.divmod(lengths[rows] - 1, max(axis_size(ragged.page_size, case), 1))
-            weigh(length, **{str(ragged.below): integers(name, ragged, case)[rows, column], ragged.page_size: slot})
+            weigh(length, {str(ragged.below): integers(name, ragged, case)[rows, column], ragged.page_size: slot})
     return np.where(weights > 1, (1 + np.abs(x) / 4) * weights, x)
 
 

@@ -39,8 +39,8 @@ _SMALL = 1 / 50
 _BETWEEN_COMPILED_SINGLES = 48
 # Aiming at gaps in coverage starts after this many cases. Until then nearly every drawn case is new ground anyway.
 _UNAIMED, _BETWEEN_AIMED = 128, 6
-# Where a new shape is cheap, a run opens with this many different ones, since most bugs show at once.
-_OPENING = 16
+# A run opens with this many different shapes, since most bugs show at once. They are fewer where each is compiled.
+_OPENING, _COMPILED_OPENING = 16, 5
 # Drawn cases between one sweep or preset and the next, so that a short run still sees mostly new shapes.
 _BETWEEN_FIXED, _BETWEEN_LIMITS = 32, 8
 # The drawn cases before the shape of the user's example. They show how slow the kernel is.
@@ -88,7 +88,7 @@ def _chunk(
     space, rng = coverage.space, random.Random(f"{run_seed} {number}")
     fixed = chain(fixed, _limits(space, random.Random(rng.random()), compiles, is_exact=False))
     is_designed, other_rng = number % _CHUNKS_FOR_A_DESIGN == 0, random.Random(f"{run_seed} {number} design")
-    groups = _drawn(space, rng, compiles, opening=0 if compiles or number else _OPENING)
+    groups = _drawn(space, rng, compiles, opening=0 if number else _COMPILED_OPENING if compiles else _OPENING)
     if is_designed:
         groups = _with_designed(coverage, groups, other_rng, compiles, is_first=not number)
     drawn = chain.from_iterable(groups)

@@ -2,6 +2,7 @@
 
 from tilefuzz.targets.builtin import (  # noqa: F401
     backward,
+    cuda,
     grouped,
     jax_rows,
     npu,
@@ -14,6 +15,7 @@ from tilefuzz.targets.builtin import (  # noqa: F401
     pallas_attention,
     pallas_elementwise,
     products,
+    pypto_kernels,
     pypto_models,
     torch_attention,
     torch_layers,

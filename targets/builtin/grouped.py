@@ -19,7 +19,7 @@ def _spans(listed: Any, are_sizes: int) -> Iterator[tuple[int, int]]:
     return pairwise([0, *(listed.cumsum(0) if are_sizes else listed).tolist()])
 
 
-# Its rows must be whole multiples of 16 bytes. On CUDA these three have other limits, which depend on the chip.
+# Its rows must be whole multiples of 16 bytes. On CUDA these have other limits, so they have targets of their own.
 @target("grouped_matmul", name="torch.grouped_mm", framework="torch", device="cpu", where={"k": _EIGHTS, "n": _EIGHTS})
 def grouped_mm(x: Any, w: Any, group_sizes: Any) -> Any:
     """torch._grouped_mm"""

@@ -31,4 +31,14 @@ def npu_target(op: str, name: str, chips: str, **options: Any) -> Callable[[Kern
 
 # Older chips have neither infinities nor NaN.
 for _name in (*BINARY, *UNARY):
-    npu_target(_name, _name, "A2 A3 950")(eager_kernel(_name))
+    if _name != "gelu":
+        npu_target(_name, _name, "A2 A3 950")(eager_kernel(_name))
+
+
+# Before the 950, torch's own gelu takes the tanh form on an NPU, whatever it is asked for.
+@npu_target("gelu", "gelu", "A2 A3 950")
+def gelu(x: Any) -> Any:
+    """torch_npu.npu_gelu"""
+    import torch_npu
+
+    return torch_npu.npu_gelu(x, approximate="none")

@@ -17,7 +17,7 @@ def _pages(lengths: list[int], page_size: int) -> int:
 
 
 @npu_target(
-    "paged_attention", "paged_attention", "A2 A3",
+    "paged_attention", "paged_attention", "A2 A3 950",
     where={"dtype": HALVES, "block_size": range(16, 513, 16), "head_dim": range(16, 513, 16), "group": range(1, 65)},
     requires=lambda case: case["kv_heads"] * case["group"] <= 256 and case["kv_heads"] * case["head_dim"] < 2**16,
     knobs={"heads_first": [False, True]},
@@ -63,7 +63,7 @@ def _declare_mla(*, nz: bool) -> None:
     sizes = {"head_dim": 512, "rope_dim": 64, "heads": [2**n for n in range(8)], "block_size": 128 if nz else [16, 128]}
     layout = dict.fromkeys(("k_nope_cache", "k_rope_cache"), "nz") if nz else None
     name = "paged_mla_nz" if nz else "paged_mla"
-    npu_target("paged_mla", name, "A2 A3", where={"dtype": HALVES, **sizes}, layout=layout)(kernel)
+    npu_target("paged_mla", name, "A2 A3 950", where={"dtype": HALVES, **sizes}, layout=layout)(kernel)
 
 
 _declare_mla(nz=False)
@@ -158,7 +158,9 @@ def compress_attention(
 
 @npu_target(
     "nsa_compressed_attention", "nsa_compress_attention_infer", "A2 A3",
-    where=_COMPRESSED | {"seq_len": range(2064, 65_537)}, knobs={"page_size": [128, 64, 16]},  # 128 blocks or more
+    # It wants 128 blocks or more, the default scale, and no NaN or infinity even in a pool's unused slots.
+    where=_COMPRESSED | {"seq_len": range(2064, 65_537), "scale": "default", "poison": ["zeros", "noise"]},
+    knobs={"page_size": [128, 64, 16]},
 )  # fmt: skip
 def compress_attention_infer(
     q: Any, k_compressed: Any, v_compressed: Any, seq_lens: Any, scale: float, compress_stride: int,
@@ -167,9 +169,9 @@ def compress_attention_infer(
     """torch_npu.npu_nsa_compress_attention_infer"""
     import torch_npu
 
-    (key, table), (value, _) = _paged(k_compressed, page_size), _paged(v_compressed, page_size)
+    blocks = _blocks(seq_lens, compress_block, compress_stride)  # its table must be just wide enough for them
+    (key, table), (value, _) = (_paged(x[:, :, : max(blocks)], page_size) for x in (k_compressed, v_compressed))
     return torch_npu.npu_nsa_compress_attention_infer(
         q, key.flatten(2), value.flatten(2), scale, q.shape[1], key.shape[2], _SELECT_BLOCK, _SELECT_COUNT, page_size,
-        compress_block, compress_stride, layout="TND", block_table=table,
-        actual_cmp_seq_kvlen=_blocks(seq_lens, compress_block, compress_stride),
+        compress_block, compress_stride, layout="TND", block_table=table, actual_cmp_seq_kvlen=blocks,
     )[0]  # fmt: skip

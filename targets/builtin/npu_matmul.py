@@ -51,14 +51,16 @@ def _grouped(x: Any, w: Any, group_sizes: Any, as_sizes: bool, **options: Any) -
     return result
 
 
-@npu_target("grouped_matmul", "grouped_matmul", "A2 A3", knobs={"as_sizes": [False, True], "transposed": [False, True]})
+@npu_target(
+    "grouped_matmul", "grouped_matmul", "A2 A3 950", knobs={"as_sizes": [False, True], "transposed": [False, True]}
+)
 def grouped_matmul(x: Any, w: Any, group_sizes: Any, as_sizes: bool, transposed: bool) -> Any:
     """torch_npu.npu_grouped_matmul"""
     return _grouped(x, w.mT.contiguous().mT if transposed else w, group_sizes, as_sizes)
 
 
 @npu_target(
-    "grouped_matmul", "grouped_matmul_int8", "A2 A3", where={"dtype": "int8"}, knobs={"as_sizes": [False, True]}
+    "grouped_matmul", "grouped_matmul_int8", "A2 A3 950", where={"dtype": "int8"}, knobs={"as_sizes": [False, True]}
 )
 def grouped_matmul_int8(x: Any, w: Any, group_sizes: Any, x_scale: Any, w_scale: Any, as_sizes: bool) -> Any:
     """torch_npu.npu_grouped_matmul with a scale for each token and each channel"""

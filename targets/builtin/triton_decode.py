@@ -1,7 +1,5 @@
 """An example Triton kernel: paged attention with one query for each sequence. It has run only in the interpreter."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -9,8 +7,9 @@ import triton.language as tl
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _decode(
-    q: Any, k_cache: Any, v_cache: Any, block_table: Any, seq_lens: Any, out: Any, scale: Any, k_scale: Any,
-    v_scale: Any, window: Any, width: Any, page_size: Any, group: Any, dim: Any,
+    q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, block_table: tl.tensor, seq_lens: tl.tensor, out: tl.tensor,
+    scale: tl.tensor, k_scale: tl.tensor, v_scale: tl.tensor, window: tl.tensor, width: tl.tensor,
+    page_size: tl.tensor, group: tl.tensor, dim: tl.tensor,
     heads_tile: tl.constexpr, keys_tile: tl.constexpr, dim_tile: tl.constexpr,
 ) -> None:  # fmt: skip
     seq, kv_head, kv_heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)

@@ -2,15 +2,15 @@
 
 from tilefuzz.targets.frameworks.base import Framework, Program
 from tilefuzz.targets.frameworks.jax import Jax
+from tilefuzz.targets.frameworks.pypto import PyPto
 from tilefuzz.targets.frameworks.torch import Torch
 from tilefuzz.targets.frameworks.triton import Triton
 
 FRAMEWORKS: dict[str, type[Framework]] = {
-    "numpy": Framework, "torch": Torch, "jax": Jax, "triton": Triton, "program": Program,
+    "numpy": Framework, "torch": Torch, "jax": Jax, "triton": Triton, "pypto": PyPto, "program": Program,
 }  # fmt: skip
-
 # The extra that installs each optional module.
-EXTRAS = {"torch": "torch", "jax": "jax", "triton": "triton", "torch_npu": "npu", "libtpu": "libtpu"}
+EXTRAS = {"torch": "torch", "jax": "jax", "triton": "triton", "torch_npu": "npu", "pypto": "pypto", "libtpu": "libtpu"}
 _DISTRIBUTIONS = {"torch_npu": "torch-npu", "liger_kernel": "liger-kernel", "fla": "fla-core"}
 
 

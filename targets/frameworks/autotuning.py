@@ -9,6 +9,7 @@ from typing import Any
 
 # For each autotuned kernel that was launched: its name, the configuration, and how many it has.
 LAUNCHED: dict[tuple[str, str, int], None] = {}
+compiles_every_config = False  # under --compile-for
 # An autotuner passes over a configuration that raises one of these.
 _REFUSALS = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
 
@@ -30,6 +31,8 @@ def with_chosen_config(function: Callable[..., Any]) -> Callable[..., Any]:
                 return tune(tuner, *given, **named)
             tuner.nargs = dict(zip(tuner.arg_names, given, strict=False))
             configs = list(tuner.prune_configs(named))
+            if compiles_every_config:
+                _compile_each(tune, tuner, configs, given, named)
             first = (number + number // len(configs) * positions.setdefault(id(tuner), len(positions))) % len(configs)
             for left, config in zip(reversed(range(len(configs))), configs[first:] + configs[:first], strict=True):
                 launch = tuner.base_fn.__name__, _text(config), len(every)
@@ -51,6 +54,21 @@ def with_chosen_config(function: Callable[..., Any]) -> Callable[..., Any]:
             Autotuner.run = tune  # type: ignore[method-assign,unused-ignore]
 
     return call
+
+
+def _compile_each(tune: Callable[..., Any], tuner: Any, configs: list[Any], given: Any, named: Any) -> None:
+    """Compiles every configuration, as an autotuner does before it picks one. Raises what it would not pass over."""
+    every = tuner.configs
+    for config in configs:
+        tuner.configs = [config]
+        try:
+            tune(tuner, *given, **named | {"warmup": True})
+        except Exception as error:
+            if not _is_refusal(error):
+                LAUNCHED[tuner.base_fn.__name__, _text(config), len(every)] = None
+                raise
+        finally:
+            tuner.configs = every
 
 
 def _text(config: Any) -> str:

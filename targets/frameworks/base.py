@@ -1,6 +1,7 @@
 """What every framework does, as numpy does it."""
 
-import importlib
+import importlib.metadata
+import math
 import re
 import traceback
 from collections.abc import Callable, Sequence
@@ -38,6 +39,7 @@ class Call:
     fresh: int  # the byte that memory which the kernel allocates should start as
     returns: dict[str, tuple[tuple[int, ...], str]]  # the shape and dtype that a buffer for each result would have
     is_huge: bool = False  # whether the kernel will grow its tensors
+    timeout: float = math.inf  # the seconds after which the call counts as a hang
 
 
 class Framework:
@@ -56,7 +58,7 @@ class Framework:
         self.profile: str | None = None  # the device, as `Precision` names it
         self.checks: dict[str, str] = {}  # for `doctor`
         self.listing = ""  # of what the last call compiled
-        self.launches = 0  # of Triton kernels, in the last call
+        self.launches = 0  # of Triton's or PyPTO's kernels, in the last call
         self.is_partial = False  # whether the last call left out some of its programs
 
     @classmethod
@@ -77,7 +79,7 @@ class Framework:
         """
 
     def version(self) -> str:
-        return ", ".join(f"{module} {importlib.import_module(module).__version__}" for module in self.modules)
+        return ", ".join(f"{module} {_version_of(module)}" for module in self.modules)
 
     def call(self, call: Call) -> Any:
         """Returns once the device has finished, with all that it wrote to the staged tensors back in `memory`."""
@@ -123,6 +125,10 @@ class Program(Framework):
 
     def call(self, call: Call) -> Any:
         return call.kernel(returns=call.returns, **{slot.name: slot.view(call.memory) for slot in call.slots})
+
+
+def _version_of(module: str) -> str:
+    return getattr(importlib.import_module(module), "__version__", None) or importlib.metadata.version(module)
 
 
 def last_line(error: BaseException) -> str:

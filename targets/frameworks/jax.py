@@ -9,6 +9,7 @@ import numpy as np
 
 from tilefuzz.core.errors import Unsupported
 from tilefuzz.core.failure import Kind
+from tilefuzz.core.precision import gpu_profile
 from tilefuzz.targets.devices import Device, Unavailable
 from tilefuzz.targets.frameworks.base import Call, Fault, Framework, first_line
 
@@ -26,6 +27,12 @@ _HALTED = re.compile(r"halted|BoundsCheck|CUDA_ERROR_(ILLEGAL|MISALIGNED|LAUNCH_
 def tpu_profile(chip: str) -> str:
     """Returns the precision profile of a chip. One that is not listed gets the widest."""
     return next((profile for start, profile in _TPU_PROFILES.items() if chip.startswith(start)), "tpu_v4")
+
+
+def _gpu_profile(device: Any) -> str:
+    capability = str(device.compute_capability)  # "9.0", or "gfx942" on ROCm
+    architecture = capability if capability.startswith("gfx") else f"sm{capability.replace('.', '')}"
+    return gpu_profile(architecture, has_tf32=True)
 
 
 def _devices(kind: str) -> list[Any]:
@@ -68,9 +75,9 @@ class Jax(Framework):
         self._interpreter = None
         if self.kind != "cpu":
             self.device_name, self.checks["devices"] = f"{self.kind}:{device.index} {chip}", str(len(devices))
-            self.profile = tpu_profile(chip) if self.kind == "tpu" else "cuda_tf32"
+            self.profile = tpu_profile(chip) if self.kind == "tpu" else _gpu_profile(devices[device.index])
         if self.kind == "cpu" and "tpu" in allowed:
-            self._interpreter = Interpreter(device.compile_for)
+            self._interpreter = Interpreter(device.tpu_generation)
             self.checks["Pallas TPU interpreter"] = self._interpreter.state
         else:  # a forgotten interpret=True must not pass for a run on the hardware
             private.when_interpreting(lambda: setattr(self, "mode", "Pallas interpreter"))

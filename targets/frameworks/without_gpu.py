@@ -7,6 +7,7 @@ Reproducers hold a copy of this file, so it imports nothing from tilefuzz.
 
 import builtins
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, wraps
@@ -14,13 +15,18 @@ from importlib.util import find_spec
 from types import FrameType, SimpleNamespace
 from typing import Any
 
-# An A100, on which every kernel has a plain path, but with few multiprocessors, since each costs a program.
+# The bytes of shared memory that one block can have, from the CUDA programming guide.
+SHARED_MEMORY = {"sm80": 163 * 1024, "sm90": 227 * 1024, "sm100": 227 * 1024}
+# The GPU that --compile-for asks for. Wrappers choose their tiles by it, often as they are imported.
+_GENERATION = os.environ.get("TILEFUZZ_GPU_GENERATION", "sm80")  # on an A100 every kernel has a plain path
+_SHARED = SHARED_MEMORY[_GENERATION]
+# It has few multiprocessors, since each costs a program.
 _PROPERTIES = SimpleNamespace(
-    name="Triton interpreter", major=8, minor=0, multi_processor_count=4, total_memory=2**36, warp_size=32,
-    max_threads_per_multi_processor=2048, regs_per_multiprocessor=65536, shared_memory_per_block=49152,
-    shared_memory_per_block_optin=166912, shared_memory_per_multiprocessor=167936, L2_cache_size=40 * 2**20,
+    name="Triton interpreter", major=int(_GENERATION[2:-1]), minor=0, multi_processor_count=4, total_memory=2**36,
+    warp_size=32, max_threads_per_multi_processor=2048, regs_per_multiprocessor=65536, shared_memory_per_block=49152,
+    shared_memory_per_block_optin=_SHARED, shared_memory_per_multiprocessor=_SHARED + 1024, L2_cache_size=40 * 2**20,
 )  # fmt: skip
-_TRITON_PROPERTIES = {"multiprocessor_count": 4, "max_shared_mem": 166912, "max_num_regs": 65536, "warpSize": 32}
+_TRITON_PROPERTIES = {"multiprocessor_count": 4, "max_shared_mem": _SHARED, "max_num_regs": 65536, "warpSize": 32}
 
 
 def _is_framework(frame: FrameType) -> bool:

@@ -19,6 +19,7 @@ from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.flush import End, Flush
 from tilefuzz.core.formats import Array, numpy_dtype, raw, stored_name
 from tilefuzz.core.strides import place
+from tilefuzz.targets.worker.memory_file import memory_file
 
 # Calls take the regions in turn. So a kernel that keeps an earlier call's tensor finds the earlier values in it, as it
 # would in a real program.
@@ -93,7 +94,7 @@ class Region:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self.fd = os.memfd_create("tilefuzz")  # it has no name, so a killed run leaves nothing behind
+        self.fd = memory_file("tilefuzz")
         self.memory: Array = np.zeros(0, np.uint8)
         self._pages: mmap.mmap | None = None
         self._used = 0

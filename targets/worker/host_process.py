@@ -15,10 +15,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilefuzz.core.errors import UsageError
-from tilefuzz.targets.devices import SCRATCH, Device
+from tilefuzz.targets.devices import Device, scratch_environment
 from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.worker import wire
 from tilefuzz.targets.worker.log import Log
+from tilefuzz.targets.worker.memory_file import memory_file
 from tilefuzz.targets.worker.messages import Imported, SetUpError, WorkerEnded
 from tilefuzz.targets.worker.processes import (
     continue_if_stopped,
@@ -47,7 +48,7 @@ class HostProcess:
         except OSError as error:
             raise UsageError(f"cannot make a temporary folder: {error.strerror}. Make room, or set TMPDIR.") from None
         # It is in memory, so that a full disk cannot make a kernel's `print` fail.
-        self._log_file = os.fdopen(os.memfd_create("tilefuzz-log"), "r+b")
+        self._log_file = os.fdopen(memory_file("tilefuzz-log"), "r+b")
         fcntl.fcntl(self._log_file, fcntl.F_SETFL, os.O_APPEND)
         self.log = Log(self._log_file.fileno())
         self._specs: list[Spec] | None = None
@@ -63,7 +64,7 @@ class HostProcess:
                 stdout=self._log_file,
                 stderr=self._log_file,
                 pass_fds=descriptors,
-                env=device.environment() | dict(environment) | {SCRATCH: self._scratch.name},
+                env=device.environment() | dict(environment) | scratch_environment(self._scratch.name),
                 start_new_session=True,  # Ctrl-C is for the fuzzer, which then ends the whole group
             )
 

@@ -84,6 +84,7 @@ class Declined:
 
     reason: str
     error: type[Unsupported] = Unsupported
+    fatal: bool = False  # whether its worker must be replaced
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,7 @@ class CallKernel(NamedTuple):
     return_at: int
     growth: Growth
     wants_listing: bool
+    timeout: float
 
 
 class ArrayInRegion(NamedTuple):
@@ -136,7 +138,7 @@ class Returned(NamedTuple):
     seconds: float
     ran_on: RanOn | None  # if the call has shown it to be other than the worker last said
     listing: str
-    launches: int  # of Triton kernels
+    launches: int  # of Triton's or PyPTO's kernels
     configs: Configs
     is_partial: bool  # whether some programs were left out
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from tilefuzz.core.arrays import by_name, to_numpy
 from tilefuzz.core.case import Case
-from tilefuzz.core.errors import PartlyRun, Refused, Unsupported, UsageError
+from tilefuzz.core.errors import DeviceLost, PartlyRun, Refused, TooSlow, Unsupported, UsageError
 from tilefuzz.core.failure import Failure, Kind
 from tilefuzz.core.formats import FORMATS, Array, stored_name
 from tilefuzz.core.ran_on import RanOn
@@ -145,7 +145,15 @@ class _Worker:
         try:
             with unmapped(memory, request.slots, self._report_segfault):
                 returned = framework.call(
-                    Call(kernel, request.slots, memory, request.fresh, request.returns, bool(request.growth))
+                    Call(
+                        kernel,
+                        request.slots,
+                        memory,
+                        request.fresh,
+                        request.returns,
+                        bool(request.growth),
+                        request.timeout,
+                    )
                 )
             arrays = _as_arrays(returned, list(request.returns), _LARGEST_RESULT * len(memory))
         except SystemExit:
@@ -177,7 +185,8 @@ class _Worker:
     ) -> Stopped | Declined | SetUpError:
         name = self._target.spec.name
         if isinstance(error, Unsupported):
-            return Declined(str(error) or "no reason given", PartlyRun if isinstance(error, PartlyRun) else Unsupported)
+            kind = type(error) if type(error) in (PartlyRun, TooSlow) else Unsupported
+            return Declined(str(error) or "no reason given", kind, fatal=isinstance(error, DeviceLost))
         declaration = self._target.spec.space.op.declaration
         # Nobody has said which sizes such a kernel takes, so its own assertions do.
         if declaration and declaration.example is not None and (limit := asserted_limit(error)):

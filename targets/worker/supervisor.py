@@ -22,7 +22,7 @@ from tilefuzz.targets.spec import Spec
 from tilefuzz.targets.worker import wire
 from tilefuzz.targets.worker.arena import REGIONS, Arena
 from tilefuzz.targets.worker.host_process import START_TIMEOUT, HostProcess, KilledAtStart, ending, readable
-from tilefuzz.targets.worker.messages import Handshake, ServeKernel, ServeReferences, Stopped
+from tilefuzz.targets.worker.messages import Declined, Handshake, ServeKernel, ServeReferences, Stopped
 from tilefuzz.targets.worker.processes import OutsideEvent, is_outside_kill
 from tilefuzz.targets.worker.watchdog import Watchdog, private_memory
 
@@ -35,7 +35,8 @@ _SECONDS_BETWEEN_STOP_CHECKS = 1.0
 _LONGEST_STACK = 2**20
 _COMPILER = re.compile(
     r"/(triton/(compiler/\w+|runtime/build)|jax/_src/compiler|torch/utils/cpp_extension"
-    r"|torch/_dynamo/(symbolic_convert|output_graph)|torch/_inductor/(compile_fx|graph|scheduler))\.py"
+    r"|torch/_dynamo/(symbolic_convert|output_graph)|torch/_inductor/(compile_fx|graph|scheduler)"
+    r"|frameworks/triton/compiler)\.py"
 )
 
 
@@ -301,7 +302,7 @@ class Supervisor:
                 if self._kills:
                     self._notes += [OutsideEvent.KILLED] * self._kills
                     self._kills = 0
-                if isinstance(reply, Stopped) and reply.fatal:
+                if isinstance(reply, Stopped | Declined) and reply.fatal:
                     self.stop()
                     break
         except (EOFError, ConnectionError, TimeoutError):

@@ -112,13 +112,30 @@ def test_pypto_selection_files_agree_with_each_other(project):
     assert np.allclose(read(project, "reduce0", "f2", 128, 128), by_head.T, rtol=1e-3)
     assert np.allclose(scores, by_head.sum(0), rtol=1e-3)
     chosen = read(project, "topk_indices", "f4", 13).astype(int)
-    assert sorted(set(chosen)) == list(chosen) and sorted(scores[chosen]) == sorted(scores[1:63])[-13:]
+    assert sorted(set(chosen)) == list(chosen) and sorted(scores[chosen]) == sorted(scores[1:62])[-13:]
+
+
+@pytest.mark.parametrize(("preset", "blocks"), [("1k1", 16), ("4k", 64), ("6k1", 96)])
+def test_pypto_selects_among_the_blocks_that_its_kernel_counts(project, preset, blocks):
+    assert project.cli("export", "nsa_block_scores", "--preset", preset, "--names", "pypto", "--out", "g").status == 0
+    scores, chosen = read(project, "reduce1", "f2", -1), read(project, "topk_indices", "f4", 13).astype(int)
+    assert chosen.max() < blocks - 2 and sorted(scores[chosen]) == sorted(scores[1 : blocks - 2])[-13:]
+
+
+def test_pyptos_own_rule_accepts_a_bfloat16_gate_that_rounds_its_inner_layer(project):
+    assert project.cli("export", "nsa_gate", "--preset", "mini_mtp_bf16", "--names", "pypto", "--out", "g").status == 0
+    inner = 1 / (1 + np.exp(-read(project, "x", BF16, -1, 128) @ read(project, "gate_w1", BF16, 128, 512)))
+    gates = (inner.astype(BF16).astype("f4") @ read(project, "gate_w2", BF16, 512, 384).astype("f4")).astype(BF16)
+    golden = read(project, "gating_score", BF16, -1, 128, 3).mT.reshape(gates.shape)
+    error = np.abs(gates.astype(float) - golden)
+    assert np.sum((error > 1e-3) & (error > 1e-3 * np.abs(golden))) <= 16
 
 
 def test_pypto_gate_files(project):
     assert project.cli("export", "nsa_gate", "--preset", "mini", "--names", "pypto", "--out", "g").status == 0
     w1 = read(project, "gate_w1_nz", "f2", 32, 128, 16).swapaxes(0, 1).reshape(128, 512)
-    columns = 1 / (1 + np.exp(-read(project, "x", "f2", 32, 128) @ w1)) @ read(project, "gate_w2", "f2", 512, 384)
+    inner = 1 / (1 + np.exp(-read(project, "x", "f2", 32, 128) @ w1))
+    columns = inner.astype("f2").astype(float) @ read(project, "gate_w2", "f2", 512, 384)
     assert np.allclose(read(project, "gating_score_fp32", "f4", 32, 128, 3), columns.reshape(32, 3, 128).mT, atol=1e-6)
 
 

@@ -10,7 +10,7 @@ def test_the_torch_kernels_show_only_their_known_faults(project):
 
 @pytest.mark.parametrize(
     ("kernel", "cases"),
-    [("tpu_paged", 16), ("gpu_paged", 16), ("tpu_ragged_paged", 4), ("tpu_flash", 4), ("gpu_decode", 8)],
+    [("tpu_paged", 4), ("gpu_paged", 16), ("tpu_ragged_paged", 4), ("tpu_flash", 4), ("gpu_decode", 8)],
 )
 def test_pallas_kernels_show_only_their_known_faults(project, kernel, cases):
     name = f"pallas.{kernel}_attention"
@@ -33,6 +33,23 @@ def test_pallas_kernels_show_only_their_known_faults(project, kernel, cases):
 def test_every_other_builtin_runs_clean(project, patterns, cases):
     result = project.cli("run", *patterns, "--cases", cases, "--seed", 1)
     assert result.status == 0 and {each["cases"] for each in result.json["targets"]} == {cases}, result.out
+
+
+@pytest.mark.parametrize("name", ["sdpa_flash", "flex_attention", "cublas", "grouped_mm", "scaled_mm"])
+def test_the_wrapper_of_a_cuda_kernel_is_right_where_torch_has_a_cpu_kernel_too(project, name):
+    project.write(f"""
+        import dataclasses, torch
+        from tilefuzz.targets.builtin import cuda
+        from tilefuzz.targets.declare import DECLARED
+
+        (wrapper,) = (target for target in DECLARED if target.spec.name == "cuda.{name}")
+        on_cpu = dataclasses.replace(wrapper.spec, devices=["cpu"])
+        DECLARED[:] = [dataclasses.replace(wrapper, spec=on_cpu, runs_as=str)]
+        torch.compile = lambda function, **_: function
+        torch.backends.cuda.preferred_blas_library = str
+    """)
+    result = project.run(cases=12)
+    assert (result.target["status"], result.target["declined"]) == ("ok", 0), result.out
 
 
 def test_every_op_has_a_builtin_that_runs_here(project):

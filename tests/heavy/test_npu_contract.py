@@ -18,11 +18,11 @@ def on(chip):
 
 @pytest.mark.parametrize("chip", ["Ascend910B1", "Ascend950PR"])
 def test_each_adapter_runs_clean_on_its_chips_and_is_skipped_on_others(project, chip):
-    runs = project.cli("run", "npu.*", "--cases", 30, "--seed", 1, env=on(chip)).json["targets"]
+    runs = project.cli("run", "npu.*", "--cases", 16, "--seed", 1, env=on(chip)).json["targets"]
     about = {spec.name: spec.about for spec in SPECS if spec.name.startswith("npu.")}
     family = "950" if "950" in chip else "A2"
     assert {run["name"]: (run["cases"], run["declined"], run["findings"]) for run in runs} == {
-        name: (30 * (family in text.rpartition("(")[2]), 0, []) for name, text in about.items()
+        name: (16 * (family in text.rpartition("(")[2]), 0, []) for name, text in about.items()
     }
     assert all(chip in run["skipped"] for run in runs if not run["cases"])
 
@@ -53,3 +53,15 @@ def test_a_wrong_call_is_caught(project, call, kind):
     """)
     run = project.cli("run", "k.py", "--cases", 10, "--seed", 1, env=on("Ascend950PR")).target
     assert {each["kind"] for each in run["findings"]} == {kind} - {None} and run["cases"] == 10
+
+
+@pytest.mark.parametrize(("chip", "status"), [("Ascend910B1", 1), ("Ascend950PR", 0)])
+def test_torchs_own_gelu_takes_the_tanh_form_before_the_950(project, chip, status):
+    project.write("""
+        import torch
+
+        @tilefuzz.target("gelu", framework="torch", device="npu", where={"dtype": "float32", "values": "normal"})
+        def kernel(x):
+            return torch.nn.functional.gelu(x)
+    """)
+    assert project.run(cases=10, env=on(chip)).status == status

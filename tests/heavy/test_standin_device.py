@@ -1,5 +1,7 @@
 """The path that CUDA and NPU tensors share, on a stand-in device whose memory is apart from the host's."""
 
+import pytest
+
 from helpers import with_path
 
 STANDIN = with_path("standin")
@@ -58,6 +60,41 @@ def test_guards_poison_faults_and_late_writes_on_a_device(project):
     assert runs["faults"]["findings"][0]["case"]["cols"] == 5 and "--device npu:1" in result.out
 
 
+@pytest.mark.parametrize(
+    ("error", "is_caught", "kinds"),
+    [
+        ("torch.OutOfMemoryError('NPU out of memory')", False, []),
+        ("RuntimeError('The Inner error is reported as above')", False, ["exception"]),
+        ("RuntimeError('The Inner error is reported as above')", True, ["exception"]),
+        ("RuntimeError('copy failed, error code:507043')", False, ["crash"]),
+    ],
+)
+def test_a_queue_that_has_stopped_is_not_blamed_on_later_cases(project, error, is_caught, kinds):
+    project.write(f"""
+        import contextlib, torch, torch_npu, torch._dynamo
+
+        where = {{"dtype": "float32", "rows": range(1, 4), "cols": range(1, 20), "values": "normal"}}
+
+        @tilefuzz.target("softmax", framework="torch", where=where)
+        def kernel(x):
+            with contextlib.suppress({"Exception" if is_caught else ""}):
+                if x.shape[1] > 8:
+                    torch_npu.device.fail_in_the_queue({error})
+            return x.softmax(-1)
+    """)
+    run = project.run("--device", "npu", cases=20, env=STANDIN).target
+    assert [(each["kind"], each["case"]["cols"]) for each in run["findings"]] == [(kind, 9) for kind in kinds]
+    assert run["cases"] == 20 and bool(run["declined"]) == (not kinds)
+
+
+def test_a_torch_for_cuda_is_named_as_the_reason_why_torch_npu_cannot_load(project):
+    (project.folder / "site").mkdir()
+    (project.folder / "site/torch_npu.py").write_text("raise RuntimeError('Two accelerators cannot be used')")
+    result = project.cli("run", "npu.add", env=with_path(project.folder / "site"))
+    result.assert_refused()
+    assert "built for a GPU" in result.out and "whl/cpu" in result.out
+
+
 def test_a_device_against_the_cpu(project):
     result = project.cli("run", "npu.add", "--against", "torch.add", "--device", "npu", "--cases", 5, env=STANDIN)
     assert result.status == 0 and [run["ran_on"][:3] for run in result.json["targets"]] == ["npu", "cpu"]
@@ -79,7 +116,9 @@ def test_a_torch_npu_without_cann_disables_only_its_own_targets(project):
 def test_doctor_tries_each_back_end_and_says_what_to_install(project):
     result = project.cli("doctor", "--device", "cpu", "--json", "result.json")
     rows = {each["name"]: each for each in result.json["back_ends"]}
-    assert result.status == 0 and [each["status"] for each in rows.values()] == ["ok", "ok", "ok", "SKIPPED"]
+    assert result.status == 0 and [name for name, each in rows.items() if each["status"] != "ok"] == [
+        "PyPTO's interpreter", "the TPU compiler (--compile-for)",
+    ]  # fmt: skip
     assert rows["Triton's interpreter"]["checks"]["self-test in bfloat16"] == "ok" and "[libtpu] extra" in result.out
     project.cli("doctor", "--device", "npu").assert_refused("nothing runs on npu")
 

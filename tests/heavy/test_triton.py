@@ -69,7 +69,8 @@ LOOPS = """
 
 
 def test_a_loop_variable_can_be_converted_and_other_gaps_are_declined(project):
-    project.write(LOOPS.format(offset="(start + 0).to(tl.int64)"))
+    has_scalar_comparison = "tl.sum(((tl.arange(0, 4) < 0) & (start.to(tl.float32) < 2.0)).to(tl.int32))"
+    project.write(LOOPS.format(offset=f"(start + 0).to(tl.int64) + {has_scalar_comparison}"))
     assert project.run(*ON_CPU, cases=10).target["status"] == "ok"
     project.write(LOOPS.format(offset="start.broadcast_to((BLOCK,))"))
     result = project.cli("run", "k.py", *ON_CPU, "--time", 1)
@@ -156,3 +157,51 @@ def test_a_backward_kernel_gets_the_chosen_configuration_and_its_inputs_layout(p
         """)
     finding = project.run(cases=12).finding
     assert finding["case"]["triton.config"] == 2 and finding["kind"] == "wrong-value"
+
+
+def test_a_grid_that_cuda_would_refuse_is_a_finding(project):
+    project.write("""
+        import triton, triton.language as tl
+
+        @triton.jit
+        def add(x, y, out):
+            row = tl.program_id(1)
+            tl.store(out + row, tl.load(x + row) + tl.load(y + row))
+
+        @tilefuzz.target("add", framework="triton", where={"dtype": "float32", "rows": [2, 65_536], "cols": 1})
+        def kernel(x, y, out):
+            add[1, len(x)](x, y, out)
+    """)
+    finding = project.run(*ON_CPU, "--where", "rows=65536", cases=1).finding
+    assert finding["kind"] == "exception" and "CUDA refuses the grid (1, 65536, 1)" in finding["report"]["cause"]
+
+
+@pytest.mark.parametrize(
+    ("turns", "launch", "kinds"),
+    [
+        ("20", "add[(len(x),)](x, y, out)", []),
+        ("20", "for row in range(len(x)): add[(1,)](x[row], y[row], out[row])", []),
+        ("1 - 2 * (row == 2)", "add[(len(x),)](x, y, out)", ["hang"]),
+    ],
+    ids=["programs", "launches", "endless"],
+)
+def test_many_slow_programs_are_no_hang_but_one_endless_program_is(project, turns, launch, kinds):
+    project.write(f"""
+        import triton, triton.language as tl
+
+        @triton.jit
+        def add(x, y, out):
+            row = tl.program_id(0)
+            left = {turns}
+            while left != 0:
+                tl.store(out + row, tl.load(x + row) + tl.load(y + row))
+                left -= 1
+
+        @tilefuzz.target("add", framework="triton", where={{"dtype": "float32", "rows": [3, 9000], "cols": 1}})
+        def kernel(x, y, out):
+            {launch}
+    """)
+    rows = "rows=3" if kinds else "rows=9000"
+    result = project.cli("run", "k.py", *ON_CPU, "--where", rows, "--timeout", 2, "--time", 6, "--cases", 1)
+    assert [finding["kind"] for finding in result.target["findings"]] == kinds
+    assert kinds or "too slow" in result.out

@@ -35,6 +35,11 @@ def missing_edges(sizes):
     return [(tile, step) for tile, step in edges if not any(size > 8 and (size - step) % tile == 0 for size in sizes)]
 
 
+def test_even_a_short_run_of_a_compiled_kernel_meets_several_shapes():
+    cases = campaign_cases("add", 10, where={"rows": range(8, 33), "cols": 128}, compiles=True)
+    assert len({case["rows"] for case in cases}) >= 4
+
+
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize("op", LONG_AXES)
 def test_every_long_axis_meets_every_edge_within_500_cases(op, compiles):

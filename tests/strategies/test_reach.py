@@ -104,7 +104,7 @@ def test_opt_in_values_need_asking_for():
 
 def test_shapes_recur_with_new_lengths_tables_and_values():
     cases = campaign_cases("paged_attention", 320, optional=[], compiles=True)
-    assert len(set(map(shapes, cases))) <= len(cases) / 8
+    assert len(set(map(shapes, cases[:5]))) == 5 and len(set(map(shapes, cases[5:]))) <= len(cases) / 8
     assert len(set(cases)) == len(cases)
     assert len({tuple(case["seq_len"]) for case in cases}) > len(cases) / 2
 

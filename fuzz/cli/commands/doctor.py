@@ -12,8 +12,9 @@ from tilefuzz.fuzz.execute.executor import open_executors
 from tilefuzz.fuzz.execute.hosts import BUILTINS, Hosts, Selected
 from tilefuzz.fuzz.reporting import json_records
 from tilefuzz.fuzz.reporting.terminal import complain, count, say
-from tilefuzz.targets.devices import Device, Unavailable, has_gpu, has_tpu, installed
+from tilefuzz.targets.devices import Device, Unavailable, installed
 from tilefuzz.targets.frameworks import EXTRAS, install_hint
+from tilefuzz.targets.machine import has_gpu, has_tpu
 from tilefuzz.targets.runner import Limits
 
 # Each back end, a built-in target that exercises it, and the device.
@@ -23,6 +24,9 @@ _BACK_ENDS = {
     "torch on an Ascend NPU": ("npu.add", Device("npu")),
     "Triton's interpreter": ("triton.paged_attention", Device("cpu")),
     "Triton on a GPU": ("triton.paged_attention", Device("cuda")),
+    "Triton's compiler (--compile-for)": ("triton.paged_attention", Device("cpu", compile_for="sm90")),
+    "PyPTO's interpreter": ("pypto.paged_mla", Device("cpu")),
+    "PyPTO on an Ascend NPU": ("pypto.paged_mla", Device("npu")),
     "jax and the Pallas TPU interpreter": ("pallas.tpu_add", Device("cpu")),
     "jax on a GPU": ("jax.add", Device("cuda")),
     "Pallas on a TPU": ("pallas.tpu_add", Device("tpu")),
@@ -58,7 +62,7 @@ def _try(selected: Selected, *, is_required: bool) -> json_records.Record:
     # Looking for an absent device through a framework takes seconds.
     if not is_required and not {"cuda": has_gpu, "tpu": has_tpu}.get(str(device.kind), lambda: True)():
         return {"status": "SKIPPED", "about": "this machine shows no such device.", "checks": {}}
-    reason = selected.unavailable or (device.compile_for and not installed("libtpu") and install_hint("libtpu"))
+    reason = selected.unavailable or (device.tpu_generation and not installed("libtpu") and install_hint("libtpu"))
     if reason:
         return {"status": "SKIPPED", "about": reason, "checks": {}}
     case = space.nearest_valid({"values": "normal", "rows": 8, "cols": 128, "seq_len": [40]})

@@ -27,7 +27,7 @@ from tilefuzz.fuzz.cli.commands import CLEAN, FINDING
 from tilefuzz.fuzz.cli.commands.saved import one_entry
 from tilefuzz.fuzz.execute.hosts import BUILTINS, Hosts, Selected
 from tilefuzz.fuzz.execute.prepared import RECIPES
-from tilefuzz.fuzz.export import reproducer
+from tilefuzz.fuzz.export import issue, reproducer
 from tilefuzz.fuzz.export.golden import completed, judge_of
 from tilefuzz.fuzz.export.new_case import NewCase
 from tilefuzz.fuzz.reporting import json_records, text
@@ -41,7 +41,7 @@ from tilefuzz.oracles.expected import Expected
 from tilefuzz.oracles.verdict import Judge
 from tilefuzz.strategies.inputs import build_inputs
 from tilefuzz.targets.worker.reference_worker import op_with_code
-from tilefuzz.targets.worker.sources import parts_of
+from tilefuzz.targets.worker.sources import is_file, parts_of
 
 __all__ = ["KernelSources", "NewCase", "Overrides", "check", "export"]
 
@@ -80,7 +80,9 @@ class KernelSources(Hosts):
             if is_same_op(selected.spec.space.op, op):
                 return op_with_code(selected.spec, self.supervisor(selected))
         arguments = ", ".join(argument.name for argument in op.arguments)
-        raise UsageError(f"this needs the reference {op.name}({arguments}). Name a kernel of it with --target.")
+        raise UsageError(
+            f"this needs the reference, {op.name}({arguments}), which is not saved. Name its file with --target."
+        )
 
     def op_named(self, name: str) -> Op | None:
         """Returns the op of this name, if there is one. What looks like an id or a path imports nothing."""
@@ -110,6 +112,8 @@ def export(
     names: str,
     nz: bool,
     sources: KernelSources,
+    *,
+    as_issue: bool = False,
 ) -> int:
     if names not in ("plain", "pypto"):
         raise unknown("value of --names", names, ["plain", "pypto"])
@@ -117,8 +121,14 @@ def export(
     def naming(op: str) -> Naming:
         return naming_for(op) if names == "pypto" else Naming({})
 
+    if as_issue and (overrides.precision or overrides.conventions):
+        raise UsageError("--issue reports a finding as it was judged. Leave out --precision and --convention.")
     finding, calling, is_builtin_kernel = None, None, False
     if op := sources.op_named(name):
+        if as_issue:
+            raise UsageError(
+                f"--issue reports a finding, and {name} is an op. `tilefuzz list` shows the findings' ids."
+            )
         case = new_case.case(op, naming(name).optional)
         _check_size(op, case)
         saved = Golden(op, case, build_inputs(op, case), Precision(), {})
@@ -144,6 +154,10 @@ def export(
     folder = folder or Path(f"golden-{name}")
     manifest = golden.write(folder)
     script = _write_reproducer(folder, finding, saved, calling, is_builtin_kernel, sources, corpus) if finding else ""
+    if finding and as_issue:
+        note = _write_issue(folder, finding, saved, calling, is_builtin_kernel, sources, corpus)
+        say(lines(f"Wrote a bug report to {folder / issue.FILE}. Read it before you paste it.", [("note", note)]))
+        return CLEAN
     inputs_text, outputs_text = (
         "\n".join(f"{file['file']}: {file['dtype']}{file['shape']}" for file in manifest[part].values())
         for part in ("inputs", "outputs")
@@ -192,6 +206,26 @@ def _write_reproducer(
         else "numpy, ml_dtypes, safetensors and the kernel"
     )
     return f"{shlex.join(command)}\nneeds {reproducer.DATA} beside it, {needs}"
+
+
+def _write_issue(
+    folder: Path,
+    finding: Finding,
+    golden: Golden,
+    calling: Calling | None,
+    builtin: bool,
+    sources: KernelSources,
+    corpus: Corpus,
+) -> str:
+    """Writes the bug report beside the reproducer. Returns what the user should know about it."""
+    source, why_no_script = finding.source.partition("::")[0], reproducer.why_not(finding, calling, judge_of(golden))
+    files = [] if builtin else [Path(part) for part in parts_of(source) if is_file(part)]
+    # A corpus cannot have a file copied into a report, or run, on its own say.
+    if not (why_no_script or builtin or sources.target or was_named(source, corpus, read_settings())):
+        files, why_no_script = [], "its kernel was not named with --target"
+    if missing := next((path for path in files if not path.is_file()), None):
+        files, why_no_script = [], why_no_script or f"there is no {missing}. Name the kernel's file with --target"
+    return issue.write(folder, finding, golden.inputs, [] if why_no_script else files, why_no_script)
 
 
 def _calling(finding: Finding, sources: KernelSources) -> tuple[Calling | None, bool]:

@@ -23,7 +23,9 @@ Result = TypeVar("Result")
 
 _OUT_OF_BOUNDS = re.compile(r"Out-of-bounds .*|Range .* out of bounds.*")
 # What the interpreter says when it lacks a feature, so that the kernel is not at fault.
-_INTERPRETER_LIMIT = re.compile(r"Transform' object has no attribute|masked load_p|Out-of-bounds masked swap")
+_INTERPRETER_LIMIT = re.compile(
+    r"Transform' object has no attribute|masked load_p|Out-of-bounds masked swap|Unsupported TPU device kind"
+)
 _SOURCE_LINE = re.compile(r"([^/\s]+\.py:\d+)")
 
 
@@ -76,6 +78,7 @@ class Interpreter:
         if kernels:
             self.is_for_tpu = bool(for_tpu)
             self.mode = "Pallas TPU interpreter" if for_tpu else "Pallas interpreter"
+            self.mode += "" if self._patched else ", unpatched and without some checks"
         if self._compile_for and for_tpu:
             self.mode += f"; compiled for TPU {self._compile_for}, not run on one"
             self.listing = "\n".join(str(self._compiled(kernel, self._compile_for)) for kernel in for_tpu)

@@ -21,7 +21,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tilefuzz.core.formats import Array
 
-KNOWN_VERSIONS = ("0.10.2",)
+KNOWN_VERSIONS = ("0.10.2", "0.11.2")
 _PADDING, _OUTSIDE = -1, -2
 _INTERPRETERS = {
     "pallas.hlo_interpreter": "pallas_call_hlo_interpret",
@@ -189,10 +189,14 @@ def _access(
     box = tuple(slice(int(along_axis.min()), int(along_axis.max()) + 1, 1) for along_axis in coordinates)
     # Races are judged on boxes. An access with gaps would be blamed for what lies in them.
     if elements.size == math.prod(side.stop - side.start for side in box):
-        own_clock = shared.get_buffer_content(key, box, shared.get_global_core_id(int(device), int(local_core)))[2]
+        thread = int(device), int(local_core)
+        has_thread_keys = hasattr(shared, "ThreadKey")  # from jax 0.11 on
+        own_clock = shared.get_buffer_content(
+            key, box, thread if has_thread_keys else shared.get_global_core_id(*thread)
+        )[2]
         clock = own_clock if options.get("clock") is None else options["clock"]
         check = getattr(core.races, f"check_{verb}")
-        check(int(device), int(local_core), clock, key, box, source_info=options.get("source_info"))
+        check(*([thread] if has_thread_keys else thread), clock, key, box, source_info=options.get("source_info"))
     return token if name == "store" else (token, old)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilefuzz.core.errors import PartlyRun, Unsupported
 from tilefuzz.core.failure import Kind
+from tilefuzz.core.precision import gpu_profile
 from tilefuzz.targets.devices import Device, Unavailable
 from tilefuzz.targets.frameworks.base import Call, Fault, first_line, last_line
 from tilefuzz.targets.frameworks.torch import Torch
@@ -35,9 +36,10 @@ class Triton(Torch):
             raise Unavailable(f"it runs on {' or '.join(allowed)}, and Triton is set up for {kind}. See --device.")
         self._broken: dict[str, str] = {}
         self._unrepaired = False
+        self._compile_for = device.gpu_generation
         super().__init__(device, [kind] if device.kind is None else allowed)
         if self.kind == "cuda":
-            self.profile = "cuda_tf32"  # tl.dot's default for float32
+            self.profile = gpu_profile(self._architecture, has_tf32=True)  # tl.dot's default for float32
             self.compiles = True
 
     @property
@@ -47,6 +49,9 @@ class Triton(Torch):
     def _prepare_triton(self) -> None:
         from tilefuzz.targets.frameworks.triton import private, selftest
 
+        if self._compile_for:  # before any launch, since it notes how the language was
+            from tilefuzz.targets.frameworks.triton import compiler
+
         private.on_launch(self._count_launch)
         if not _interpreting():
             return
@@ -54,6 +59,11 @@ class Triton(Torch):
         self._unrepaired = not private.install()
         self._broken = selftest.failures()
         self.checks = {f"self-test in {name}": self._broken.get(name, "ok") for name in selftest.DTYPES}
+        if self._compile_for:
+            if self._unrepaired:
+                raise Unavailable(f"--compile-for needs Triton {private.KNOWN_RANGE}.")
+            compiler.compile_launches(self._compile_for)
+            self.compiles = True
 
     def _count_launch(self) -> None:
         self.launches += 1
@@ -63,6 +73,8 @@ class Triton(Torch):
     def _interpreter_label(self) -> str:
         if not _interpreting():
             return ""
+        if self._compile_for:
+            return f"Triton interpreter; compiled for {self._compile_for}, not run on a GPU"
         return "Triton interpreter, unrepaired and without bounds checks" if self._unrepaired else "Triton interpreter"
 
     def forget_calls(self, *, expects_launch: bool) -> None:
@@ -73,14 +85,14 @@ class Triton(Torch):
             return super().call(call)
         from triton.runtime.errors import InterpreterError
 
-        from tilefuzz.targets.frameworks.triton import addresses
+        from tilefuzz.targets.frameworks.triton import addresses, pacing
 
         # Every kernel computes in float32, and `cast` names its result's dtype in a scalar.
         scalars = map(str, getattr(call.kernel, "keywords", {}).values())
         for name in self._broken.keys() & {"float32", *scalars, *(slot.dtype.name for slot in call.slots)}:
             raise Unsupported(f"Triton's interpreter fails its self-test in {name} ({self._broken[name]})")
         try:
-            with addresses.staged(call.slots, call.memory, is_huge=call.is_huge):
+            with addresses.staged(call.slots, call.memory, is_huge=call.is_huge), pacing.within(call.timeout):
                 return super().call(call)
         except Exception as error:
             # What the programs that were left out did not write may have spoilt anything but an offset.
@@ -95,9 +107,9 @@ class Triton(Torch):
 
     def explain(self, error: BaseException) -> BaseException:
         from triton.compiler.errors import CompilationError
-        from triton.runtime.errors import InterpreterError, OutOfResources
+        from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
-        if isinstance(error, CompilationError | OutOfResources):
+        if isinstance(error, CompilationError | OutOfResources | PTXASError):
             return Fault(Kind.COMPILE_ERROR, type(error).__name__, f"{type(error).__name__}: {last_line(error)}")
         if self._unrepaired and _STOCK_GAPS.search(str(error)):
             return Unsupported(f"Triton's interpreter cannot run it: {last_line(error)}")

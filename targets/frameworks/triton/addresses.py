@@ -23,6 +23,7 @@ from tilefuzz.targets.worker.arena import TensorSlot
 
 # A grid over huge tensors that has more programs than the first figure runs only as many as the second.
 _LARGEST_WHOLE_GRID, _LAST_PROGRAMS = 1024, 64
+_LONGEST_LATER_AXIS = 65_535  # of a grid
 
 _Extent = tuple[int, int, str]  # the first address, the one past the last, and a name
 _staged: dict[int, _Extent] = {}  # by the address of the storage, which goes on into the guard
@@ -84,6 +85,9 @@ def _last_programs(asked: Any, given: dict[str, Any], converted: dict[str, Any])
     # On a GPU, a function for the grid sees the arguments as they were given, and not as the kernel gets them.
     grid = asked(converted | given) if callable(asked) else asked
     _grid, _left_out = (*grid, 1, 1)[:3], (0, 0, 0)
+    if all(_grid) and max(_grid[1:]) > _LONGEST_LATER_AXIS:
+        sizes_text = ", ".join(str(int(size)) for size in _grid)
+        raise RuntimeError(f"CUDA refuses the grid ({sizes_text}) of {_kernel_name}: only axis 0 may exceed 65,535")
     if not _is_huge or math.prod(sizes := list(map(int, _grid))) <= _LARGEST_WHOLE_GRID:
         return tuple(grid)
     while math.prod(sizes) > _LAST_PROGRAMS:

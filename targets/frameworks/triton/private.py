@@ -9,9 +9,10 @@ import ast
 import importlib
 import inspect
 import math
+import types
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,10 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from tilefuzz.core.errors import UsageError
 from tilefuzz.core.formats import FORMATS, Array, numpy_dtype
-from tilefuzz.targets.frameworks.triton import addresses
+from tilefuzz.targets.frameworks.triton import addresses, pacing
 from tilefuzz.targets.frameworks.triton.patching import wrap
 
-KNOWN_VERSIONS = ("3.7.", "3.8.", "3.9.")
+KNOWN_VERSIONS, KNOWN_RANGE = ("3.6.", "3.7.", "3.8.", "3.9."), "3.6 to 3.9"
 _HELD_AS_INTEGERS = {
     "bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2", "fp8e4b8": "float8_e4m3fnuz",
     "fp8e5b16": "float8_e5m2fnuz",
@@ -39,6 +40,7 @@ def install() -> bool:
     _repair_arithmetic()
     _fill_gaps()
     addresses.check_accesses()
+    pacing.install()
     return True
 
 
@@ -99,9 +101,10 @@ def _convert(builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
 def _in_float32(original: Callable[..., Any], builder: Any, *arguments: Any) -> Any:
     narrow = next(filter(_is_narrow, arguments), None)
     result = original(builder, *map(_widened, arguments))
-    if narrow is None:
-        return result
-    return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else _converted(result.data, narrow.dtype)
+    # The stock interpreter gives a comparison its operands' dtype, so a scalar one turns into floats when broadcast.
+    if result.data.dtype == bool:
+        return TensorHandle(result.data, tl.int1)
+    return result if narrow is None else _converted(result.data, narrow.dtype)
 
 
 def _dot(original: Callable[..., Any], builder: Any, a: Any, b: Any, start: Any, *options: Any) -> Any:
@@ -161,12 +164,26 @@ def _repair_arithmetic() -> None:
 # What a GPU can do and the interpreter cannot
 
 _LIBDEVICE_MODULES = [f"triton.language.extra.{backend}libdevice" for backend in ("", "cuda.", "hip.")]
-_AS_IN_NUMPY = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "sin", "cos", "tanh", "floor", "ceil", "rint")
+_AS_IN_NUMPY = (
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "cbrt", "sin", "cos", "tan", "asin", "acos",
+    "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "floor", "ceil", "trunc", "rint", "pow", "abs",
+    "fmod", "copysign", "hypot",
+)  # fmt: skip
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY},
-    "rsqrt": lambda x: 1 / np.sqrt(x), "erf": np.vectorize(math.erf), "pow": np.power, "fast_expf": np.exp,
-    "fast_logf": np.log, "fast_dividef": np.divide,
+    **{f"fast_{name}f": getattr(np, name) for name in ("exp", "log", "log2", "sin", "cos", "pow")},
+    **{name: np.vectorize(getattr(math, name), otypes=[float]) for name in ("erf", "erfc")},
+    "rsqrt": lambda x: 1 / np.sqrt(x), "fast_dividef": np.divide, "div_rn": np.divide, "sqrt_rn": np.sqrt,
+    "nearbyint": np.rint, "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
 }  # fmt: skip
+
+
+@dataclass(frozen=True)
+class LibdeviceStandIn:
+    original: Any
+
+    def __call__(self, *arguments: Any) -> Any:
+        return _libdevice(self.original.__name__, *arguments)
 
 
 def _libdevice(name: str, *arguments: Any) -> Any:
@@ -186,7 +203,7 @@ def _replace_libdevice(names: dict[str, Any]) -> None:
     """
     for name, value in list(names.items()):
         if inspect.isfunction(value) and value.__module__ in _LIBDEVICE_MODULES:
-            names[name] = partial(_libdevice, value.__name__)
+            names[name] = LibdeviceStandIn(value)
 
 
 def _argument(original: Callable[..., Any], value: Any) -> Any:
@@ -207,6 +224,7 @@ def _prepare_once(original: Callable[..., Any], function: Any) -> Any:
         return None
     _prepared.add(function.__module__)
     _replace_libdevice(function.__globals__)
+    function.__globals__["_tilefuzz_language"] = tl  # it insists on finding the language there, used or not
     return original(function)
 
 
@@ -220,6 +238,12 @@ def _visit_attribute(transformer: ast.NodeTransformer, node: ast.Attribute) -> a
     if node.attr in ("to", "cast", "dtype") and isinstance(node.ctx, ast.Load):
         node.value = ast.Call(ast.Name("_tilefuzz_as_tensor", ast.Load()), [node.value], [])
     return node
+
+
+def _visit_assign(original: Callable[..., Any], transformer: ast.NodeTransformer, node: ast.Assign) -> Any:
+    """Rewrites the right side of an assignment too, which Triton 3.6 leaves alone."""
+    node.value = transformer.visit(node.value)
+    return original(transformer, node)
 
 
 def _bool_op(is_and: bool, *operands: Callable[[], Any]) -> Any:
@@ -242,11 +266,45 @@ def _visit_bool_op(transformer: ast.NodeTransformer, node: ast.BoolOp) -> ast.AS
     return ast.Call(ast.Name("_tilefuzz_bool_op", ast.Load()), arguments, [])
 
 
+def _with_closure(original: Callable[..., Any], rewriter: Any, tree: ast.AST) -> Any:
+    """Lets a kernel see the variables of the function that defined it, as it does when compiled."""
+    function = rewriter.fn
+    if not function.__closure__:
+        return original(rewriter, tree)
+    _replace_libdevice(function.__globals__)
+    names = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+    _replace_libdevice(names)
+    rewriter.fn = types.SimpleNamespace(__globals__=names, __name__=function.__name__)
+    try:
+        return original(rewriter, tree)
+    finally:
+        rewriter.fn = function
+
+
+def _with_index(original: Callable[..., Any], tensor: Any, scope: Any) -> None:
+    """Lets a scalar bound a loop. Triton 3.6 calls `int` on an array of one element, which numpy 2.4 refuses."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _with_fnuz_types(original: Callable[..., Any], language: Any, scope: Any) -> None:
+    """Adds AMD's float8 types, which Triton 3.6 leaves out. In the interpreter a type stands for itself."""
+    original(language, scope)
+    to_ir = language.dtype.to_ir
+    fnuz = ("fp8e4b8", "fp8e5b16")
+    scope.set_attr(language.dtype, "to_ir", lambda self, builder: self if self.name in fnuz else to_ir(self, builder))
+
+
 def _fill_gaps() -> None:
     vars(interpreter)["_tilefuzz_bool_op"] = _bool_op
     setattr(interpreter.ASTTransformer, "visit_BoolOp", _visit_bool_op)  # noqa: B010
     vars(interpreter)["_tilefuzz_as_tensor"] = _as_tensor  # it copies its globals into each kernel's
     setattr(interpreter.ASTTransformer, "visit_Attribute", _visit_attribute)  # noqa: B010
+    if triton.__version__.startswith("3.6."):
+        wrap(interpreter.ASTTransformer, "visit_Assign", _visit_assign)
+        wrap(interpreter, "_patch_lang_tensor", _with_index)
+        wrap(interpreter, "_patch_lang_core", _with_fnuz_types)
+    wrap(interpreter.FunctionRewriter, "_compile_and_exec", _with_closure)
     on_launch(_prepared.clear)
     wrap(interpreter, "_patch_lang", _prepare_once)
     wrap(interpreter, "_implicit_cvt", _argument)

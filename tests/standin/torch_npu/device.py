@@ -18,7 +18,7 @@ DEVICE_COUNT = 2
 # The only ops that may take tensors from two devices; torch also lets indices stay on the CPU.
 _COPIES = (aten.copy_, aten._copy_from)
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
-_state = types.SimpleNamespace(current=0, errors=[], fatal=None, writes=[])
+_state = types.SimpleNamespace(current=0, errors=[], fatal=None, writes=[], has_stopped=False)
 
 
 def chip():
@@ -28,6 +28,12 @@ def chip():
 def queue_error(message, fatal=False):
     """Make the next synchronize() raise; after a fatal error so does everything else, for good."""
     _state.errors.append((message, fatal))
+
+
+def fail_in_the_queue(error):
+    """Raise once, as the real task queue does. From then on every op is dropped, and synchronize() succeeds."""
+    _state.has_stopped = True
+    raise error
 
 
 def pending_write(tensor, values):
@@ -135,6 +141,15 @@ def _common_device(func, args, kwargs):
 def _run(func, *args, **kwargs):
     _require_alive()
     device = _common_device(func, args, kwargs)
+    if func is aten.gelu.default and not chip().startswith("Ascend950"):  # it ignores `approximate` there
+        kwargs["approximate"] = "tanh"
+    if _state.has_stopped and device and not func.is_view and func.overloadpacket not in (*_COPIES, aten._to_copy):
+        if func._schema.is_mutable:
+            return kwargs.get("out", args[0])
+        _state.has_stopped = False
+        result = _run(func, *args, **kwargs)  # only for its shape
+        _state.has_stopped = True
+        return tree_map_only(NpuTensor, lambda t: NpuTensor(torch.zeros_like(t.memory), t.device), result)
     if func is aten.rsqrt.default:  # The CPU kernel rounds twice in its scalar tail, which is no trait of an NPU.
         return NpuTensor(args[0].memory.double().rsqrt().to(args[0].dtype), device)
     if kwargs.get("device") is not None:

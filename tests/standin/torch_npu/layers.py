@@ -60,3 +60,8 @@ def moe_gating_top_k_softmax(x, k):
     weights, ids = x.double().softmax(-1).topk(k)
     # The documentation does not say how row_idx is numbered, and no target reads it.
     return weights.to(x.dtype), ids.int(), torch.full((rows, k), -1, dtype=torch.int32)
+
+
+def gelu(self, approximate):
+    require_in("approximate", approximate, ("none", "tanh"))
+    return torch.nn.functional.gelu(self, approximate=approximate)

@@ -95,13 +95,15 @@ def infer(
         require(covered <= 4096 * select_block_size, f"{covered} tokens make more than 4096 select blocks")
         require_between("select_block_count", select_block_count, 1, covered // select_block_size)
     tables = page_lists(block_table, lengths, page_block_size, pool)
+    require(block_table.shape[1] == max(map(len, tables)), "block_table must be just wide enough for the longest")
+    require(abs(scale_value * width**0.5 - 1) < 1e-6, "scale_value must be D^-0.5")
+    require(all(part.isfinite().all() for part in (q, key, value)), "query, key and value must not hold inf or NaN")
     needed = batch * max(map(len, tables))
     require(pool >= needed, f"the pool has {pool} pages but needs {needed}: the longest sequence's, for each sequence")
 
     outs = []
     for token, pages, tokens in zip(q.split(1), tables, lengths, strict=True):
         k, v = (gather(cache.unflatten(2, (kv_heads, -1)), pages, tokens) for cache in (key, value))
-        require(all(part.isfinite().all() for part in (token, k, v)), "query, key and value must not hold inf or NaN")
         outs.append(attend(token, k, v, scale_value)[0])
     return like_query(torch.cat(outs), query), _first_blocks([*query.shape[:-2], kv_heads], select_block_count)
 
