@@ -102,18 +102,28 @@ class State(contextlib.ExitStack):
         refuse_links(self.path)
         if self.path.exists() and not self.path.is_file():
             raise Refused("is not a plain file. Remove it")
-        # A coordinator may use it from a thread of its own, while the thread that opened it runs a job.
-        db = sqlite3.connect(self.path, timeout=60, isolation_level=None, check_same_thread=False)
-        self.callback(db.close)
-        self._inode = self.path.stat().st_ino
-        db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _LONGEST_TEXT)
-        db.set_progress_handler(self._is_endless, _MOST_STEPS // 10)
-        (version,) = db.execute("PRAGMA user_version").fetchone()
+        try:
+            db, version = self._connect("")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode not in (sqlite3.SQLITE_IOERR_LOCK, sqlite3.SQLITE_IOERR_RDLOCK):
+                raise
+            db, version = self._connect("?nolock=1")  # a file system without locks, which one run at a time can use
         if version > FORMAT:
             raise Newer(f"format {version}, and this tilefuzz reads up to {FORMAT}")
         if not version:
             db.executescript(_SCHEMA)
         return db
+
+    def _connect(self, options: str) -> tuple[sqlite3.Connection, int]:
+        """Opens the file with the options of an SQLite URI, and returns its format too."""
+        # A coordinator may use it from a thread of its own, while the thread that opened it runs a job.
+        uri = self.path.absolute().as_uri() + options
+        db = sqlite3.connect(uri, timeout=60, isolation_level=None, check_same_thread=False, uri=True)
+        self.callback(db.close)
+        self._inode = self.path.stat().st_ino
+        db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _LONGEST_TEXT)
+        db.set_progress_handler(self._is_endless, _MOST_STEPS // 10)
+        return db, db.execute("PRAGMA user_version").fetchone()[0]
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Jobs on a Ray cluster. Ray places them and assigns their devices; the coordinator and the corpus stay here."""
 
 import contextlib
+import importlib.metadata
 import logging
 import os
 import queue
@@ -30,6 +31,8 @@ _INTERVAL = 0.5
 _CONNECT_SECONDS = 10.0
 # How long to wait for Ray to place a job, while there is none.
 _PLACEMENT_SECONDS = 600.0
+# Ray hands on a killed job's TPU at once, but the chip stays busy for a few seconds, and libtpu tries it only once.
+_TPU_RELEASE_SECONDS = 10.0
 
 
 @contextlib.contextmanager
@@ -59,6 +62,11 @@ def connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
+def _versions() -> dict[str, str]:
+    """Returns the versions that every node must share, since a seed gives other cases under others."""
+    return {"tilefuzz": tilefuzz.__version__, "hypothesis": importlib.metadata.version("hypothesis")}
+
+
 def _demand(kinds: Sequence[str], device: Device) -> tuple[dict[str, Any], int]:
     """Returns what one job asks of Ray, and how many such the cluster has room for."""
     import ray
@@ -79,7 +87,7 @@ class ClusterHosts(Hosts):
         import ray
 
         demand, _ = _demand(wanted_kinds(self.device, [()]), self.device)
-        actor: Any = ray.remote(_Actor).options(**demand).remote(tilefuzz.__version__, SourceBundle.of([source]))
+        actor: Any = ray.remote(_Actor).options(**demand).remote(_versions(), SourceBundle.of([source]))
         try:
             found, problems = ray.get(actor.specs.remote(source, self.device), timeout=2 * _PLACEMENT_SECONDS)
         except ray.exceptions.RayTaskError as error:
@@ -112,10 +120,10 @@ def _run_actors(
     waiting: dict[Any, tuple[int, Any]] = {}
     placed: set[int] = set()
 
-    def start(number: int) -> None:
+    def start(number: int, delay: float = 0.0) -> None:
         """Asks for a job. Ray places it once there is room, so a new node takes over from a lost one."""
-        actor = template.remote(tilefuzz.__version__, bundle)
-        waiting[actor.start.remote(coordinator.plan)] = number, actor
+        actor = template.remote(_versions(), bundle)
+        waiting[actor.start.remote(coordinator.plan, delay)] = number, actor
 
     for number in range(coordinator.jobs):
         start(number)
@@ -138,7 +146,7 @@ def _run_actors(
                 ray.kill(actor)
                 placed.discard(number)
                 coordinator.job_lost(number, f"was lost ({first_line(cause or error).rstrip('.')})")
-                start(number)
+                start(number, _TPU_RELEASE_SECONDS if "TPU" in demand.get("resources", ()) else 0.0)
                 continue
             placed.add(number)
             if message is not None:
@@ -148,14 +156,15 @@ def _run_actors(
 class _Actor:
     """Runs a job in a thread. Each call takes the coordinator's last reply, and returns the job's next message."""
 
-    def __init__(self, version: str, bundle: SourceBundle) -> None:
-        self._version, self._bundle = version, bundle
+    def __init__(self, versions: dict[str, str], bundle: SourceBundle) -> None:
+        self._versions, self._bundle = versions, bundle
         self._messages: queue.Queue[Message[Any] | BaseException | None] = queue.Queue()
         self._replies: queue.Queue[Any] = queue.Queue()
 
     def _hosts(self) -> tuple[Hosts, Hosts]:
-        if self._version != tilefuzz.__version__:
-            raise UsageError(f"{socket.gethostname()} has tilefuzz {tilefuzz.__version__}. Install {self._version}.")
+        for package, own_version in _versions().items():
+            if own_version != (wanted := self._versions[package]):
+                raise UsageError(f"{socket.gethostname()} has {package} {own_version}. Install {wanted}.")
         own, others = Hosts(), Hosts()
         own.copies = others.copies = self._bundle.unpack(tempfile.gettempdir())
         return own, others
@@ -165,7 +174,8 @@ class _Actor:
             hosts.device = device
             return [selected.spec.to_json() for selected in hosts.resolve(source)], hosts.problems
 
-    def start(self, plan: Plan) -> Message[Any] | None:
+    def start(self, plan: Plan, delay: float) -> Message[Any] | None:
+        time.sleep(delay)
         keep_freed_memory()
         job = Job(plan, self._send, self._hosts(), _INTERVAL)
 

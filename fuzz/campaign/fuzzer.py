@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tilefuzz.core.case import Case, OptionalCase
-from tilefuzz.core.errors import Refused, Unaffordable, Unsupported, UsageError
+from tilefuzz.core.errors import Refused, TooSlow, Unaffordable, Unsupported, UsageError
 from tilefuzz.core.failure import Failure
 from tilefuzz.core.flush import End, Flush
 from tilefuzz.core.op import EXAMPLE
@@ -89,6 +89,9 @@ class Fuzzer:
         return attempt
 
     def _declined(self, attempt: Attempt, reason: Unsupported) -> CaseResult:
+        if isinstance(reason, TooSlow) and not (attempt.likely_hang or isinstance(attempt.case, OptionalCase)):
+            self.pace.timed_out(attempt.cost)
+            return CaseResult(CaseStatus.TOO_SLOW)
         if isinstance(reason, Unaffordable):
             self._large.count_unaffordable(attempt.case, reason)
         if isinstance(attempt.case, OptionalCase):

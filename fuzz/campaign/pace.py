@@ -35,7 +35,8 @@ class Pace:
         self._left_out = 0
         self._most_cost = math.inf
         simplest = space.simplest()
-        self._least_own_seconds = 2 * self._own_seconds(simplest, space.op.cost(simplest))
+        self._least_cost = space.op.cost(simplest)
+        self._least_own_seconds = 2 * self._own_seconds(simplest, self._least_cost)
 
     def allow(self, allowance: Allowance) -> None:
         self._allowance, self._allowed_at = allowance, time.monotonic()
@@ -66,7 +67,8 @@ class Pace:
 
     def timed_out(self, cost: float) -> None:
         """Leaves out from now on what is nearly as large as a case that was too much."""
-        self._most_cost = min(self._most_cost, cost / 4)
+        # Every case has some cost, so a share of the whole could rule out even the simplest.
+        self._most_cost = min(self._most_cost, self._least_cost + max(cost - self._least_cost, 0.0) / 4)
 
     @property
     def is_long(self) -> bool:
@@ -103,7 +105,10 @@ class Pace:
         assert growth is not None and prepared.grown is not None
         cost, spare = self._space.op.cost(case), self.spare_seconds
         if growth.is_indexed or is_interpreted:  # the interpreter runs only the last programs
-            return max(_SECONDS_FOR_A_TRY, 10 * self._speed.seconds(case, cost)) * (1 + 2 * is_interpreted)
+            # Along a leading axis, the torch ops around a launch still touch every element.
+            most = math.inf if growth.is_indexed else _OPTIONAL_SHARE * self._allowance.share
+            factor = 1 + 2 * is_interpreted
+            return max(factor * _SECONDS_FOR_A_TRY, min(factor * 10 * self._speed.seconds(case, cost), most))
         # A prediction from calls that were 30,000 times smaller can be far too high, so it gets a short try anyway.
         is_likely = self._speed.seconds_for_more(case, cost, growth.field, prepared.grown.skipped) < 2 * spare
         return 0.0 if spare < _SECONDS_FOR_A_TRY else spare if is_likely else _SECONDS_FOR_A_TRY

@@ -9,6 +9,8 @@ from tilefuzz.strategies.sampling.stream import CHUNK
 
 # A target that turns down this many cases in a row is not going to take one.
 _MOST_REFUSALS = 5000
+# Nor is one that has never taken a case, and has spent this long on declining this many.
+_SECONDS_OF_DECLINING, _MOST_SLOW_DECLINES = 60.0, 200
 # The second of a pair is given up sooner, since each of its refusals costs a whole case on the first.
 _MOST_CASES_ALONE = 200
 _MOST_REASONS = 100
@@ -50,6 +52,8 @@ class TaskProgress:
 
     def is_over(self, wanted_cases: int | None) -> bool:
         is_hopeless = self.refusals >= _MOST_REFUSALS or (not self.cases and self.runs[0].cases >= _MOST_CASES_ALONE)
+        if not self.cases and self.runs[-1].seconds > _SECONDS_OF_DECLINING:
+            is_hopeless |= sum(self.runs[-1].declined.values()) >= _MOST_SLOW_DECLINES
         return self.is_given_up or is_hopeless or (wanted_cases is not None and self.cases >= wanted_cases)
 
     @property

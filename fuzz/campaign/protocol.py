@@ -61,7 +61,7 @@ class CaseResult(NamedTuple):
     closest: float = 0.0
     findings: tuple[str, ...] = ()
     cells: int = 0
-    has_launched: bool = True  # a Triton kernel, if it passed and one was expected
+    has_launched: bool = True  # a kernel, if it passed and one was expected
     # For a kernel that comes with an example, a case that it took or refused. Those show what it asserts.
     case: Mapping[str, Any] | None = None
     is_sampled: bool = False

@@ -17,7 +17,9 @@ class Reached:
     def __init__(self, space: Space) -> None:
         self._space, self._coverage = space, Coverage(space)
         self._unreached = (1 << len(self._coverage.cells)) - 1
-        self._largest = {name: -1 for name in space.fields if space.is_limited(name) and not space.domains[name].named}
+        self._largest = {
+            name: -1 for name, field in space.fields.items() if field.most and not space.domains[name].named
+        }
         self._configs: set[tuple[str, str, int]] = set()
 
     def added_to(self, result: CaseResult, call: CallResult) -> CaseResult:

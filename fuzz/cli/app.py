@@ -304,7 +304,8 @@ def prune(
 def export(
     what: Annotated[str, typer.Argument(metavar="ID or OP", help="A saved finding, or an op for a new case.")],
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", metavar="DIR", help="A new folder. [default: golden-ID or golden-OP]")
+        Path | None,
+        typer.Option("--out", "-o", metavar="DIR", help="Where to write. [default: golden-ID or golden-OP]"),
     ] = None,
     preset: Annotated[
         str | None, typer.Option(metavar="NAME", help="Start from a named case; `tilefuzz list OP` shows them.")
@@ -320,6 +321,7 @@ def export(
     names: Annotated[
         str, typer.Option(metavar="plain|pypto", help="pypto writes the files that PyPTO's C++ tests read.")
     ] = "plain",
+    issue: Annotated[bool, typer.Option("--issue", help="Also write a finding as a Markdown bug report.")] = False,
     precision: PrecisionOption = None,
     convention: Convention = None,
     target: OneTarget = None,
@@ -340,7 +342,9 @@ def export(
         parse_pairs(precision or [], "--precision"), parse_pairs(convention or [], "--convention")
     )
     with golden.KernelSources(*with_reference([target] if target else [], reference)) as sources:
-        raise typer.Exit(golden.export(what, corpus_of(corpus), new_case, overrides, out, names, nz, sources))
+        raise typer.Exit(
+            golden.export(what, corpus_of(corpus), new_case, overrides, out, names, nz, sources, as_issue=issue)
+        )
 
 
 @app.command()

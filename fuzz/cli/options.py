@@ -65,7 +65,11 @@ DeviceOption = Annotated[
 ]
 CompileFor = Annotated[
     str | None,
-    typer.Option(metavar="TPU", help="Also compile Pallas kernels for v3, v4, v5e, v5p, v6e or 7x. Needs libtpu."),
+    typer.Option(
+        metavar="CHIP",
+        help="Also compile Triton kernels for sm80, sm90 or sm100, or Pallas kernels for v3, v4, v5e, v5p, v6e or 7x, "
+        "which needs libtpu.",
+    ),
 ]
 Against = Annotated[
     str | None, typer.Option(metavar="TARGET", help="A second kernel that gets the same bytes, in a worker of its own.")

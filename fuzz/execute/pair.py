@@ -15,7 +15,8 @@ from tilefuzz.fuzz.execute.hosts import Selected
 from tilefuzz.fuzz.execute.prepared import CallResult, PreparedCase
 from tilefuzz.oracles.compare import describe_elements
 from tilefuzz.oracles.expected import Expected
-from tilefuzz.targets.devices import Device, has_tpu
+from tilefuzz.targets.devices import Device
+from tilefuzz.targets.machine import has_tpu
 
 
 def match(own: Selected, candidates: list[Selected], *, device_named: bool) -> Selected:

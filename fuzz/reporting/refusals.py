@@ -25,7 +25,7 @@ class _Restriction(NamedTuple):
 
 def refusal_advice(run: "TargetRun", line: str) -> str:
     if where := suggested_where(run, line):
-        return f"to draw only what it takes, add {where}"
+        return f"to draw only what it takes, add {where}" + ("" if run.accepted else ". That is a guess, as none ran")
     smallest = min(run.refused[line], key=run.space.op.cost)
     sizes = " ".join(f"{name}={value_text(smallest[name])}" for name in _sizes(run))
     return f"such as {sizes}. Narrow the sizes with where=, or give a rule with requires="

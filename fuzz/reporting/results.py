@@ -70,7 +70,7 @@ class TargetRun:
     # Some cases that the kernel took, and for each of its own assertions some that it refused.
     accepted: list[Mapping[str, Any]] = field(default_factory=list)
     refused: dict[str, list[Mapping[str, Any]]] = field(default_factory=dict)
-    without_launch: int = 0  # passing cases on which a Triton target launched no kernel
+    without_launch: int = 0  # passing cases on which a Triton or PyPTO target launched no kernel
     avoided: int = 0  # likely repeats of a hang
     too_slow: int = 0
     closest: float = 0.0  # the largest error over bound that passed
@@ -84,7 +84,7 @@ class TargetRun:
     notes: Counter[str] = field(default_factory=Counter)  # on events that were no fault of the kernel's
     sampled: int = 0  # cases so large that a sample was judged
     huge: dict[str, str] = field(default_factory=dict)  # for each axis, why tensors were not huge along it, or ""
-    largest: dict[str, int] = field(default_factory=dict)  # that ran, of each size whose domain was given an end
+    largest: dict[str, int] = field(default_factory=dict)  # that ran, of each size
     # For each autotuned Triton kernel, the configurations that ran, and how many it has.
     configs: dict[str, tuple[set[str], int]] = field(default_factory=dict)
 
@@ -102,7 +102,7 @@ class TargetRun:
         space, unreached = self.space, {}
         for name, size in self.largest.items():
             numbers = space.domains[name].numbers
-            if size >= numbers[-1] / (2 if len(numbers) > FEW else 1):
+            if not space.is_limited(name) or size >= numbers[-1] / (2 if len(numbers) > FEW else 1):
                 continue
             least = space.with_room_for(
                 space.simplest(), {name: [numbers[-1]] if space.fields[name].per else numbers[-1]}
@@ -122,7 +122,10 @@ class TargetRun:
         if not self.elements:  # as in a campaign that the first release began
             doubts = doubts_of_cases(self.undecided, self.cases)
         if 0 < self.without_launch == self.cases - self.failing:
-            doubts.append("it never launched a Triton kernel, so only its Python code was tested. Check its wrapper")
+            language = self.spec.kernel_language
+            doubts.append(
+                f"it never launched a {language} kernel, so only its Python code was tested. Check its wrapper"
+            )
         example = self.space.op.presets.get(EXAMPLE, {})
         for line, cases in self.refused.items():
             if any(example.items() <= case.items() for case in cases):

@@ -60,7 +60,7 @@ def _untested_rows(run: TargetRun, least_share: float) -> Rows:
     if statistical:
         rows.append(("bounds", f"statistical for {' and '.join(statistical)}, where the worst case decides nothing"))
     if 0 < run.without_launch < run.cases - run.failing:
-        rows.append(("no launch", f"{count(run.without_launch, 'case')} passed without launching a Triton kernel"))
+        rows.append(("no launch", f"{count(run.without_launch, 'case')} passed without launching a kernel"))
     if run.rejected > least_share * drawn and (not least_share or run.status is not Status.OK):
         rows.append(("rejected", f"{run.rejected:,} of {count(drawn, 'case')}, by `requires`"))
     for line in run.refused:
@@ -83,7 +83,9 @@ def _reach_rows(run: TargetRun) -> Rows:
     """Returns how far the run went in sizes and in Triton's configurations."""
     rows = []
     if run.too_slow:
-        rows.append(("too slow", f"{count(run.too_slow, 'large case')} left out, for the sake of more small ones"))
+        left_out = f"{count(run.too_slow, 'large case')} left out, for the sake of more small ones"
+        largest = ", ".join(f"{name} up to {size:,}" for name, size in run.largest.items())
+        rows.append(("too slow", f"{left_out}\nit ran {largest}" if largest else left_out))
     if unreached := run.out_of_reach:
         sizes = ", ".join(f"{name} above {size:,}" for name, size in unreached.items())
         rows.append(("too large", f"{sizes} never ran. Give the run more time, or ask for just those with --where"))

@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+from tilefuzz.core.case import Inputs
+from tilefuzz.core.formats import decoded, stored_name
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.fuzz.reporting.case_text import value_text
 from tilefuzz.fuzz.reporting.results import FindingStats, Replayed, ReplayStatus, TargetRun
@@ -17,7 +19,7 @@ Rows = list[tuple[str, str]]
 
 _HIDES_ANOTHER = "declaring this arithmetic would hide another finding, so fix that one first"
 _LOG_LINES = 12
-_LONGEST_REASON = 80
+_LONGEST_REASON, _VALUES_SHOWN = 80, 16
 _GAPS_SHOWN = _EARLIER_CALLS_SHOWN = 3
 
 
@@ -119,6 +121,19 @@ def finding_rows(finding: Finding, source: str, corpus: Path | None) -> Rows:
         ("replay", finding_command("replay", finding, source, corpus)),
         ("shrink", "" if finding.shrunk else finding_command("shrink", finding, source, corpus)),
     ]
+
+
+def inputs_text(inputs: Inputs) -> str:
+    """Returns a line for each argument, with the values of those that are short."""
+    arguments = []
+    for name, value in inputs.items():
+        if hasattr(value, "shape"):
+            numbers = value if value.dtype.kind in "ib" or value.size > _VALUES_SHOWN else decoded(value)
+            items = json.dumps(numbers.tolist()) if value.size <= _VALUES_SHOWN else ""
+            arguments.append(f"{name}: {stored_name(value.dtype)}{list(value.shape)} {items}".rstrip())
+        else:
+            arguments.append(f"{name}: {value}")
+    return "\n".join(arguments)
 
 
 def _earlier_calls_text(finding: Finding) -> str:

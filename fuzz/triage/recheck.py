@@ -145,7 +145,8 @@ def _check_set_up(executor: Executor, finding: Finding) -> None:
     if finding.kind is Kind.MISMATCH and not (executor.other and executor.other.must_match):
         other = finding.against.source if finding.against else "TARGET"
         raise Unsupported(f"a mismatch needs the other kernel. Name it with --against {other}")
-    if finding.kind is Kind.COMPILE_ERROR and runner.ran_on.device == "cpu" and not runner.device.compile_for:
+    is_compiled = runner.ran_on.device != "cpu" or runner.device.compile_for or runner.spec.framework == "pypto"
+    if finding.kind is Kind.COMPILE_ERROR and not is_compiled:
         raise Unsupported("nothing is compiled for a device here. Use its device, or --compile-for")
 
 

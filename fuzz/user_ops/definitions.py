@@ -27,6 +27,8 @@ from tilefuzz.oracles.tracing.traced import is_float
 from tilefuzz.strategies.ops.declared import declared_inputs
 
 MakeInputs = Callable[[Case, np.random.Generator], Mapping[str, Any]]
+# Within this distance of 1, taking a scalar from 1 magnifies its rounding at least threefold.
+_NEAR_ONE = 0.25
 
 
 @contextlib.contextmanager
@@ -132,6 +134,21 @@ class TracedReference(UserDefinition):
         return FORMATS.get(stored_name(inputs[self.declaration.input].dtype), FLOAT32)
 
     def answers(self, inputs: Inputs, precision: Precision, gradients: Differentiation | None) -> Answers:
+        answers = self._answers(inputs, precision, gradients)
+        # A kernel gets its scalars in float32. The bound has room for that, unless 1 - beta magnifies the rounding.
+        rounded = {
+            name: float(np.float32(value))
+            for name, value in inputs.items()
+            if isinstance(value, float) and abs(abs(value) - 1) < _NEAR_ONE and float(np.float32(value)) != value
+        }
+        for name, other in (self._answers({**inputs, **rounded}, precision, gradients) if rounded else {}).items():
+            answer = answers[name]
+            if isinstance(answer, Expected) and isinstance(other, Expected) and answer.shape == other.shape:
+                with np.errstate(invalid="ignore"):
+                    answer.bound = np.fmax(answer.bound, np.abs(other.value - answer.value) + other.bound)
+        return answers
+
+    def _answers(self, inputs: Inputs, precision: Precision, gradients: Differentiation | None) -> Answers:
         input = self._input_format(inputs)
         trace = self.trace(gradients.forward_inputs(inputs) if gradients else inputs, is_differentiated=bool(gradients))
         results = self._results(trace, input)

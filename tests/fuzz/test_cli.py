@@ -121,6 +121,11 @@ def test_a_missing_framework_gives_an_install_hint(project):
     assert "pip install jax" in listed["pallas.gpu_paged_attention"]["reason"]
 
 
+def test_list_needs_no_worker_to_see_that_there_is_no_gpu(project):
+    listed = project.cli("list", "matmul", env=ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}).json["targets"]
+    assert "no GPU is visible" in next(each["reason"] for each in listed if each["name"] == "cuda.cublas")
+
+
 def test_list_and_help_import_no_framework(project):
     script = "import sys, tilefuzz.fuzz.cli as cli\ntry: cli.main()\nfinally: print(sorted(sys.modules))"
     for command in ("list", "--help"):
@@ -174,11 +179,10 @@ def test_json_never_overwrites_a_source_file(project):
     assert "def kernel" in (project.folder / "k.py").read_text()
 
 
-def test_the_reference_page_is_current():
-    generated = subprocess.run(
-        [sys.executable, "-m", "tilefuzz.fuzz.reporting.op_reference"], capture_output=True, text=True
-    ).stdout
-    assert generated == (README.parent / "docs" / "reference.md").read_text(), "run `make docs`"
+@pytest.mark.parametrize(("module", "page"), [("reporting.op_reference", "reference"), ("cli.api_reference", "api")])
+def test_the_generated_pages_are_current(module, page):
+    generated = subprocess.run([sys.executable, "-m", f"tilefuzz.fuzz.{module}"], capture_output=True, text=True).stdout
+    assert generated == (README.parent / "docs" / f"{page}.md").read_text(), "run `make docs`"
 
 
 def test_a_value_named_none_can_be_asked_for(project):

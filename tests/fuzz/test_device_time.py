@@ -36,7 +36,8 @@ def test_a_kernel_that_compiles_meets_each_shape_many_times(project):
         project.run(cases=160)
         shapes.append(len(set(project.lines())))
         (project.folder / "calls").unlink()
-    assert shapes[1] <= 20 < shapes[0] / 3
+    # Each of a run's first five cases has a shape of its own.
+    assert shapes[1] - 5 <= 20 < shapes[0] / 3
 
 
 def test_no_reference_runs_on_a_case_that_requires_rejects(project):

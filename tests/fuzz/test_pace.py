@@ -1,9 +1,12 @@
 """Which cases the measured time of calls lets through."""
 
 import math
+import re
+from types import SimpleNamespace
 
 import pytest
 
+from tilefuzz.core.case import Case
 from tilefuzz.core.ops import OPS
 from tilefuzz.core.space import Space
 from tilefuzz.fuzz.campaign.pace import Pace
@@ -59,9 +62,22 @@ def test_production_sizes_need_a_fast_kernel_and_time_to_spare():
     assert not paced(quick, Allowance(1.0)).can_afford_production(*large)
 
 
+def test_an_interpreted_call_on_huge_tensors_gets_at_most_a_third_of_the_time():
+    case = Case("softmax", {**case_and_cost(500, 128)[0], "strides": "past_int32"})
+    huge = SimpleNamespace(op=SPACE.op, case=case, grown=SimpleNamespace(skipped=2**24))
+    assert paced(interpreted, Allowance(90.0)).seconds_for_huge(huge, is_interpreted=True) == pytest.approx(30.0)
+
+
 def test_a_given_size_that_was_too_slow_is_named(project):
     project.softmax(
         "time.sleep(rows / 500)", 'where={"dtype": "float32", "rows": range(1, 50001), "cols": range(1, 9)}'
     )
     result = project.run("--timeout", 1, cases=30)
     assert result.status == 0 and 0 < result.target["not_reached"]["rows"] < 500 and "rows above" in result.out
+
+
+def test_a_run_that_left_cases_out_says_how_far_each_size_went(project):
+    project.softmax("time.sleep(rows / 100)", 'where={"dtype": "float32"}')
+    result = project.run("--timeout", 1, cases=20)
+    largest_rows = re.search(r"it ran rows up to (\d+), cols up to \d", result.out)
+    assert result.target["too_slow"] and not result.target["not_reached"] and 0 < int(largest_rows[1]) < 100

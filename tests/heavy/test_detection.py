@@ -1,5 +1,7 @@
 """Sample kernels of each kind, from the command line. benchmarks/ runs them all."""
 
+import json
+
 import pytest
 
 from helpers import KERNELS
@@ -53,6 +55,18 @@ def test_pairs_of_faults_are_told_apart(project, pair):
     replays = [project.cli("replay", "--target", f"k.py::{name}").json["cases"] for name in ("first", "second")]
     failing = [[case["id"] for case in cases if case["status"] == "failing"] for cases in replays]
     assert sorted(failing) == sorted([finding["id"]] for finding in findings)
+
+
+def test_a_case_without_the_option_that_a_finding_needs_is_no_repeat_of_it(project):
+    target = f"{KERNELS}/faulty.py::head_tail_dropped+softcap_before_scale"
+    one_token = "--where", "scale=default", "--where", "seq_len=1"
+    first = project.run(*one_token, "--where", "head_dim=1..32", target=target, cases=10).finding
+    path = project.folder / first["path"] / "case.json"
+    saved = json.loads(path.read_text())
+    saved["rule"] = saved["neighbours"]["rule"] = None  # most findings have none
+    path.write_text(json.dumps(saved))
+    findings = project.run(*one_token, "--where", "head_dim=1,2,48", target=target, cases=40).target["findings"]
+    assert sorted(finding["case"]["head_dim"] for finding in findings) == [2, 48]
 
 
 @pytest.mark.parametrize("kernels", ["sound.py::*_[tj]*", "matmul.py::sound*"])

@@ -51,7 +51,7 @@ def test_several_results_are_judged_shrunk_saved_replayed_and_exported(project):
     assert (finding["op"], finding["case"]["m"], finding["case"]["n"]) == ("norm", 1, 41)
     assert finding["report"]["where"].startswith("rstd[m=0]") and finding["report"]["fails_if"].startswith("n > 40")
     assert project.cli("list").json["findings"][0]["op"] == "norm" and project.cli("report").status == 0
-    project.cli("export", finding["id"]).assert_refused("needs the reference norm(x, w, eps, skip)", "--target")
+    project.cli("export", finding["id"]).assert_refused("needs the reference, norm(x, w, eps, skip)", "--target")
     assert project.cli("export", finding["id"], "--target", "k.py", "--out", "bug").status == 0
     for name in ("y", "rstd"):
         shutil.copy(project.folder / f"bug/{name}_expected.bin", project.folder / f"bug/{name}.bin")

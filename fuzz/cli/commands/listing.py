@@ -15,6 +15,7 @@ from tilefuzz.fuzz.reporting import json_records
 from tilefuzz.fuzz.reporting.op_reference import tables
 from tilefuzz.fuzz.reporting.status_table import kind_text
 from tilefuzz.fuzz.reporting.terminal import columns, complain, say
+from tilefuzz.targets.machine import has_gpu
 
 
 def list_everything(op_name: str | None, configured: list[str], corpus: Corpus, json_path: Path | None) -> int:
@@ -70,6 +71,8 @@ def _why_unavailable(hosts: Hosts, targets: list[Selected]) -> list[str | None]:
     reasons = []
     for selected in targets:
         back_end = (selected.spec.framework, *selected.spec.devices)
+        if set(selected.spec.devices) == {"cuda"} and not has_gpu():  # a worker takes seconds to say the same
+            tried[back_end] = "no GPU is visible on this machine."
         if (
             selected.spec.devices
             and "cpu" not in selected.spec.devices

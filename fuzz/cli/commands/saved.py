@@ -1,12 +1,10 @@
 """The commands that work on saved findings: `replay`, `show`, `shrink` and `known`."""
 
-import json
 from pathlib import Path
 
 from tilefuzz.core.case import Inputs
 from tilefuzz.core.errors import Unsupported, UsageError, unknown
 from tilefuzz.core.failure import Kind
-from tilefuzz.core.formats import decoded, stored_name
 from tilefuzz.corpus.finding import Finding
 from tilefuzz.corpus.store import CASE_FILE, SHIPPED, Corpus, Entry
 from tilefuzz.fuzz.campaign.findings import place_in
@@ -44,8 +42,8 @@ def locate(corpus: Corpus, name: str) -> list[Path]:
             return found
     if "/" in name or path.exists():
         return _not_a_finding(name)
-    error = unknown(f"finding in {corpus.root}", name, [folder.name for folder in corpus.folders()][:20])
-    raise UsageError(f"{error} Name another corpus with --corpus.")
+    error = unknown("finding", name, [folder.name for folder in corpus.folders()][:20])
+    raise UsageError(f"{error} The corpus is {corpus.root}; name another with --corpus.")
 
 
 def _not_a_finding(name: str) -> list[Path]:
@@ -124,17 +122,8 @@ def show(corpus: Corpus, default: Corpus, name: str) -> int:
     entry = one_entry(corpus, name)
     inputs = entry.inputs(RECIPES)
     _print(entry, _corpus_option(entry, default))
-    arguments = []
-    for key, value in inputs.items():
-        if hasattr(value, "shape"):
-            items = (
-                json.dumps((value if value.dtype.kind in "ib" else decoded(value)).tolist()) if value.size <= 16 else ""
-            )
-            arguments.append(f"{key}: {stored_name(value.dtype)}{list(value.shape)} {items}".rstrip())
-        else:
-            arguments.append(f"{key}: {value}")
     fields = " ".join(f"{key}={value_text(value)}" for key, value in entry.finding.case.items())
-    say(lines("", [("all fields", fields), ("inputs", "\n".join(arguments)), ("files", str(entry.folder))]))
+    say(lines("", [("all fields", fields), ("inputs", text.inputs_text(inputs)), ("files", str(entry.folder))]))
     return CLEAN
 
 

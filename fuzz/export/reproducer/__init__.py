@@ -58,10 +58,12 @@ def why_not(finding: Finding, calling: Calling | None, judge: Judge) -> str | No
     """Returns why a finding can have no reproducer, or None if it can."""
     if calling is None:
         return "the finding does not say how its kernel is called. Name the kernel with --target"
+    if calling.framework == "pypto" and finding.ran_on.is_interpreted:
+        return "it takes tilefuzz to run PyPTO's interpreter. Use `tilefuzz replay`"
     if calling.framework not in parts.FRAMEWORKS:
         return "the kernel is a program, which reads these very files"
     if finding.kind is Kind.COMPILE_ERROR and finding.compile_for:
-        return "it takes the TPU compiler to see it"
+        return f"it takes --compile-for {finding.compile_for} to see it. Use `tilefuzz replay`"
     if elements_before(finding.case["strides"]):
         return "the files hold only the ends of its huge tensors. Use `tilefuzz replay`"
     if other := _judged_by_another(judge).get(finding.output or ""):

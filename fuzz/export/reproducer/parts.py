@@ -11,6 +11,11 @@ if CASE["interpret"]:
     os.environ["TRITON_INTERPRET"] = "1"
 import torch
 
+if CASE["device"] == "cuda":  # as in the run that found it
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cudnn.allow_tf32 = False
+
 
 def run(function, buffers, views):
     copies, tensors = {name: torch.from_numpy(buffer).to(CASE["device"]) for name, buffer in buffers.items()}, {}
@@ -45,7 +50,7 @@ def run(function, buffers, views):
     return results
 """,
 }
-FRAMEWORKS["triton"] = FRAMEWORKS["torch"]
+FRAMEWORKS["triton"] = FRAMEWORKS["pypto"] = FRAMEWORKS["torch"]
 
 OWN_KERNEL = '''
 def target(op, name=None, knobs=None, **_):
@@ -163,4 +168,4 @@ for name in ("empty", "empty_like"):
     "torch": "torch.use_deterministic_algorithms(True, warn_only=True)  # fills torch.empty with NaN\n",
     "jax": "",
 }
-POISON_ALLOCATIONS["triton"] = POISON_ALLOCATIONS["torch"]
+POISON_ALLOCATIONS["triton"] = POISON_ALLOCATIONS["pypto"] = POISON_ALLOCATIONS["torch"]

@@ -30,6 +30,10 @@ def by_projection(comparison: Comparison) -> Decision:
     parts = [part for part in _sequences(comparison, case, failure) if has_the_sizes_of(space, part, known)]
     if not parts:
         return different(f"it is smaller than the finding's smallest case in {' or '.join(known.neighbours.below)}")
+    # With this case's sizes, the projection could fail by another bug even though the option is off.
+    for name, passing in known.neighbours.below.items():
+        if space.fields[name].feature and passing[name] is None and case[name] is None:
+            return different(f"the finding needs {name}, which this case does not use")
     if known.failure.slow_to_repeat:
         return same("it has the sizes that the finding needs, and experiments on a hang would take too long")
     fields = ", ".join(sorted(known.neighbours.relevant))

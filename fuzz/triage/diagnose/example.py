@@ -29,7 +29,7 @@ def at_example(executor: Executor, case: Case, failure: Failure) -> AtExample:
         return AtExample(False, "this is the example's own shape")
     resized = space.changed(case, sizes)
     if resized is None or any(resized[name] != size for name, size in sizes.items()) or not executor.accepts(resized):
-        return AtExample(None, f"its shape, {shape}, lies outside the domains, and was not tried")
+        return AtExample(None, f"its shape, {shape}, is not valid with this case's other fields, and was not tried")
     if space.op.cost(resized) > LARGEST_EXAMPLE * space.budget.ceiling:
         return AtExample(None, f"its shape, {shape}, is too large to try")
     try:

@@ -22,6 +22,7 @@ from tilefuzz.fuzz.user_ops.shape_inference import resolved_op
 from tilefuzz.targets.adapters import Example, name_of
 from tilefuzz.targets.declare import BROKEN, DECLARED, importing_file, target
 from tilefuzz.targets.devices import installed, is_in_worker
+from tilefuzz.targets.spec import LAUNCHING
 
 __all__ = ["from_example"]
 
@@ -69,7 +70,8 @@ def from_example(
     try:
         call = Example(kernel, reference, example, kwargs)
         inference = ExampleInference(call)
-        if str(options.get("framework", inference.framework)).replace("triton", "torch") != inference.framework:
+        asked = str(options.get("framework", inference.framework))
+        if ("torch" if asked in LAUNCHING else asked) != inference.framework:
             raise UsageError(f"its example is in {inference.framework}, so leave out framework=.")
         op = _inferred_op(call, inference, arguments or {}, options)
     except UsageError as error:
@@ -82,20 +84,20 @@ def from_example(
     function.__doc__ = (inspect.getdoc(kernel) or "").partition("\n")[0] if inspect.isfunction(kernel) else ""
     if options.get("backward") is True:
         options["backward"] = _inputs_with_gradients(call, op)
-    is_triton = "triton" in sys.modules or ("triton" in modules_used_by(kernel) and installed("triton"))
     is_inferred = "framework" not in options
-    options.setdefault(
-        "framework",
-        "triton"
-        if inference.framework == "torch" and is_triton and not installed("torch_npu")
-        else inference.framework,
-    )
+    options.setdefault("framework", _torch_framework(kernel) if inference.framework == "torch" else inference.framework)
     target(op.name, **options)(function)
-    if is_inferred:  # its file may import Triton for another kernel
-        DECLARED[-1] = replace(
-            DECLARED[-1], spec=replace(DECLARED[-1].spec, expects_launch="triton" in modules_used_by(kernel))
-        )
+    if is_inferred:  # its file may import Triton or PyPTO for another kernel
+        expects_launch = options["framework"] in LAUNCHING and options["framework"] in modules_used_by(kernel)
+        DECLARED[-1] = replace(DECLARED[-1], spec=replace(DECLARED[-1].spec, expects_launch=expects_launch))
     return function
+
+
+def _torch_framework(kernel: Callable[..., Any]) -> str:
+    """Returns the framework of a kernel on torch tensors: the one that it names, or else one that is imported."""
+    usable = [name for name in LAUNCHING if installed(name) and not (name == "triton" and installed("torch_npu"))]
+    named = [name for name in usable if name in modules_used_by(kernel)]
+    return [*named, *(name for name in usable if name in sys.modules), "torch"][0]
 
 
 def _inferred_op(call: Example, inference: ExampleInference, given: Mapping[str, Any], options: dict[str, Any]) -> Op:

@@ -50,7 +50,7 @@ class Axes:
     limits: list[tuple[str, str]] = field(default_factory=list)
     start: dict[str, int] = field(default_factory=dict)
 
-    def values(self, **changes: int) -> Values:
+    def values(self, /, **changes: int) -> Values:
         sizes = self.sizes | changes
         return tuple(axis_size(formula, sizes) if formula != "0" else 0 for formula in self.formulas)
 

@@ -34,7 +34,7 @@ _SMALLEST_SIZE = 5
 _SIZE_NAMES = re.compile(r"^(n|m|k|b|h|t|d)$|(^|_)(n|num|len|length|size|batch|heads|rows|cols|shape)($|_)|seqlen")
 _CACHE_NAMES = re.compile(r"cache|pages|pool|buffer")
 # These are settings of a kernel, even if they equal a size. But a block's size may be that of a cache's pages.
-_TILE_NAMES = re.compile(r"(?<!num_)(?<!n_)(block|tile|chunk)|group_?size|warps|stages|window")
+_TILE_NAMES = re.compile(r"(?<!num_)(?<!n_)(block|tile|chunk)|group_?size|warps|stages|window|kernel|dilation|padding")
 _PAGE_NAMES = re.compile(r"(block|page)_?size")
 
 

@@ -17,7 +17,7 @@ class Refiner:
     def __init__(self, axes: Axes, runs: Probe) -> None:
         self.axes, self._runs = axes, runs
 
-    def runs(self, **changes: int) -> bool:
+    def runs(self, /, **changes: int) -> bool:
         return min(changes.values(), default=1) > 0 and self._runs(self.axes.values(**changes))
 
     def _is_free(self, name: str) -> bool:
