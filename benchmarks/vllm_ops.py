@@ -17,6 +17,9 @@ awq_gemm = load("model_executor/layers/quantization/awq_triton", "awq_gemm_trito
 group_quant = load("model_executor/layers/quantization/utils/fp8_utils", "per_token_group_quant_fp8")
 state_update = load("model_executor/layers/mamba/ops/mamba_ssm", "selective_state_update")
 conv1d = load("model_executor/layers/mamba/ops/causal_conv1d", "causal_conv1d_fn")
+sparse_attention = load("v1/attention/ops/xpu_mla_sparse", "triton_bf16_mla_sparse_interface")
+nvfp4_quant = load("model_executor/layers/quantization/utils/nvfp4_emulation_utils", "ref_nvfp4_quant")
+nvfp4_values = load("model_executor/layers/quantization/utils/nvfp4_emulation_utils", "dequantize_to_dtype")
 with mock.patch("torch.compile", lambda **_: lambda function: function):
     grouped_topk = load("model_executor/layers/fused_moe/router/grouped_topk_router", "grouped_topk")
 
@@ -67,3 +70,28 @@ def conv(x, weight, states, cu_seqlens, state_indices, has_initial_state, bias, 
 @tilefuzz.target("moe_route", framework="torch", requires=lambda case: case["experts"] >= 2 * case["groups"])
 def route(logits, top_k, renormalize, scoring, bias, groups, top_groups):
     return grouped_topk(logits, logits.to(torch.float32), top_k, renormalize, groups, top_groups, scoring, 1.0, bias)
+
+
+@tilefuzz.target(
+    "sparse_mla", framework="triton",
+    where={"dtype": "bfloat16", "head_dim": 512, "rope_dim": 64, "top_k": range(16, 129, 16), "tokens": range(1, 5)},
+)  # fmt: skip
+def sparse_mla(q_nope, q_rope, k_nope_cache, k_rope_cache, indices, scale):
+    cache = torch.cat([k_nope_cache, k_rope_cache], -1).flatten(0, 1)[:, None]
+    return sparse_attention(torch.cat([q_nope, q_rope], -1), cache, indices[:, None], scale)[0]
+
+
+# The next two are vLLM's references for its CUDA kernels, in plain torch.
+@tilefuzz.target(
+    "fp4_matmul", framework="torch", where={"dtype": "e4m3", "k": range(64, 4097, 64)},
+    layout={"a_scale": "swizzled", "b_scale": "swizzled"},
+)  # fmt: skip
+def nvfp4_matmul(a, b, a_scale, b_scale, alpha):
+    return alpha * (nvfp4_values(a, a_scale, 1.0, torch.float32) @ nvfp4_values(b, b_scale, 1.0, torch.float32).T)
+
+
+@tilefuzz.target("quantize_fp4", framework="torch", where={"scheme": "nvfp4", "cols": range(16, 4097, 16)})
+def nvfp4_quantize(x, global_scale):
+    values, scales = nvfp4_quant(x, torch.tensor(global_scale), 16)
+    codes = torch.bucketize(values.abs(), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])) + 8 * values.signbit()
+    return (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8), scales.to(torch.float8_e4m3fn)

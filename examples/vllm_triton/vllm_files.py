@@ -7,6 +7,7 @@ every switch is off. Where vLLM is installed and has its GPU, import the kernels
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import math
 import os
 import sys
 from enum import IntEnum
@@ -36,6 +37,8 @@ class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             get_fp8_min_max=lambda: (-448.0, 448.0), KVQuantMode=IntEnum("KVQuantMode", modes, start=0),
             get_device_name_as_file_name=lambda: "none", HAS_TRITON=True,
             VLLM_BATCH_INVARIANT=False, NULL_BLOCK_ID=0, PAD_SLOT_ID=-1,
+            LOG2E=math.log2(math.e), LOGE2=math.log(2), RCP_LN2=math.log2(math.e),
+            scalar_types=Off(**{"float4_e2m1f.max": lambda: 6.0}),
         )  # fmt: skip
 
     def exec_module(self, module):

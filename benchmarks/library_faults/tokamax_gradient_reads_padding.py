@@ -1,0 +1,14 @@
+"""tokamax's linear cross entropy fetches a block of weights again for d_x, and does not zero its padding again."""
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import tpu as pltpu
+from tokamax._src.ops.linear_softmax_cross_entropy_loss import pallas_mosaic_tpu_kernel as kernels
+
+# Two blocks along the hidden axis, and a vocabulary that ends inside a block. The interpreter fills padding with NaN.
+x, w, labels = jnp.ones((128, 256)), jnp.zeros((256, 128)), jnp.arange(128)
+with pltpu.force_tpu_interpret_mode():
+    d_x, _ = kernels.linear_softmax_cross_entropy_loss_bwd_pallas_mosaic_tpu(
+        jnp.ones(()), jax.nn.logsumexp(x @ w, -1), x, labels, w, b_block_size=128, h_block_size=128, v_block_size=256
+    )
+assert (d_x == 0).all(), f"d_x is {d_x[0, 0]}, although every weight is 0"
