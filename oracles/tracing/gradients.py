@@ -234,12 +234,20 @@ class _Backward:
         )
 
     def _allow_for_saved_log_sum_exp(self, division: Step) -> None:
-        """Lets a softmax that is written as exp / Σ exp be recomputed as exp(score - lse), as the primitive may be."""
+        """Lets a softmax that is written as exp / Σ exp be recomputed as exp(score - lse), as the primitive may be.
+
+        The roundings of a score and of the log-sum-exp then no longer cancel. That is as if the sum were off, whether
+        the reference divides the weights by it or their product with the values.
+        """
         total = self._only_step(division.operands[1].ids)
-        if total and total.primitive is primitives.SUM and (ids := self._scores_behind(division.ids)) is not None:
-            weights, scores = self._graph.values.take(division.ids), self._graph.values.take(ids)
+        if not total or total.primitive is not primitives.SUM:
+            return
+        if (ids := self._scores_behind(total.operands[0].ids)) is not None:
+            terms, scores, sums = map(self._graph.values.take, (total.operands[0].ids, ids, total.ids))
+            weights = terms / sums
             rounding = 4 * EPSILON * (np.abs(scores) + np.abs(scores - np.log(weights)))
-            division.error = np.where(weights > 0, weights * np.expm1(np.minimum(rounding, HOPELESS)), 0.0)
+            errors = np.where(weights > 0, terms * np.expm1(np.minimum(rounding, HOPELESS)), 0.0)
+            total.error = errors.sum(-1, keepdims=True)
 
     def _allow_for_saved_output(self, g: Traced, output: Traced, weights: Traced) -> None:
         """Allows for flash attention's way to the gradient of its scores.

@@ -121,9 +121,19 @@ def test_an_op_without_gradients_is_refused(op, phrase):
         tilefuzz.strategies.cases(tilefuzz.backward(op()))
 
 
-def test_a_softmax_that_is_written_out_may_be_recomputed_from_its_log_sum_exp():
+@pytest.mark.parametrize(
+    "normalised_product",
+    [
+        lambda weights, v: weights / weights.sum(-1, keepdims=True) @ v,
+        lambda weights, v: weights @ v / weights.sum(-1, keepdims=True),
+        lambda weights, v: weights @ v * (1 / weights.sum(-1))[:, None],
+    ],
+    ids=["divides_the_weights", "divides_the_product", "multiplies_by_a_reciprocal"],
+)
+def test_a_softmax_that_is_written_out_may_be_recomputed_from_its_log_sum_exp(normalised_product):
     def reference(q, k, v):
-        return jax.nn.softmax(q @ k.T * 0.2) @ v
+        scores = q @ k.T * 0.2
+        return normalised_product(jnp.exp(scores - scores.max(-1, keepdims=True)), v)
 
     op = tilefuzz.backward(tilefuzz.op({"q": "s d", "k": "s d", "v": "s d"})(reference))
     q, k, v = np.random.default_rng(0).normal(size=(3, 128, 16)).astype("f4") * np.float32(128)
