@@ -12,7 +12,7 @@ import numpy as np
 from tilefuzz.core.formats import FLOAT32, Array, Format
 from tilefuzz.oracles.bounds.interval import Bounded, magnitude
 from tilefuzz.oracles.tracing.graph import Operand, Step
-from tilefuzz.oracles.tracing.primitives import MATMUL
+from tilefuzz.oracles.tracing.primitives import IN_RANGE, MATMUL
 from tilefuzz.oracles.tracing.worst_case import WorstCase
 
 RUNS = 6
@@ -31,6 +31,12 @@ def statistical_errors(worst_case: WorstCase, results: Sequence[Operand]) -> lis
     for number in worst_case.graph.ancestors(results):
         runs.run(number)
     return [MARGIN * _pooled(runs.spread(result)) for result in results]
+
+
+def _spread(deviations: Array | float) -> Array:
+    """Returns the root mean square over the runs."""
+    squares = np.square(deviations, dtype=np.float64)
+    return np.asarray(np.nan_to_num(np.sqrt(squares.mean(0)), nan=np.inf, posinf=np.inf))
 
 
 def _pooled(spread: Array) -> Array:
@@ -54,8 +60,7 @@ class _NoisyRuns:
         self._table = self._random.uniform(-0.7, 0.7, _NOISE_TABLE).astype(np.float32)
 
     def spread(self, operand: Operand) -> Array:
-        squares = np.square(self._deviations.take(operand.ids, 1), dtype=np.float64)
-        return np.asarray(np.nan_to_num(np.sqrt(squares.mean(0)), nan=np.inf, posinf=np.inf))
+        return _spread(self._deviations.take(operand.ids, 1))
 
     def run(self, number: int) -> None:
         step, format = self._graph.steps[number], self._worst_case.kept_in[number]
@@ -70,6 +75,11 @@ class _NoisyRuns:
             amplitude = amplitude + step.error
         if format is not FLOAT32:
             amplitude = amplitude + _rounding(value, format)
+        narrowest = self._calculator.storage if step.primitive is IN_RANGE else format
+        if narrowest is not FLOAT32 and np.ndim(deviations):
+            # An overflow is a jump, which a few runs may all stop short of.
+            may_overflow = magnitude(value) + MARGIN * _spread(deviations) > narrowest.largest
+            amplitude = np.where(may_overflow, np.inf, amplitude)
         if amplitude.any():
             deviations = deviations + self._noise(value) * amplitude
         elif not np.any(deviations):

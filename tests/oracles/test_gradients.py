@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import tilefuzz
 from kernels.backward import attention_from_saved_output
-from tilefuzz import Tensor, oracles
+from tilefuzz import Tensor, oracles, strategies
 from traced import some_inputs
 
 X, XY, NORM = {"x": "m n"}, {"x": "m n", "y": "m n"}, {"x": "m n+1", "w": "n+1"}
@@ -106,6 +106,22 @@ def test_the_gradient_of_the_scores_may_overflow_before_it_is_scaled():
         gradients = attention_from_saved_output(**inputs)
     assert np.isinf(gradients[0]).all()  # although the exact d_q is about 42,700
     oracles.assert_correct(tilefuzz.backward("attention"), inputs, gradients)
+
+
+def test_the_statistical_bound_allows_an_overflow_that_only_rounding_errors_bring_about():
+    op = tilefuzz.backward("attention")
+    # One gradient of a score is -65,354, which is 0.25% short of overflowing.
+    sizes = {"batch": 1, "kv_heads": 2, "group": 2, "head_dim": 12, "seq_len": [16], "q_len": [7]}
+    contents = {"dtype": "float16", "values": "huge", "cotangent": "wild", "seed": 2041989599}
+    options = {"scale": "default", "causal": False, "extra_queries": False}
+    strides = dict.fromkeys(["strides", "cotangent_strides"], "contiguous")
+    inputs = strategies.materialise(strategies.Case("attention.backward", sizes | contents | options | strides))
+    with np.errstate(all="ignore"):
+        d_q, d_k, d_v = attention_from_saved_output(**inputs)
+    assert np.isinf(d_k[0, 1, 4]).all()
+    oracles.assert_correct(op, inputs, (d_q, d_k, d_v))
+    with pytest.raises(AssertionError, match="d_k"):
+        oracles.assert_correct(op, inputs, (d_q, np.full_like(d_k, np.inf), d_v))
 
 
 @pytest.mark.parametrize(
