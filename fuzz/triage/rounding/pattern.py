@@ -120,9 +120,11 @@ class Sample:
             return Pattern.STEADY
         if _reversals(errors.tolist(), max(2 * float(np.median(bounds)), largest / 4)) >= 2:
             return Pattern.ERRATIC
-        if ratios.max() <= _MARGIN or (np.median(ratios) <= 1 and ratios.max() <= _FAR):
+        # An error that lies past its bound now above and now below is not steady.
+        middle = np.sort(np.copysign(ratios, errors))[len(errors) // 2]
+        if ratios.max() <= _MARGIN or (abs(middle) <= 1 and ratios.max() <= _FAR):
             return Pattern.MARGINAL
-        if np.median(ratios) > 1:
+        if abs(middle) > 1:
             return Pattern.STEADY
         # Rare errors turn up at other elements each time.
         elements = {failure.index for failure in failures if failure}
