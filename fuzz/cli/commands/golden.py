@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -153,9 +153,9 @@ def export(
     golden, judge = completed(saved, naming(op.name), nz=nz or names == "pypto")
     folder = folder or Path(f"golden-{name}")
     manifest = golden.write(folder)
-    script = _write_reproducer(folder, finding, saved, calling, is_builtin_kernel, sources, corpus) if finding else ""
-    if finding and as_issue:
-        note = _write_issue(folder, finding, saved, calling, is_builtin_kernel, sources, corpus)
+    script = _write_reproducer(folder, finding, saved, calling, is_builtin_kernel, sources, corpus) if finding else None
+    if finding and script and as_issue:
+        note = _write_issue(folder, finding, saved, script)
         say(lines(f"Wrote a bug report to {folder / issue.FILE}. Read it before you paste it.", [("note", note)]))
         return CLEAN
     inputs_text, outputs_text = (
@@ -170,7 +170,7 @@ def export(
         *(("note", _undecided_text(judge, output)) for output in judge.buffers),
         ("you write", outputs_text),
         ("then run", shlex.join(["tilefuzz", "check", str(folder), *target_words])),
-        ("reproducer", script),
+        ("reproducer", _reproducer_text(folder, script) if script else ""),
     ]
     say(lines(f"Wrote {op.name} to {folder}. {MANIFEST} describes each file.", rows))
     return CLEAN
@@ -181,6 +181,15 @@ def _check_size(op: Op, case: Case) -> None:
     DEFAULT_BUDGET.check(replace(op, separable=None), case, "the files of this case")
 
 
+class _Reproducer(NamedTuple):
+    """What became of a finding's standalone script."""
+
+    why_not: str | None  # why there is none
+    source: str  # of the kernel
+    is_builtin: bool
+    is_named: bool  # by the user, and not just by the corpus
+
+
 def _write_reproducer(
     folder: Path,
     finding: Finding,
@@ -189,17 +198,24 @@ def _write_reproducer(
     builtin: bool,
     sources: KernelSources,
     corpus: Corpus,
-) -> str:
-    """Writes a standalone script if there can be one. Returns how to run it, or why there is none."""
-    judge = judge_of(golden)
+) -> _Reproducer:
+    """Writes a standalone script if there can be one."""
+    judge, source = judge_of(golden), finding.source.partition("::")[0]
     reason = reproducer.why_not(finding, calling, judge)
     if reason or not calling:
-        return f"none, since {reason}"
-    source = finding.source.partition("::")[0]
+        return _Reproducer(reason, source, builtin, is_named=False)
     is_named = builtin or bool(sources.target) or was_named(source, corpus, read_settings())
     reproducer.write(folder, finding, judge, calling, builtin=builtin, source=source if is_named else "")
-    command = ["python", str(folder / reproducer.SCRIPT), *([] if builtin else parts_of(source or "KERNEL_FILE"))]
-    has_own_wrapper = builtin or len(parts_of(source)) > 1
+    return _Reproducer(None, source, builtin, is_named)
+
+
+def _reproducer_text(folder: Path, script: _Reproducer) -> str:
+    """Returns how to run a script, or why there is none."""
+    if script.why_not:
+        return f"none, since {script.why_not}"
+    kernel = [] if script.is_builtin else parts_of(script.source or "KERNEL_FILE")
+    command = ["python", str(folder / reproducer.SCRIPT), *kernel]
+    has_own_wrapper = script.is_builtin or len(parts_of(script.source)) > 1
     needs = (
         "tilefuzz, which has the kernel's wrapper"
         if has_own_wrapper
@@ -208,23 +224,13 @@ def _write_reproducer(
     return f"{shlex.join(command)}\nneeds {reproducer.DATA} beside it, {needs}"
 
 
-def _write_issue(
-    folder: Path,
-    finding: Finding,
-    golden: Golden,
-    calling: Calling | None,
-    builtin: bool,
-    sources: KernelSources,
-    corpus: Corpus,
-) -> str:
+def _write_issue(folder: Path, finding: Finding, golden: Golden, script: _Reproducer) -> str:
     """Writes the bug report beside the reproducer. Returns what the user should know about it."""
-    source, why_no_script = finding.source.partition("::")[0], reproducer.why_not(finding, calling, judge_of(golden))
-    files = [] if builtin else [Path(part) for part in parts_of(source) if is_file(part)]
+    files = [] if script.is_builtin else [Path(part) for part in parts_of(script.source) if is_file(part)]
     # A corpus cannot have a file copied into a report, or run, on its own say.
-    if not (why_no_script or builtin or sources.target or was_named(source, corpus, read_settings())):
-        files, why_no_script = [], "its kernel was not named with --target"
-    if missing := next((path for path in files if not path.is_file()), None):
-        files, why_no_script = [], why_no_script or f"there is no {missing}. Name the kernel's file with --target"
+    why_no_script = script.why_not or (None if script.is_named else "its kernel was not named with --target")
+    if not why_no_script and (missing := next((path for path in files if not path.is_file()), None)):
+        why_no_script = f"there is no {missing}. Name the kernel's file with --target"
     return issue.write(folder, finding, golden.inputs, [] if why_no_script else files, why_no_script)
 
 
