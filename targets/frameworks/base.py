@@ -75,7 +75,7 @@ class Framework:
     def forget_calls(self, *, expects_launch: bool) -> None:
         """Forgets what earlier calls have shown about the kernel, since another target comes next.
 
-        `expects_launch` says whether that target is known to be a Triton kernel.
+        `expects_launch` says whether that target is known to be a Triton or PyPTO kernel.
         """
 
     def version(self) -> str:

@@ -8,7 +8,7 @@ from tilefuzz.core.errors import DeviceLost
 from tilefuzz.core.failure import Kind
 from tilefuzz.targets.devices import Device, Unavailable
 from tilefuzz.targets.frameworks.base import Fault, first_line
-from tilefuzz.targets.frameworks.torch import Torch
+from tilefuzz.targets.frameworks.launching import Launching
 
 _ERROR_CODE = re.compile(r"Errcode: (F[0-9A-F]{5})!\s*(.*)")
 # The interpreter's codes start with FB. These are for its set-up, its control flow, a dtype or an op that it lacks,
@@ -16,7 +16,7 @@ _ERROR_CODE = re.compile(r"Errcode: (F[0-9A-F]{5})!\s*(.*)")
 _INTERPRETER_LIMITS = ("FB0", "FB1", "FB2002", "FB200A", "FB200D", "FB3", "FB4", "FB5")
 
 
-class PyPto(Torch):
+class PyPto(Launching):
     modules = ("pypto", "torch")
     kinds = ("npu", "cpu")
     compiles = True
@@ -53,13 +53,6 @@ class PyPto(Torch):
     def _prepare_pypto(self) -> None:
         """Leaves PyPTO's launches alone, which torch's own framework refuses."""
 
-    def _count_launch(self) -> None:
-        self.launches += 1
-        self.mode = self._interpreter_label
-
     @property
     def _interpreter_label(self) -> str:
         return "PyPTO's verification interpreter" if self.is_interpreted else ""
-
-    def forget_calls(self, *, expects_launch: bool) -> None:
-        self.mode = self._interpreter_label if expects_launch else ""

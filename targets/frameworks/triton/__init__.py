@@ -11,7 +11,7 @@ from tilefuzz.core.failure import Kind
 from tilefuzz.core.precision import gpu_profile
 from tilefuzz.targets.devices import Device, Unavailable
 from tilefuzz.targets.frameworks.base import Call, Fault, first_line, last_line
-from tilefuzz.targets.frameworks.torch import Torch
+from tilefuzz.targets.frameworks.launching import Launching
 from tilefuzz.targets.frameworks.without_gpu import pretend_to_have_a_gpu
 
 # What the stock interpreter says of autotuning, of libdevice, and of a float argument.
@@ -25,7 +25,7 @@ def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-class Triton(Torch):
+class Triton(Launching):
     modules = ("triton", "torch")
     kinds = ("cuda", "cpu")
 
@@ -65,10 +65,6 @@ class Triton(Torch):
             compiler.compile_launches(self._compile_for)
             self.compiles = True
 
-    def _count_launch(self) -> None:
-        self.launches += 1
-        self.mode = self._interpreter_label
-
     @property
     def _interpreter_label(self) -> str:
         if not _interpreting():
@@ -76,9 +72,6 @@ class Triton(Torch):
         if self._compile_for:
             return f"Triton interpreter; compiled for {self._compile_for}, not run on a GPU"
         return "Triton interpreter, unrepaired and without bounds checks" if self._unrepaired else "Triton interpreter"
-
-    def forget_calls(self, *, expects_launch: bool) -> None:
-        self.mode = self._interpreter_label if expects_launch else ""
 
     def call(self, call: Call) -> Any:
         if not _interpreting():
